@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# Without bytecode every Ray worker compiles Ray and this project again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: install demo test lint acceptance bench
+
+install: .venv/.tool
+
+.venv/.tool: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+.venv/.dev .venv/.bench: .venv/.%: .venv/.tool
+	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	touch $@
+
+demo: .venv/.tool
+	$(BIN)/bisect start repro_sac_cp
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint
+	$(BIN)/pytest -n 2 --dist loadfile
+
+acceptance: .venv/.dev
+	$(BIN)/pytest -v tests/acceptance

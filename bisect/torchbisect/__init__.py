@@ -1,0 +1,1 @@
+"""The controller. Every module is private: the command line is the interface."""

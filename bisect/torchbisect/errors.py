@@ -1,0 +1,13 @@
+"""Ways a command ends early, each with one message and no traceback."""
+
+from torchbisect_workers.errors import InfraError, UntestableError
+
+__all__ = ["InfraError", "OutOfBudgetError", "UntestableError", "UsageError"]
+
+
+class UsageError(Exception):
+    """Bad arguments or config: name the file, line or flag, the cause and the likely fix."""
+
+
+class OutOfBudgetError(Exception):
+    """`--budget` is spent, so nothing new may start. What is stored can still be read."""

@@ -1,0 +1,85 @@
+"""What the controller and the nodes exchange."""
+
+import hashlib
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal
+
+import msgspec
+
+Installer = Literal["uv", "pip-tools"]
+Words = tuple[str, ...]
+
+# Stands for the probe's output folder, which only the node knows. No user's text holds a NUL.
+OUT_MARK = "\0out\0"
+
+
+def digest_of(*parts: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(parts, order="sorted")).hexdigest()
+
+
+@dataclass(frozen=True)
+class Wheel:
+    filename: str
+    url: str | None = None  # without credentials; None means that it is the blob `sha256`
+    sha256: str | None = None
+    size: int | None = None
+
+
+@dataclass(frozen=True)
+class Overlay:
+    """Files laid over an environment: a path under site-packages, and its blob or None to delete."""
+
+    files: tuple[tuple[str, str | None], ...]
+
+
+@dataclass(frozen=True)
+class ProjectSpec:
+    digest: str  # of the checkout's content
+    install: Literal["editable", "wheel", "none"]
+
+
+@dataclass(frozen=True)
+class EnvSpec:
+    """All that a node needs to make an environment."""
+
+    label: str
+    python: str  # X.Y
+    torch_version: str  # what must be present afterwards
+    lock: str = ""  # requirements.txt format, every package pinned, no credentials
+    installer: Installer = "uv"
+    interpreter: str | None = None  # used as it is, in place of a venv
+    overlay: Overlay | None = None
+    project: ProjectSpec | None = None
+    setup: tuple[Words, ...] = ()  # run once per environment, in the working folder
+    blobs: tuple[str, ...] = ()  # wheels and overlay files that must be on the node first
+    size: int | None = None  # of torch's wheel, to judge the room that is needed
+    indexes: tuple[str, ...] = field(default=(), repr=False)  # may hold credentials: never stored
+
+    @cached_property
+    def key(self) -> str:
+        parts = (self.python, self.lock, self.installer, self.interpreter)
+        return digest_of(*parts, self.overlay, self.project, self.setup)[:20]
+
+
+@dataclass(frozen=True)
+class RankEnd:
+    """How one process of a probe ended."""
+
+    rank: int | None  # None is a command as a whole, whose log may hold many ranks
+    code: int | None  # negative for a signal; None when it was still running and was stopped
+    log: str  # its stdout and stderr, as a file name in the probe's folder
+    exception: str = ""  # the traceback of its uncaught exception
+    stack: str = ""  # faulthandler's dump, taken when it was stopped
+
+
+@dataclass(frozen=True)
+class ProbeEnd:
+    """What happened, before anyone says what it means."""
+
+    # exited: ranks with no code were stopped because another had failed or skipped.
+    ending: Literal["exited", "timeout", "memory"]
+    ranks: tuple[RankEnd, ...]
+    seconds: float
+    peak_rss_mib: float
+    launcher: Literal["warm", "cold"] = "cold"
