@@ -28,7 +28,7 @@ class Wheel:
 
 @dataclass(frozen=True)
 class Overlay:
-    """Files laid over an environment: a path under site-packages, and its blob or None to delete."""
+    """Files laid over an environment: a path in site-packages, and its blob or None to delete."""
 
     files: tuple[tuple[str, str | None], ...]
 
