@@ -1,0 +1,1 @@
+"""Stand-ins for torch, its indexes and a user's machine."""
