@@ -1,0 +1,30 @@
+"""Stored runs, as text for people and programs."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from torchbisect.records import Run
+
+Format = Literal["markdown", "json", "junit", "html"]
+
+
+def render(
+    run: Run, format: Format, against: Run | None = None, history: Sequence[Run] = ()
+) -> str:
+    """One whole document. `history` is earlier runs of the same config, newest first."""
+    # Each renderer is imported on demand, so that no command pays for another's libraries.
+    if format == "json":
+        from torchbisect.reports.document import render_json
+
+        return render_json(run, against)
+    if format == "markdown":
+        from torchbisect.reports.markdown import render_markdown
+
+        return render_markdown(run, against)
+    if format == "junit":
+        from torchbisect.reports.junit import render_junit
+
+        return render_junit(run, against)
+    from torchbisect.reports.page import render_html
+
+    return render_html(run, against, history)

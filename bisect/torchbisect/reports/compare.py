@@ -1,0 +1,59 @@
+"""One run beside another, such as a pull request and its base."""
+
+from dataclasses import dataclass, replace
+
+from torchbisect import signatures
+from torchbisect.records import Change, Outcome, Result, Run
+
+CellKey = tuple[str, frozenset[tuple[str, str]]]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    run: Run  # whose results' `change`, `previous` and `moved` refer to the base
+    base: Run
+    only_here: int  # cells
+    only_there: int
+
+
+def cell_key(result: Result) -> CellKey:
+    return result.repro, frozenset(result.cell.items())
+
+
+def compare(run: Run, base: Run) -> Comparison:
+    """Pair each result with the base's on the same build, or else on the base's last build."""
+    theirs: dict[CellKey, dict[str, Result]] = {}
+    for result in base.results:
+        by_label = theirs.setdefault(cell_key(result), {})
+        if result.outcome.status != "error":
+            by_label[result.outcome.build.label] = result
+    results = tuple(_beside(r, theirs.get(cell_key(r), {})) for r in run.results)
+    ours = {cell_key(result) for result in run.results}
+    return Comparison(
+        replace(run, results=results), base, len(ours - theirs.keys()), len(theirs.keys() - ours)
+    )
+
+
+def _beside(result: Result, theirs: dict[str, Result]) -> Result:
+    new = result.outcome
+    if not theirs:
+        change: Change | None = "new" if new.status == "fail" else None
+        return replace(result, change=change, previous=None, moved={})
+    old = (theirs.get(new.build.label) or next(reversed(theirs.values()))).outcome
+    moved = {
+        name: (old.metrics[name], value)
+        for name, value in new.metrics.items()
+        if old.metrics.get(name, value) != value
+    }
+    return replace(result, change=_change(old, new), previous=old.build.label, moved=moved)
+
+
+def _change(old: Outcome, new: Outcome) -> Change | None:
+    if new.status == "fail":
+        if old.status != "fail":
+            return "new"
+        pairs = [(a, b) for a in old.signatures for b in new.signatures]
+        return "still" if not pairs or any(signatures.same(*pair) for pair in pairs) else "changed"
+    if new.status == "skip" and old.status != "skip":
+        return "now_skipped"
+    return "fixed" if (old.status, new.status) == ("fail", "pass") else None

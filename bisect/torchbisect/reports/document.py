@@ -1,0 +1,183 @@
+"""The JSON document. Every key here is public for ever, so each is named on purpose."""
+
+import json
+import math
+import re
+from datetime import datetime, timezone
+from functools import lru_cache
+
+from torchbisect.records import Build, Culprit, Finding, Result, Run, Signature
+from torchbisect_workers.redact import redact
+
+SCHEMA = 1
+Object = dict[str, object]
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def render_json(run: Run, against: Run | None = None) -> str:
+    started = datetime.fromtimestamp(run.started, timezone.utc)
+    document: Object = {
+        "schema": SCHEMA,
+        "id": run.id,
+        "command": run.command,
+        "state": run.state,
+        "exit_code": run.exit_code,
+        "started": started.strftime("%Y-%m-%dT%H:%M:%SZ"),
+        "seconds": round(run.seconds, 3),
+        "probes": run.probes,
+        "findings": [_finding(finding) for finding in run.findings],
+        "results": [_result(result) for result in run.results],
+        "left_out": [{"repro": x.repro, "cell": x.cell, "reason": x.reason} for x in run.left_out],
+        "notes": run.notes,
+    }
+    if against:
+        document["against"] = _against(run, against)
+    return dumps(document)
+
+
+def dumps(document: object) -> str:
+    """Strict JSON in ASCII, with no credentials, that is safe to print in a CI log."""
+    text = json.dumps(_strict(document), indent=2, allow_nan=False)
+    return text.replace("##", "#\\u0023") + "\n"
+
+
+def _strict(value: object) -> object:
+    if isinstance(value, str):
+        return _string(value)
+    if isinstance(value, dict):
+        return {_string(key): _strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_strict(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    return value
+
+
+@lru_cache(maxsize=1024)
+def _string(text: str) -> str:
+    return redact(_SURROGATE.sub("\ufffd", text))
+
+
+def build_object(build: Build | None) -> Object | None:
+    if build is None:
+        return None
+    return {
+        "version": build.version,
+        "variant": build.variant,
+        "commit": build.commit,
+        "python": build.python,
+        "device": build.device,
+    }
+
+
+def signature_object(signature: Signature | None) -> Object | None:
+    if signature is None:
+        return None
+    return {
+        "id": signature.id,
+        "kind": signature.kind,
+        "type": signature.type,
+        "message": signature.message,
+        "ranks": list(signature.ranks),
+    }
+
+
+def _result(result: Result) -> Object:
+    outcome = result.outcome
+    signatures = [signature_object(signature) for signature in outcome.signatures]
+    return {
+        "repro": result.repro,
+        "torch": outcome.build.label,
+        "build": build_object(outcome.build),
+        "cell": result.cell,
+        "status": outcome.status,
+        "signatures": signatures,
+        "signature": signatures[0] if signatures else None,
+        "reason": outcome.reason or None,
+        "expected": result.expected,
+        "known": result.known,
+        "change": result.change,
+        "previous": result.previous,
+        "metrics": outcome.metrics,
+        "moved": result.moved,
+        "seconds": round(outcome.seconds, 3),
+        "cached": outcome.cached,
+        "log": outcome.log or None,
+    }
+
+
+def _finding(finding: Finding) -> Object:
+    metric = finding.metric
+    return {
+        "repro": finding.repro,
+        "cell": finding.cell,
+        "cells": finding.cells or [finding.cell],
+        "kind": finding.kind,
+        "cause": finding.cause,
+        "package": finding.package,
+        "level": finding.level,
+        "signature": signature_object(finding.signature),
+        "signature_before": signature_object(finding.signature_before),
+        "before": finding.before,
+        "after": finding.after,
+        "before_build": build_object(finding.before_build),
+        "after_build": build_object(finding.after_build),
+        "package_changes": finding.package_changes,
+        "untested": finding.untested,
+        "commit_range": finding.commit_range,
+        "compare_url": finding.compare_url,
+        "culprit": _culprit(finding.culprit),
+        "candidates": finding.candidates,
+        "evidence": finding.evidence,
+        "fails_when": finding.fails_when,
+        "workaround": finding.workaround,
+        "layer": finding.layer,
+        "metric": metric
+        and {
+            "name": metric.name,
+            "before": metric.before,
+            "after": metric.after,
+            "noise": metric.noise,
+        },
+        "failure_rate": finding.failure_rate,
+        "confidence": finding.confidence,
+        "trail": [
+            {"torch": step.label, "level": step.level, "probes": step.probes}
+            for step in finding.trail
+            if step.probes
+        ],
+        "stopped_because": finding.stopped_because,
+        "notes": finding.notes,
+        "repeat": finding.repeat or None,
+    }
+
+
+def _culprit(culprit: Culprit | None) -> Object | None:
+    if culprit is None:
+        return None
+    return {
+        "commit": culprit.commit,
+        "subject": culprit.subject,
+        "pr": culprit.pr,
+        "files": culprit.files,
+        "url": culprit.url,
+        "diff": culprit.diff,
+    }
+
+
+def _against(run: Run, base: Run) -> Object:
+    from torchbisect.reports.compare import compare
+
+    differences = [
+        {
+            "repro": result.repro,
+            "cell": result.cell,
+            "torch": result.outcome.build.label,
+            "change": result.change,
+            "previous": result.previous,
+            "moved": result.moved,
+        }
+        for result in compare(run, base).run.results
+        if result.moved or result.change not in (None, "still")
+    ]
+    return {"id": base.id, "differences": differences}

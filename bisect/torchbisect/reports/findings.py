@@ -1,0 +1,204 @@
+"""A finding, in the words that a maintainer would want in an issue."""
+
+from collections.abc import Iterator
+
+from torchbisect.records import Build, Culprit, Finding, Signature, Step, cell_text
+from torchbisect.reports.outline import (
+    Code,
+    Entry,
+    Fact,
+    Link,
+    Listing,
+    Phrase,
+    capped,
+    fact,
+    link,
+    listed,
+)
+from torchbisect.reports.text import count, headline, number, one_line, short, step
+
+LOCATED = ("regression", "fix", "changed")
+_ENDS = {
+    "regression": ("last good", "first bad"),
+    "fix": ("last bad", "first good"),
+    "changed": ("before", "after"),
+}
+_CAUSES = {
+    "package": "another package, not torch",
+    "project": "the project, not torch",
+    "machine": "the machine, not torch",
+}
+_EVIDENCE = {
+    "published wheel": "published wheels",
+    "overlay": "overlay: changed Python files over one wheel's binaries",
+    "build": "built from source",
+}
+_BULK = ("nvidia-", "cuda-", "rocm-", "intel-", "onemkl-")  # runtimes that move with every release
+
+
+def finding_entry(finding: Finding) -> Entry:
+    facts = [*_symptom(finding), *_place(finding), *_blame(finding), *_caveats(finding)]
+    diff = finding.culprit.diff if finding.culprit else None
+    narrowed = bool(finding.candidates or (finding.culprit and finding.culprit.commit))
+    return Entry(
+        title=(Code(finding.repro), ": ", *claim(finding)),
+        facts=facts,
+        traceback=traceback_of(finding.signature or finding.signature_before),
+        diff=Listing("Diff", diff, "diff") if diff else None,
+        commits=() if narrowed else [_commit(commit) for commit in finding.commits],
+        repeat=finding.repeat,
+    )
+
+
+def traceback_of(signature: Signature | None) -> Listing | None:
+    if signature and signature.traceback.strip():
+        return Listing("Traceback", signature.traceback)
+    if signature and not headline(signature).endswith(one_line(signature.message)):
+        return Listing("Message", signature.message)
+    return None
+
+
+def claim(finding: Finding) -> Phrase:
+    """What was found, as the end of a sentence."""
+    before, after = (Code(short(label or "?")) for label in (finding.before, finding.after))
+    both = finding.before and finding.after and finding.before != finding.after
+    if finding.kind in LOCATED:
+        noun = "change" if finding.kind == "changed" else finding.kind
+        if finding.cause in ("machine", "project"):
+            return (f"{noun} caused by {_CAUSES[finding.cause]}",)
+        ends: Phrase = (" between ", before, " and ", after) if both else ()
+        if finding.cause == "package":
+            return (f"{noun} in ", Code(finding.package or "another package"), *ends)
+        if finding.culprit and finding.culprit.commit:
+            ends = (" at ", Code(short(finding.culprit.commit)), *((",", *ends) if both else ()))
+        return (noun, *ends)
+    if finding.kind == "inconclusive":
+        cause = _CAUSES.get(finding.cause)
+        return (f"caused by {cause}" if cause else "inconclusive",)
+    verb = "fails" if finding.kind == "always_failing" else "no failure"
+    if both:
+        return (f"{verb} at both ends, ", before, " and ", after)
+    label = finding.after or finding.before
+    return (f"{verb} on ", Code(short(label))) if label else (f"{verb} on every build tried",)
+
+
+def _symptom(finding: Finding) -> Iterator[Fact]:
+    if finding.signature_before and finding.kind == "changed":
+        yield fact("was", Code(headline(finding.signature_before)))
+    if signature := finding.signature or (finding.kind != "changed" and finding.signature_before):
+        yield fact("failure", Code(headline(signature)))
+    if metric := finding.metric:
+        noise = f", noise {number(metric.noise, 2)}" if metric.noise else ""
+        yield fact("metric", Code(f"{metric.name} {step(metric.before, metric.after)}"), noise)
+    if finding.failure_rate is not None:
+        yield fact("flaky", f"fails in about {finding.failure_rate:.0%} of runs on a bad build")
+    if finding.fails_when:
+        yield fact("fails when", Code(finding.fails_when))
+    if finding.cell:
+        group = f" (one of {count(len(finding.cells), 'cell')})" if len(finding.cells) > 1 else ""
+        yield fact("searched", Code(cell_text(finding.cell)), group)
+    if finding.workaround:
+        differs = {k: v for k, v in finding.workaround.items() if finding.cell.get(k) != v}
+        yield fact("workaround", "passes with ", Code(cell_text(differs or finding.workaround)))
+    if finding.layer:
+        yield fact("layer", "first seen in ", Code(finding.layer))
+
+
+def _place(finding: Finding) -> Iterator[Fact]:
+    if finding.kind not in LOCATED:
+        return
+    ends = ((finding.before, finding.before_build), (finding.after, finding.after_build))
+    for name, (label, build) in zip(_ENDS[finding.kind], ends, strict=True):
+        if label:
+            yield fact(name, *_build(label, build))
+    if build := finding.after_build or finding.before_build:
+        yield fact("ran on", f"Python {build.python}, {build.device}")
+    lines: list[Phrase] = []
+    if finding.commit_range:
+        size = f" ({count(len(finding.commits), 'commit')})" if finding.commits else ""
+        lines.append((Code("..".join(map(short, finding.commit_range))), size))
+    if isinstance(compare := link("compare", finding.compare_url), Link):
+        lines.append((compare,))
+    if lines:
+        yield Fact("commits", lines)
+
+
+def _build(label: str, build: Build | None) -> Phrase:
+    if build is None:
+        return (Code(short(label)),)
+    phrase: Phrase = (Code(build.version if build.version.startswith(label) else short(label)),)
+    if build.label != label:  # another package's version, with torch held still
+        return (*phrase, " with torch ", Code(build.version))
+    if build.commit and build.commit != label:
+        return (*phrase, ", commit ", Code(short(build.commit)))
+    return phrase
+
+
+def _blame(finding: Finding) -> Iterator[Fact]:
+    if finding.cause == "package" and finding.package:
+        yield fact("cause", Code(finding.package), ", not torch")
+    elif finding.cause in _CAUSES:
+        yield fact("cause", _CAUSES[finding.cause])
+    elif finding.cause == "unknown" and finding.kind in LOCATED:
+        yield fact("cause", "not established")
+    culprit = finding.culprit
+    if culprit and culprit.commit:
+        yield fact("fixed by" if finding.kind == "fix" else "culprit", *_commit(culprit))
+    if culprit and culprit.files:
+        yield Fact("files", capped([(Code(file),) for file in culprit.files], 10))
+    if finding.candidates:
+        known = {commit.commit: commit for commit in finding.commits}
+        lines = [_commit(known.get(sha, Culprit(sha))) for sha in finding.candidates]
+        yield Fact("candidates", capped(lines, 15))
+    if culprit or finding.candidates or finding.evidence != "published wheel":
+        yield fact("evidence", _EVIDENCE[finding.evidence])
+
+
+def _commit(commit: Culprit) -> Phrase:
+    sha, subject = short(commit.commit or "?"), one_line(commit.subject or "", 160)
+    if commit.pr is None:
+        return (link(sha, commit.url), *((" ", Code(subject)) if subject else ()))
+    subject = subject.removesuffix(f"(#{commit.pr})").rstrip()
+    pr = link(f"PR {commit.pr}", commit.url)
+    return (Code(sha), *((" ", Code(subject)) if subject else ()), " ", pr)
+
+
+def _caveats(finding: Finding) -> Iterator[Fact]:
+    if finding.untested:
+        yield fact("untested", *listed(Code(short(label)) for label in finding.untested))
+    if asides := _asides(finding.trail):
+        yield Fact("also seen", capped(asides, 5))
+    if finding.package_changes:
+        yield fact("also differs", *_packages(finding.package_changes))
+    if finding.confidence is not None and finding.kind in LOCATED:
+        # Rounding never claims more than was measured.
+        yield fact("confidence", f"{int(finding.confidence * 1000 + 1e-6) / 10:g}%")
+    if finding.stopped_because:
+        yield fact("stopped", finding.stopped_because)
+    if finding.notes:
+        yield Fact("note", capped([(note,) for note in finding.notes], 10))
+
+
+def _asides(trail: tuple[Step, ...]) -> list[Phrase]:
+    """Other failures, skips and errors on the way, which were no evidence."""
+    labels: dict[str, dict[str, None]] = {}
+    for tried in trail:
+        if tried.note and tried.probes:
+            labels.setdefault(one_line(tried.note, 160), {})[short(tried.label)] = None
+    return [(*listed(map(Code, names), 4), ": ", Code(note)) for note, names in labels.items()]
+
+
+def _packages(changes: dict[str, tuple[str | None, str | None]]) -> Phrase:
+    families = {prefix: [n for n in changes if n.startswith(prefix)] for prefix in _BULK}
+    families = {prefix: names for prefix, names in families.items() if len(names) > 2}
+    single = [
+        Code(f"{name} {old} -> {new}" if old and new else f"{name} {old or new} {_fate(new)}")
+        for name, (old, new) in changes.items()
+        if not name.startswith(tuple(families))
+    ]
+    bulk = [f"{len(names)} {prefix.rstrip('-')} packages" for prefix, names in families.items()]
+    return listed([*single, *bulk])
+
+
+def _fate(version: str | None) -> str:
+    return "added" if version else "removed"

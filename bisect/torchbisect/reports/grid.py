@@ -1,0 +1,165 @@
+"""A run's results as cells by builds, with each distinct failure given a letter."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from string import ascii_uppercase
+
+from torchbisect import signatures
+from torchbisect.records import Build, Cell, Result, Run, Signature
+from torchbisect.reports.collapse import Block, Space
+from torchbisect.reports.compare import CellKey, cell_key
+from torchbisect.reports.text import short
+
+# Most urgent first. A tone is a status, with expected failures told apart.
+TONES = ("fail", "error", "known", "skip", "pass", "none")
+_WORDS = {"fail": "FAIL", "error": "ERROR", "none": "-"}
+
+
+@dataclass(frozen=True)
+class Mark:
+    tone: str
+    letter: str = ""
+
+    def __str__(self) -> str:
+        return f"{_WORDS.get(self.tone, self.tone)} {self.letter}".rstrip()
+
+
+@dataclass
+class Failure:
+    letter: str
+    signature: Signature
+    results: list[Result] = field(default_factory=list)  # whose lowest failing rank shows it
+
+
+@dataclass(frozen=True)
+class Line:
+    """One cell on each of its repro's builds."""
+
+    cell: Cell
+    results: tuple[Result | None, ...]
+    marks: tuple[Mark, ...]
+
+    @property
+    def urgency(self) -> int:
+        return min(TONES.index(mark.tone) for mark in self.marks)
+
+
+@dataclass(frozen=True)
+class Row:
+    """Cells with the same results."""
+
+    block: Block
+    marks: tuple[Mark, ...]
+    rest: bool = False  # every cell that no other row has
+
+
+@dataclass(frozen=True)
+class Table:
+    repro: str
+    builds: tuple[str, ...]
+    lines: tuple[Line, ...]
+
+    @cached_property
+    def space(self) -> Space:
+        return Space([line.cell for line in self.lines])
+
+    def rows(self, most: int) -> tuple[list[Row], int]:
+        """At most `most` rows, urgent ones first, and how many cells they leave out."""
+        alike: dict[tuple[Mark, ...], list[Line]] = {}
+        for line in self.lines:
+            alike.setdefault(line.marks, []).append(line)
+        groups = sorted(alike.values(), key=lambda lines: lines[0].urgency)
+        rows: list[Row] = []
+        for position, lines in enumerate(groups[:most], start=1):
+            cells, marks = [line.cell for line in lines], lines[0].marks
+            spare = most - len(rows) - (len(groups) - position)
+            if position == len(groups) and all(mark.tone == "pass" for mark in marks):
+                (block,) = self.space.describe(cells, 1)
+                rest = block.among > block.cells
+                rows.append(Row(Block({}, len(cells), len(cells)) if rest else block, marks, rest))
+            else:
+                rows += [Row(block, marks) for block in self.space.describe(cells, min(spare, 3))]
+        return rows, sum(map(len, groups[most:]))
+
+
+class Grid:
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self._failure_of = _failures(run.results)
+        self.failures = list({f.letter: f for f in self._failure_of.values()}.values())
+        self._names = _build_names(run.results)
+        by_repro: dict[str, dict[CellKey, dict[str, Result]]] = {}
+        for result in run.results:
+            cells = by_repro.setdefault(result.repro, {})
+            cells.setdefault(cell_key(result), {})[self.build_name(result)] = result
+        self.tables = {name: self._table(name, cells) for name, cells in by_repro.items()}
+
+    def build_name(self, result: Result) -> str:
+        build = result.outcome.build
+        return self._names.get(_identity(build)) or short(build.label)
+
+    def failure(self, result: Result) -> Failure | None:
+        found = result.outcome.signatures
+        return self._failure_of.get(found[0].id) if found else None
+
+    def mark(self, result: Result | None) -> Mark:
+        if result is None:
+            return Mark("none")
+        if result.outcome.status != "fail":
+            return Mark(result.outcome.status)
+        failure = self.failure(result)
+        return Mark("known" if result.expected else "fail", failure.letter if failure else "")
+
+    def _table(self, repro: str, cells: dict[CellKey, dict[str, Result]]) -> Table:
+        # The fullest line first: in an unfinished run the others may lack early builds.
+        fullest = max(cells.values(), key=len)
+        builds = tuple(dict.fromkeys(name for line in (fullest, *cells.values()) for name in line))
+        lines = []
+        for line in cells.values():
+            results = tuple(line.get(build) for build in builds)
+            cell = next(iter(line.values())).cell
+            lines.append(Line(cell, results, tuple(map(self.mark, results))))
+        return Table(repro, builds, tuple(lines))
+
+
+def _failures(results: Iterable[Result]) -> dict[str, Failure]:
+    """The failure that each signature id belongs to. Unexpected ones get the first letters."""
+    failed = [r for r in results if r.outcome.status == "fail" and r.outcome.signatures]
+    failed.sort(key=lambda result: result.expected)
+    distinct: dict[str, Signature] = {}
+    for result in failed:
+        distinct.setdefault(result.outcome.signatures[0].id, result.outcome.signatures[0])
+    every = list(distinct.values())
+    failure_of = {}
+    for position, members in enumerate(sorted(signatures.group(every), key=min) if every else ()):
+        failure = Failure(_letter(position), every[min(members)])
+        failure_of.update({every[member].id: failure for member in members})
+    for result in failed:
+        failure_of[result.outcome.signatures[0].id].results.append(result)
+    return failure_of
+
+
+def _letter(position: int) -> str:
+    before, last = divmod(position, 26)
+    return (_letter(before - 1) if before else "") + ascii_uppercase[last]
+
+
+def _identity(build: Build) -> tuple[object, ...]:
+    return build.label, build.wheel, build.interpreter
+
+
+def _build_names(results: Iterable[Result]) -> dict[tuple[object, ...], str]:
+    """Longer names for builds that share a label, such as two variants or two local wheels."""
+    results = list(results)
+    seen = Counter((cell_key(result), result.outcome.build.label) for result in results)
+    shared = {label for (_, label), times in seen.items() if times > 1}
+    builds = {_identity(b): b for r in results if (b := r.outcome.build).label in shared}
+    names: dict[tuple[object, ...], str] = {}
+    times: Counter[str] = Counter()
+    for identity, build in builds.items():
+        times[build.version] += 1
+        nth = times[build.version]
+        names[identity] = build.version if nth == 1 else f"{build.version} ({nth})"
+    return names

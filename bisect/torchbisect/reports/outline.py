@@ -1,0 +1,82 @@
+"""What a report says, before it has a format. The terminal, Markdown and HTML all draw this."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from torchbisect_workers.redact import without_credentials
+
+
+@dataclass(frozen=True)
+class Code:
+    """A name or message that is quoted as it is."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Link:
+    text: str
+    url: str
+
+
+Span = str | Code | Link
+Phrase = tuple[Span, ...]
+
+
+@dataclass(frozen=True)
+class Fact:
+    label: str
+    lines: Sequence[Phrase]
+
+
+@dataclass(frozen=True)
+class Listing:
+    title: str
+    text: str
+    language: str = "text"
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A finding or a failure."""
+
+    title: Phrase
+    facts: Sequence[Fact]
+    traceback: Listing | None = None
+    diff: Listing | None = None
+    commits: Sequence[Phrase] = ()
+    repeat: str = ""
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    items: Sequence[Phrase]
+
+
+def fact(label: str, *spans: Span) -> Fact:
+    return Fact(label, [spans])
+
+
+def link(text: str, url: str | None) -> Span:
+    """A link if the address is a web page that every format can hold, else just the text."""
+    url = without_credentials(url or "")
+    return Link(text, url) if re.fullmatch(r"https?://[\w./%+=?&:~#-]+", url, re.A) else Code(text)
+
+
+def listed(spans: Iterable[Span], most: int = 8) -> Phrase:
+    every = list(spans)
+    shown = every if len(every) <= most + 1 else every[:most]
+    phrase = tuple(part for span in shown for part in (", ", span))[1:]
+    return phrase if shown is every else (*phrase, f" and {len(every) - most:,} more")
+
+
+def capped(lines: Sequence[Phrase], most: int) -> list[Phrase]:
+    if len(lines) <= most + 1:
+        return list(lines)
+    return [*lines[:most], (f"and {len(lines) - most:,} more",)]
+
+
+def words(phrase: Phrase) -> str:
+    return "".join(span if isinstance(span, str) else span.text for span in phrase)

@@ -1,0 +1,240 @@
+"""The verdict, what changed, and the failures of a whole run."""
+
+import shlex
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import TypeVar
+
+from torchbisect.records import Finding, Result, Run, cell_text
+from torchbisect.reports.compare import cell_key, compare
+from torchbisect.reports.findings import LOCATED, claim, traceback_of
+from torchbisect.reports.grid import Failure, Grid
+from torchbisect.reports.outline import Code, Entry, Fact, Phrase, Section, capped, fact, listed
+from torchbisect.reports.text import count, duration, headline, one_line, short, step
+
+T = TypeVar("T")
+K = TypeVar("K", bound=Hashable)
+MOST_ITEMS = 10
+_STATES = {
+    "running": "Not finished",
+    "interrupted": "Interrupted",
+    "out_of_budget": "Out of time",
+    "failed": "Stopped by an error",
+}
+_CHANGES = {
+    "new": "New failure",
+    "changed": "Fails differently",
+    "fixed": "Fixed",
+    "now_skipped": "Now skipped",
+}
+
+
+def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    groups: dict[K, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
+
+
+class Summary:
+    def __init__(self, run: Run, against: Run | None = None) -> None:
+        self.comparison = compare(run, against) if against else None
+        self.run = self.comparison.run if self.comparison else run
+        self.grid = Grid(self.run)
+        self.findings = sorted(run.findings, key=lambda finding: finding.kind not in LOCATED)
+        self.tones = Counter(self.grid.mark(result).tone for result in run.results)
+
+    @cached_property
+    def verdict(self) -> Phrase:
+        """One sentence."""
+        run = self.run
+        located = [finding for finding in self.findings if finding.kind in LOCATED]
+        body = self._matrix_verdict() if run.command == "run" else self._search_verdict(located)
+        if run.command == "run" and located:
+            body += ("; found ", *_located(located))
+        if run.state in _STATES:
+            return (f"{_STATES[run.state]}; so far ", *body, ".")
+        first = body[0]
+        return (first[:1].upper() + first[1:] if isinstance(first, str) else first, *body[1:], ".")
+
+    def _search_verdict(self, located: Sequence[Finding]) -> Phrase:
+        if located:
+            return ("found ", *_located(located))
+        if len(self.findings) == 1:
+            return ("no change was located: ", *claim(self.findings[0]))
+        return ("no change was located",)
+
+    def _matrix_verdict(self) -> Phrase:
+        tones, results = self.tones, self.run.results
+        builds = list(dict.fromkeys(b for t in self.grid.tables.values() for b in t.builds))
+        where: Phrase = (Code(builds[0]),) if len(builds) == 1 else (f"{len(builds)} builds",)
+        noun = "cell" if len(builds) == 1 else "result"
+        new = sum(r.change in ("new", "changed") and not r.expected for r in results)
+        compared = any(r.change for r in results if r.outcome.status == "fail")
+        asides = [
+            f"{new:,} new" if new else "none new" if compared and tones["fail"] else "",
+            *(
+                f"{n:,} {what}" if n else ""
+                for n, what in (
+                    (sum(result.change == "fixed" for result in results), "fixed"),
+                    (tones["known"], "known to fail"),
+                    (tones["skip"], "skipped"),
+                    (tones["error"], "not run because of errors"),
+                )
+            ),
+        ]
+        aside = f" ({text})" if (text := ", ".join(filter(None, asides))) else ""
+        total = count(len(results), noun)
+        if not tones["fail"] + tones["pass"] + tones["known"]:
+            return (f"no cell was tested{aside}",)
+        if tones["fail"]:
+            lead = f"{tones['fail']:,} of {total} failed"
+        elif tones["pass"] == len(results):
+            lead = f"all {total} passed" if len(results) > 1 else "the one cell passed"
+        else:
+            lead = f"{tones['pass']:,} of {total} passed"
+        return (f"{lead} on ", *where, aside)
+
+    @cached_property
+    def changes(self) -> Section:
+        items = [*self._status_changes(), *self._metric_changes()]
+        if not self.comparison:
+            return Section("What changed", items)
+        base = self.comparison.base
+        for n, side in ((self.comparison.only_here, "this"), (self.comparison.only_there, "that")):
+            if n:
+                items.append((f"Only in {side} run: {count(n, 'cell')}",))
+        if not items and self.run.results:
+            items.append(("No cell differs",))
+        theirs = [("That run found: ", Code(f.repro), ": ", *claim(f)) for f in base.findings]
+        items += capped(theirs, MOST_ITEMS)
+        return Section(f"Compared with run {base.id}", items or [("That run found nothing",)])
+
+    def _status_changes(self) -> Iterator[Phrase]:
+        for change, title in _CHANGES.items():
+            results = (r for r in self.run.results if r.change == change and not r.expected)
+            yield from self._items(results, lambda r, title=title: self._change(title, r))  # type: ignore[misc]
+        passing = (
+            r for r in self.run.results if r.known is not None and r.outcome.status == "pass"
+        )
+        yield from self._items(passing, _known_now_passes)
+
+    def _change(self, title: str, result: Result) -> Phrase:
+        failure = self.grid.failure(result)
+        lead: Phrase = (f"{title} ({failure.letter})" if failure else title,)
+        if result.previous and result.previous != result.outcome.build.label:
+            return (*lead, " since ", Code(short(result.previous)))
+        return lead
+
+    def _metric_changes(self) -> list[Phrase]:
+        moves = [(r, name, *pair) for r in self.run.results for name, pair in r.moved.items()]
+        moves.sort(key=lambda move: -_size(move[2], move[3]))
+        lines: list[Phrase] = [
+            ("Metric ", Code(f"{name} {step(old, new)}"), ": ", *self._where([result]))
+            for result, name, old, new in moves[:MOST_ITEMS]
+        ]
+        more = len(moves) - len(lines)
+        return [*lines, (f"and {count(more, 'smaller move')}",)] if more else lines
+
+    @cached_property
+    def asides(self) -> list[Section]:
+        """Errors, skips, cells left out and notes: only those that have something to say."""
+        run = self.run
+        sections = [
+            Section(title, self._items((r for r in run.results if r.outcome.status == s), _reason))
+            for title, s in (("Errors, which are no verdict", "error"), ("Skipped", "skip"))
+        ]
+        left_out: list[Phrase] = [
+            (
+                Code(repro),
+                f", {count(len(cells), 'cell')}{' such as' if len(cells) > 1 else ''} ",
+                Code(cell_text(cells[0].cell)),
+                f": {reason}",
+            )
+            for (repro, reason), cells in grouped(
+                run.left_out, lambda x: (x.repro, x.reason)
+            ).items()
+        ]
+        notes: list[Phrase] = [(note,) for note in run.notes]
+        if run.state != "finished":
+            notes.append((Code(f"bisect resume {run.id}"), " goes on from here"))
+        sections += [Section("Left out", capped(left_out, 5)), Section("Notes", capped(notes, 20))]
+        return [section for section in sections if section.items]
+
+    def _items(self, results: Iterable[Result], lead: Callable[[Result], Phrase]) -> list[Phrase]:
+        """One line for the results that have the same lead, repro and cells."""
+        groups = list(grouped(results, lambda r: (lead(r), r.repro)).items())
+        lines = [(*text, ": ", *self._where(alike)) for (text, _), alike in groups[:MOST_ITEMS]]
+        more = sum(len(alike) for _, alike in groups[MOST_ITEMS:])
+        return [*lines, (f"and {count(more, 'more result')}",)] if more else lines
+
+    def _where(self, results: Sequence[Result]) -> Phrase:
+        repro = results[0].repro
+        builds = listed(map(Code, dict.fromkeys(map(self.grid.build_name, results))), 4)
+        blocks = self.grid.tables[repro].space.describe((r.cell for r in results), 2)
+        phrase: Phrase = (Code(repro), " on ", *builds)
+        cells = count(sum(block.cells for block in blocks), "cell")
+        if not blocks[0].text:
+            return (*phrase, f", {cells}") if results[0].cell else phrase
+        some = "among" if blocks[0].among > blocks[0].cells else "with"
+        texts = [part for block in blocks for part in (" or ", Code(block.text))][1:]
+        return (*phrase, f", {cells} {some} ", *texts)
+
+    def failure_entry(self, failure: Failure) -> Entry:
+        by_repro = list(grouped(failure.results, lambda result: result.repro).items())
+        facts = []
+        for repro, results in by_repro[:5]:
+            facts.append(fact("in", *self._where(results)))
+            keys = (f"{repro}/{result.outcome.signatures[0].id}" for result in results)
+            if rule := next((self.run.rules[key] for key in keys if self.run.rules.get(key)), None):
+                facts.append(fact("fails when", Code(rule)))
+        if len(by_repro) > 5:
+            facts.append(fact("and in", *listed(Code(repro) for repro, _ in by_repro[5:])))
+        others = {s.id: s for r in failure.results for s in r.outcome.signatures[1:]}
+        if others:
+            lines: list[Phrase] = [(Code(headline(s)),) for s in list(others.values())[:3]]
+            facts.append(Fact("other ranks", lines))
+        if whys := dict.fromkeys(r.known for r in failure.results if r.expected and r.known):
+            facts.append(Fact("known", capped([(why,) for why in whys], 3)))
+        return Entry(
+            title=(f"{failure.letter}: ", Code(headline(failure.signature))),
+            facts=facts,
+            traceback=traceback_of(failure.signature),
+        )
+
+    @property
+    def command(self) -> str:
+        argv = self.run.argv
+        return shlex.join(["bisect", *(argv if argv[:1] != ("bisect",) else argv[1:])])
+
+    @property
+    def footer(self) -> str:
+        run = self.run
+        cells = len({cell_key(result) for result in run.results})
+        reused = sum(result.outcome.cached for result in run.results)
+        parts = [count(cells, "cell") if cells else "", f"{count(run.probes, 'probe')} run"]
+        parts += [f"{count(reused, 'result')} reused" if reused else "", duration(run.seconds)]
+        return f"Run {run.id}: {', '.join(filter(None, parts))}"
+
+
+def _located(findings: Sequence[Finding]) -> Phrase:
+    claims = list(dict.fromkeys(map(claim, findings)))
+    phrase = tuple(span for said in claims[:2] for span in (" and a ", *said))[1:]
+    more = f", and {len(claims) - 2} more" if len(claims) > 2 else ""
+    return ("a ", *phrase, more)
+
+
+def _known_now_passes(result: Result) -> Phrase:
+    why = f" ({one_line(result.known, 160)})" if result.known else ""
+    return (f"Known failure now passes{why}",)
+
+
+def _reason(result: Result) -> Phrase:
+    return (Code(one_line(result.outcome.reason, 400) or "no reason given"),)
+
+
+def _size(old: float | str, new: float | str) -> float:
+    if isinstance(old, str) or isinstance(new, str) or not old:
+        return float("inf")
+    return abs((new - old) / old)

@@ -1,0 +1,167 @@
+"""A run on the terminal. Lines are laid out here so that links and commands stay whole."""
+
+import textwrap
+from collections.abc import Iterator, Sequence
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
+
+from torchbisect.records import Run
+from torchbisect.reports.findings import finding_entry
+from torchbisect.reports.grid import Row, Table
+from torchbisect.reports.outline import Entry, Link, Phrase, Section, words
+from torchbisect.reports.summary import Summary
+from torchbisect.reports.text import count, defuse, excerpt, one_line, plain
+
+MOST_ROWS = 30
+MOST_FAILURES = 30
+_LABEL = 14
+_STYLES = {"fail": "bold red", "error": "magenta", "known": "yellow", "pass": "green"}
+_DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
+
+
+def print_run(run: Run, console: Console, against: Run | None = None) -> None:
+    width = max(40, min(console.width, 120))
+    blocks = [lines for block in _blocks(Summary(run, against), width) if (lines := list(block))]
+    text = Text("\n\n").join(Text("\n").join(lines) for lines in blocks)
+    # A console that is not UTF-8 must not lose the report over one character.
+    safe = text.plain.encode(console.encoding, "replace").decode(console.encoding)
+    console.print(Text(safe, spans=text.spans), soft_wrap=True)
+
+
+def _blocks(summary: Summary, width: int) -> Iterator[Iterator[Text]]:
+    yield _wrap(words(summary.verdict), width, style="bold")
+    yield _section(summary.changes, width)
+    for finding in summary.findings:
+        yield _entry(finding_entry(finding), width)
+    for table in summary.grid.tables.values():
+        yield _table(table, width)
+    failures = summary.grid.failures
+    for failure in failures[:MOST_FAILURES]:
+        yield _entry(summary.failure_entry(failure), width, style="")
+    if len(failures) > MOST_FAILURES:
+        yield _wrap(f"and {count(len(failures) - MOST_FAILURES, 'more failure')}", width)
+    for section in summary.asides:
+        yield _section(section, width)
+    yield _wrap(summary.footer, width, style="dim")
+
+
+def _wrap(
+    text: str, width: int, first: str = "", rest: str = "", style: str = ""
+) -> Iterator[Text]:
+    lines = textwrap.wrap(
+        one_line(text),
+        width,
+        initial_indent=first,
+        subsequent_indent=rest,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+    for line in lines:
+        yield Text(defuse(line), style)
+
+
+def _section(section: Section, width: int) -> Iterator[Text]:
+    if section.items:
+        yield from _wrap(section.title, width, style="bold")
+    for item in section.items:
+        yield from _wrap(words(item), width, "  - ", "    ")
+
+
+def _entry(entry: Entry, width: int, style: str = "bold") -> Iterator[Text]:
+    yield from _wrap(words(entry.title), width, rest="   ", style=style)
+    for fact in entry.facts:
+        yield from _fact(fact.label, fact.lines, width)
+    if len(entry.commits) <= 10:
+        yield from _fact("range", entry.commits, width)
+    if entry.repeat:
+        yield _labelled("repeat", plain(entry.repeat))
+    if entry.diff:
+        yield Text()
+        for line in excerpt(entry.diff.text, 80).split("\n"):
+            yield Text(f"  {line}".rstrip(), _DIFF_STYLES.get(line[:1], ""))
+
+
+def _fact(label: str, phrases: Sequence[Phrase], width: int) -> Iterator[Text]:
+    for phrase in phrases:
+        text = words(phrase)
+        urls = [span.url for span in phrase if isinstance(span, Link)]
+        lines = [] if urls and len(phrase) == 1 else list(_wrap(text, width - _LABEL - 2))
+        for line in [*(line.plain for line in lines), *map(plain, urls)]:
+            yield _labelled(label, line)
+            label = ""
+
+
+def _labelled(label: str, text: str) -> Text:
+    return Text.assemble((f"  {label:<{_LABEL}}", "dim"), text)
+
+
+def _table(table: Table, width: int) -> Iterator[Text]:
+    rows, hidden = table.rows(MOST_ROWS)
+    columns = [
+        [Text(one_line(build), "bold"), *(_mark(row, position) for row in rows)]
+        for position, build in enumerate(table.builds)
+    ]
+    widths = [max(text.cell_len for text in column) + 2 for column in columns]
+    labels = _labels(table, rows, max(width - sum(widths), width // 2) - 2)
+    indent = max(cell_len(line) for label in labels for line in label)
+    yield from _wrap(table.repro, width, style="bold")
+    for chunk in _chunks(widths, width - indent - 2):
+        if chunk[0]:
+            yield Text()
+        for position, (first, *more) in enumerate(labels):
+            line = Text.assemble("  ", (_pad(first, indent), "" if position else "dim"))
+            for column in chunk:
+                text = columns[column][position]
+                line += Text.assemble("  ", text, " " * (widths[column] - 2 - text.cell_len))
+            line.rstrip()
+            yield line
+            yield from (Text(f"  {rest}") for rest in more)
+    if hidden:
+        note = f"and {count(hidden, 'more cell')}; `bisect show --format html` has them all"
+        yield from _wrap(note, width, "  ", "  ")
+
+
+def _mark(row: Row, position: int) -> Text:
+    mark = row.marks[position]
+    return Text(str(mark), _STYLES.get(mark.tone, "dim"))
+
+
+def _labels(table: Table, rows: Sequence[Row], room: int) -> list[list[str]]:
+    """The lines that name the header and each row: a column per axis, if there is room."""
+    axes = table.space.axes
+    if not axes:
+        return [[""] for _ in range(len(rows) + 1)]
+    sizes = ["cells", *(row.block.size for row in rows)]
+    lead = [size.rjust(max(map(len, sizes))) + "  " for size in sizes]
+    room = max(10, room - len(lead[0]))
+    grid = [list(axes), *([] if r.rest else [r.block.axis_text(a) for a in axes] for r in rows)]
+    grid = [[one_line(text, 60) for text in line] for line in grid]
+    widths = [max(cell_len(line[i]) for line in grid if line) for i in range(len(axes))]
+    if sum(widths) + 2 * (len(axes) - 1) <= room:
+        labels = [["  ".join(map(_pad, line, widths)) or "all others"] for line in grid]
+    else:
+        texts = ["with", *("all others" if row.rest else row.block.text or "any" for row in rows)]
+        labels = [[line.plain for line in _wrap(text, room)] for text in texts]
+    return [
+        [size + first, *(" " * len(size) + line for line in more)]
+        for size, (first, *more) in zip(lead, labels, strict=True)
+    ]
+
+
+def _pad(text: str, width: int) -> str:
+    return text + " " * (width - cell_len(text))
+
+
+def _chunks(widths: Sequence[int], room: int) -> list[list[int]]:
+    """Builds that do not fit beside the others go in a further table."""
+    chunks: list[list[int]] = [[]]
+    used = 0
+    for position, width in enumerate(widths):
+        if chunks[-1] and used + width > room:
+            chunks.append([])
+            used = 0
+        chunks[-1].append(position)
+        used += width
+    return chunks
