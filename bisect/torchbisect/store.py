@@ -1,0 +1,235 @@
+"""The user's results: one SQLite file, which several commands may share."""
+
+import sqlite3
+import threading
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from torchbisect.errors import InfraError, UsageError
+from torchbisect.records import Cell, Outcome, Result, Run, Signature
+
+T = TypeVar("T")
+
+APPLICATION_ID = 0x54424953  # "TBIS"
+# Entry N takes the schema from version N to N + 1. Released entries never change.
+MIGRATIONS: tuple[tuple[str, ...], ...] = (
+    (
+        "CREATE TABLE runs (id TEXT PRIMARY KEY, config TEXT, started REAL, data BLOB)",
+        "CREATE INDEX runs_by_time ON runs (started)",
+        "CREATE TABLE outcomes (seq INTEGER PRIMARY KEY, key TEXT, attempt INTEGER, run TEXT,"
+        " repro TEXT, cell TEXT, status TEXT, data BLOB)",
+        "CREATE INDEX outcomes_by_key ON outcomes (key, attempt)",
+        "CREATE INDEX outcomes_by_run ON outcomes (run)",
+        "CREATE TABLE results (seq INTEGER PRIMARY KEY, run TEXT, scope TEXT, repro TEXT,"
+        " cell TEXT, channel TEXT, data BLOB)",
+        "CREATE INDEX results_by_cell ON results (scope, repro, cell, channel)",
+        "CREATE TABLE notes (kind TEXT, key TEXT, value TEXT, PRIMARY KEY (kind, key))",
+    ),
+)
+# Checking every page of a larger store would slow each command; SQLite still checks what it reads.
+CHECKED_BYTES = 64 << 20
+BUSY_SECONDS = 120
+
+
+def _cell_key(cell: Cell) -> str:
+    return msgspec.json.encode(cell, order="sorted").decode()
+
+
+class Store:
+    def __init__(self, home: Path) -> None:
+        self.path = home / "store.sqlite"
+        self._lock = threading.RLock()
+        try:
+            home.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InfraError(
+                f"cannot create {home}: {error.strerror}. Set TORCHBISECT_HOME to another folder."
+            ) from None
+        with self._explained():
+            self._db = sqlite3.connect(
+                self.path, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False
+            )
+            self._open()
+
+    def close(self) -> None:
+        with self._lock:
+            self._db.close()
+
+    def save_run(self, run: Run) -> None:
+        row = (run.id, run.config, run.started, msgspec.json.encode(run))
+        self._write("INSERT OR REPLACE INTO runs VALUES (?, ?, ?, ?)", [row])
+
+    def load_run(self, id: str | None) -> Run:
+        """The run of that ID or unique prefix, else the latest."""
+        if id is None:
+            for run in self.runs(limit=1):
+                return run
+            raise UsageError("nothing has been run yet. Try `bisect start repro_sac_cp`.")
+        rows = self._read("SELECT id, data FROM runs WHERE instr(id, ?) = 1 LIMIT 2", id)
+        if len(rows) != 1:
+            recent = self._read("SELECT id FROM runs ORDER BY started DESC LIMIT 3")
+            hint = f" The latest: {', '.join(row[0] for row in recent)}." if recent else ""
+            raise UsageError(f"{'several runs match' if rows else 'no run has'} ID {id!r}.{hint}")
+        return self._decode(rows[0][1], Run)
+
+    def runs(self, config: str | None = None, limit: int | None = None) -> list[Run]:
+        rows = self._read(
+            "SELECT data FROM runs WHERE ? IS NULL OR config = ? ORDER BY started DESC LIMIT ?",
+            config,
+            config,
+            -1 if limit is None else limit,
+        )
+        return [self._decode(data, Run) for (data,) in rows]
+
+    def add_outcome(
+        self, key: str, attempt: int, run_id: str, repro: str, cell: Cell, outcome: Outcome
+    ) -> None:
+        cell_json, data = msgspec.json.encode(cell).decode(), msgspec.json.encode(outcome)
+        row = (key, attempt, run_id, repro, cell_json, outcome.status, data)
+        self._write("INSERT INTO outcomes VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", [row])
+
+    def outcomes(self, key: str, attempt: int) -> list[tuple[str, Outcome]]:
+        """Each with the ID of the run that made it, newest first."""
+        rows = self._read(
+            "SELECT run, data FROM outcomes WHERE key = ? AND attempt = ? ORDER BY seq DESC",
+            key,
+            attempt,
+        )
+        return [(run, self._decode(data, Outcome)) for run, data in rows]
+
+    def outcomes_of(self, run_id: str) -> list[Result]:
+        """What that run really ran, in order of arrival."""
+        rows = self._read(
+            "SELECT repro, cell, data FROM outcomes WHERE run = ? ORDER BY seq", run_id
+        )
+        return [
+            Result(repro, self._decode(cell, Cell), self._decode(data, Outcome))
+            for repro, cell, data in rows
+        ]
+
+    def count_outcomes(self, run_id: str) -> int:
+        return int(self._read("SELECT count(*) FROM outcomes WHERE run = ?", run_id)[0][0])
+
+    def failures(self, limit: int = 5000) -> Iterator[tuple[str, Signature]]:
+        """The distinct signatures of the latest failures, each with its repro's name."""
+        seen = set()
+        query = "SELECT repro, data FROM outcomes WHERE status = 'fail' ORDER BY seq DESC LIMIT ?"
+        for repro, data in self._read(query, limit):
+            for signature in self._decode(data, Outcome).signatures:
+                if (repro, signature.id) not in seen:
+                    seen.add((repro, signature.id))
+                    yield repro, signature
+
+    def add_results(self, run_id: str, scope: str, channel: str, results: Iterable[Result]) -> None:
+        rows = [
+            (run_id, scope, r.repro, _cell_key(r.cell), channel, msgspec.json.encode(r))
+            for r in results
+        ]
+        self._write("INSERT INTO results VALUES (NULL, ?, ?, ?, ?, ?, ?)", rows)
+
+    def past_results(self, scope: str, repro: str, cell: Cell, channel: str) -> list[Result]:
+        rows = self._read(
+            "SELECT data FROM results WHERE scope = ? AND repro = ? AND cell = ? AND channel = ?"
+            " ORDER BY seq DESC",
+            scope,
+            repro,
+            _cell_key(cell),
+            channel,
+        )
+        return [self._decode(data, Result) for (data,) in rows]
+
+    def remember(self, kind: str, key: str, text: str) -> None:
+        self._write("INSERT OR REPLACE INTO notes VALUES (?, ?, ?)", [(kind, key, text)])
+
+    def recall(self, kind: str, key: str) -> str | None:
+        rows = self._read("SELECT value FROM notes WHERE kind = ? AND key = ?", kind, key)
+        return str(rows[0][0]) if rows else None
+
+    def recall_all(self, kind: str) -> dict[str, str]:
+        return {k: v for k, v in self._read("SELECT key, value FROM notes WHERE kind = ?", kind)}
+
+    def _open(self) -> None:
+        version = self._version()
+        if version and self.path.stat().st_size <= CHECKED_BYTES:
+            verdict = self._db.execute("PRAGMA quick_check(1)").fetchone()[0]
+            if verdict != "ok":
+                raise sqlite3.DatabaseError(" ".join(verdict.split()))
+        if version < len(MIGRATIONS):
+            self._use_write_ahead_log()
+            with self._transaction():
+                for statements in MIGRATIONS[self._version() :]:
+                    for statement in statements:
+                        self._db.execute(statement)
+                self._db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+                self._db.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
+        self._db.execute("PRAGMA synchronous = NORMAL")
+
+    def _version(self) -> int:
+        owner, version, tables = self._db.execute(
+            "SELECT *, (SELECT count(*) FROM sqlite_master)"
+            " FROM pragma_application_id, pragma_user_version"
+        ).fetchone()
+        if tables and owner != APPLICATION_ID:
+            raise sqlite3.DatabaseError("it is another program's database")
+        if version > len(MIGRATIONS):
+            raise InfraError(
+                f"{self.path} was written by a newer torchbisect (format {version}; this one reads"
+                f" up to {len(MIGRATIONS)}) and was left untouched. Upgrade torchbisect, or set"
+                " TORCHBISECT_HOME to another folder."
+            )
+        return int(version)
+
+    def _use_write_ahead_log(self) -> None:
+        # This pragma does not wait for other connections as statements do.
+        deadline = time.monotonic() + BUSY_SECONDS
+        while True:
+            try:
+                self._db.execute("PRAGMA journal_mode = WAL")
+                return
+            except sqlite3.OperationalError as error:
+                if "locked" not in str(error) or time.monotonic() > deadline:
+                    raise
+                time.sleep(0.02)
+
+    def _read(self, query: str, *values: object) -> list[sqlite3.Row]:
+        with self._lock, self._explained():
+            return self._db.execute(query, values).fetchall()
+
+    def _write(self, query: str, rows: Sequence[Sequence[object]]) -> None:
+        with self._lock, self._explained(), self._transaction():
+            self._db.executemany(query, rows)
+
+    def _decode(self, data: bytes | str, kind: type[T]) -> T:
+        try:
+            return msgspec.json.decode(data, type=kind)
+        except (msgspec.MsgspecError, UnicodeError) as error:
+            raise self._damaged(error) from None
+
+    @contextmanager
+    def _transaction(self) -> Iterator[None]:
+        with self._db:
+            self._db.execute("BEGIN IMMEDIATE")
+            yield
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.OperationalError as error:
+            raise InfraError(
+                f"cannot use {self.path}: {error}. Check that its disk has room and that you may"
+                " write there, or set TORCHBISECT_HOME to another folder."
+            ) from None
+        except sqlite3.DatabaseError as error:
+            raise self._damaged(error) from None
+
+    def _damaged(self, error: Exception) -> InfraError:
+        return InfraError(
+            f"{self.path} is damaged ({error}) and was left untouched. Restore it from a backup,"
+            " try `sqlite3 FILE .recover`, or move it away to start afresh."
+        )
