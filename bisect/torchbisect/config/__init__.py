@@ -1,0 +1,17 @@
+"""From matrix.yaml and the flags to plans: `load`, then `plan`."""
+
+from torchbisect.config.inputs import inputs_stamp
+from torchbisect.config.loading import Config, bundled_path, descriptions, failure_patterns, load
+from torchbisect.config.planning import plan
+from torchbisect.config.schema import json_schema
+
+__all__ = [
+    "Config",
+    "bundled_path",
+    "descriptions",
+    "failure_patterns",
+    "inputs_stamp",
+    "json_schema",
+    "load",
+    "plan",
+]

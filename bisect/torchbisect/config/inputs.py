@@ -1,0 +1,146 @@
+"""Lists and hashes the local files that a repro depends on."""
+
+import contextlib
+import hashlib
+import os
+import re
+import stat
+import time
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+
+from torchbisect.config import checkout, limits
+from torchbisect.config.document import Place
+from torchbisect.plans import Inputs
+from torchbisect_workers.types import digest_of
+
+# What interpreters, installers, editors and test runners leave behind. Tracked files still count.
+_LITTER = re.compile(
+    r"(^|/)(\.git|\.hg|\.svn|__pycache__|[^/]*\.egg-info|\.eggs|\.(mypy|ruff|pytest)_cache"
+    r"|\.hypothesis|\.tox|\.nox|\.ipynb_checkpoints|\.idea|\.DS_Store|\.coverage|nohup\.out"
+    r"|torch_compile_debug|[^/]*\.(py[co]|sw[op])|[^/]*~)(/|$)"
+)
+_OUTPUT = re.compile(r"^(build|dist|wandb)/|\.log$|(^|/)events\.out\.tfevents\.[^/]*$")
+_SETTLED_NS = 2 * 10**9  # a file this old cannot change again within one tick of its clock
+_hashes: dict[str, tuple[tuple[int, ...], str]] = {}
+
+
+def project_files(folder: Path) -> Iterator[str]:
+    """Tracked files and untracked ones that git does not ignore; outside git, all files."""
+    tracked = checkout.listed(folder, "--cached")
+    others = checkout.listed(folder, "--others", "--exclude-standard")
+    if not tracked and not others:
+        others = [os.path.relpath(file, folder) for file in walk(folder)]
+    foreign: dict[str, bool] = {}
+    kept = (
+        name
+        for name in others
+        if not _LITTER.search(name)
+        and not _OUTPUT.search(name)
+        and not _in_foreign_folder(str(folder), os.path.dirname(name), foreign)
+    )
+    streams = _own_streams()
+    for name in (*tracked, *kept):
+        path = os.path.join(folder, name)
+        try:
+            status = os.stat(path)
+        except OSError:
+            continue  # deleted, or a broken link
+        if stat.S_ISREG(status.st_mode) and (status.st_dev, status.st_ino) not in streams:
+            yield path
+        elif os.path.exists(os.path.join(path, ".git")) and not os.path.islink(path):
+            yield from project_files(Path(path))
+
+
+def _own_streams() -> set[tuple[int, int]]:
+    """`bisect run > report.txt` in the checkout is no edit of the project."""
+    streams = set()
+    for descriptor in (1, 2):
+        with contextlib.suppress(OSError):
+            status = os.fstat(descriptor)
+            streams.add((status.st_dev, status.st_ino))
+    return streams
+
+
+def _in_foreign_folder(root: str, name: str, known: dict[str, bool]) -> bool:
+    if name and name not in known:
+        above = _in_foreign_folder(root, os.path.dirname(name), known)
+        known[name] = above or _is_foreign(os.path.join(root, name))
+    return known.get(name, False)
+
+
+def _is_foreign(folder: str) -> bool:
+    """A virtual environment, a cache, or this tool's own data."""
+    marks = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")
+    own = filter(None, map(os.environ.get, ("TORCHBISECT_HOME", "TORCHBISECT_CACHE")))
+    return any(os.path.exists(os.path.join(folder, mark)) for mark in marks) or any(
+        os.path.realpath(os.path.expanduser(path)) == os.path.realpath(folder) for path in own
+    )
+
+
+def walk(folder: Path) -> Iterator[str]:
+    for parent, folders, files in os.walk(folder):
+        folders[:] = [
+            name
+            for name in folders
+            if not _LITTER.search(name) and not _is_foreign(os.path.join(parent, name))
+        ]
+        paths = (os.path.join(parent, name) for name in files if not _LITTER.search(name))
+        yield from filter(os.path.isfile, paths)
+
+
+def within_limits(files: Iterable[str], place: Place) -> set[str]:
+    found: set[str] = set()
+    size = 0
+    for file in files:
+        found.add(file)
+        size += os.path.getsize(file)
+        if len(found) > limits.INPUT_FILES or size > limits.INPUT_BYTES:
+            raise place.error(
+                f"the inputs pass the limit of {limits.INPUT_FILES:,} files or "
+                f"{limits.INPUT_BYTES // 10**9} GB at {file}. Keep data and checkpoints out: "
+                "list them in .gitignore, or name less."
+            )
+    return found
+
+
+def digest(files: Iterable[str], anchor: Path) -> str:
+    """Names count from `anchor`, so a copy elsewhere has the same digest. Raises OSError."""
+    return digest_of(sorted((ascii(_relative(file, anchor)), _hash(file)) for file in files))
+
+
+def collected(files: Collection[str], workdir: Path, anchor: Path, declared: bool) -> Inputs:
+    root = Path(os.path.commonpath({str(workdir), *map(os.path.dirname, files)}))
+    names = tuple(sorted(_relative(file, root) for file in files))
+    return Inputs(root, names, digest(files, anchor), declared)
+
+
+def inputs_stamp(inputs: Inputs) -> object:
+    """Differs once a file is edited or removed. Only files whose `stat` changed are read."""
+    stamp: list[str | None] = []
+    for name in inputs.files:
+        try:
+            stamp.append(_hash(os.path.join(inputs.root, name)))
+        except OSError:
+            stamp.append(None)
+    return tuple(stamp)
+
+
+def _relative(file: str, folder: Path) -> str:
+    inside = file.removeprefix(f"{folder}/")
+    return inside if inside != file else os.path.relpath(file, folder)
+
+
+def _hash(file: str) -> str:
+    status = os.stat(file)
+    key = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    if (known := _hashes.get(file)) and known[0] == key:
+        return known[1]
+    settled = time.time_ns() - status.st_ctime_ns > _SETTLED_NS
+    hasher = hashlib.sha256(b"x" if status.st_mode & stat.S_IXUSR else b"-")
+    with open(file, "rb") as stream:
+        while chunk := stream.read(1 << 20):
+            hasher.update(chunk)
+    if settled:
+        _hashes[file] = (key, hasher.hexdigest())
+    return hasher.hexdigest()

@@ -1,0 +1,14 @@
+"""How large a config and its matrix may be. docs/config.md states these."""
+
+BYTES = 1_000_000
+DEPTH = 32
+NODES = 200_000  # keys and values, with every alias counted as what it stands for
+CHARACTERS = 10_000_000  # counted the same way
+AXES = 64
+CELLS = 100_000  # of one command, before `exclude`
+WORDS = 10_000_000  # in the commands and variables of all cells of one repro
+PAIRS = 20_000  # of axis values, under `pairwise`
+CONSTRAINT_CHECKS = 2_000_000  # to find out which pairs `exclude` allows
+RANKS = 65_536
+INPUT_FILES = 200_000
+INPUT_BYTES = 4_000_000_000

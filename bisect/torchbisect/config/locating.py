@@ -1,0 +1,179 @@
+"""Finds a repro's script, project and files on disk."""
+
+import glob
+import os
+import re
+import shlex
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from torchbisect.config import checkout, imports, inputs
+from torchbisect.config.document import Place
+from torchbisect.config.entries import Entry
+from torchbisect.config.loading import missing_file_advice
+from torchbisect.config.wording import shown
+from torchbisect.plans import Inputs
+from torchbisect_workers.types import ProjectSpec, Words
+
+
+@dataclass(frozen=True)
+class Located:
+    workdir: Path
+    inputs: Inputs
+    script: Path | None  # only a Python one
+    launcher: Words  # runs a script in another language, as a command
+    project: ProjectSpec | None
+    project_commit: str | None
+
+
+def locate(entry: Entry) -> Located:
+    try:
+        return _locate(entry)
+    except OSError as error:
+        raise entry.place.error(f"cannot read {error.filename}: {error.strerror}.") from None
+
+
+def _locate(entry: Entry) -> Located:
+    section = entry.section
+    workdir, project, files = _project(entry) if section.project else (entry.folder, None, set())
+    script = _script(entry)
+    launcher = _launcher(script, workdir) if script else ()
+    _check_programs(entry, workdir)
+    named = inputs.within_limits(_declared(entry), entry.place.at("files"))
+    named.update(_mentioned(entry, workdir))
+    python = {Path(file) for file in named if file.endswith(".py")}
+    if script:
+        named.add(str(script))
+        python.update(() if launcher else (script,))
+    modules = imports.with_imports(sorted(python), _import_folders(entry, workdir, script))
+    files.update(named, map(str, modules))
+    plain = script if not launcher else None
+    declared = bool(plain or section.files or project)
+    anchor = script.parent if script else workdir
+    return Located(
+        workdir,
+        inputs.collected(files, workdir, anchor, declared),
+        plain,
+        launcher,
+        project,
+        checkout.commit(workdir) if project else None,
+    )
+
+
+def _path(entry: Entry, text: str) -> Path:
+    path = entry.folder / os.path.expanduser(text)
+    if "\\" in text and not os.path.exists(path):  # written on Windows
+        path = entry.folder / text.replace("\\", "/")
+    return Path(os.path.normpath(path))
+
+
+def _missing(what: str, path: Path, place: Place) -> Exception:
+    return place.error(
+        f"{what} {path} does not exist. {missing_file_advice(path)} "
+        "Paths are relative to the config's folder."
+    )
+
+
+def _script(entry: Entry) -> Path | None:
+    if not entry.section.script:
+        return None
+    script, place = _path(entry, entry.section.script), entry.place.at("script")
+    if os.path.isfile(script):
+        return script
+    if os.path.isfile(_path(entry, entry.section.script.split(" ")[0])):
+        raise place.error("`script` is only the path. Put its arguments in `args`.")
+    if os.path.isdir(script):
+        raise place.error(f"the script {script} is a folder. Name a file in it.")
+    raise _missing("the script", script, place)
+
+
+def _launcher(script: Path, workdir: Path) -> Words:
+    with script.open("rb") as file:
+        first = file.readline(256).decode(errors="replace").strip()
+    if script.suffix == ".py" or re.match(r"#!.*\b(python|uv\b)", first):
+        return ()
+    path = os.path.join(".", os.path.relpath(script, workdir))
+    if first.startswith(("#!", "\x7fELF")) and os.access(script, os.X_OK):
+        return (path,)
+    if first.startswith("#!"):
+        return (*first[2:].split(), path)
+    return ("bash", path) if script.suffix in (".sh", ".bash") else ()
+
+
+def _project(entry: Entry) -> tuple[Path, ProjectSpec, set[str]]:
+    assert entry.section.project
+    place = entry.place.at("project")
+    folder = _path(entry, entry.section.project.path)
+    if not os.path.isdir(folder):
+        raise _missing("the project's folder", folder, place)
+    package = any((folder / name).exists() for name in ("pyproject.toml", "setup.py"))
+    install = entry.section.project.install or ("editable" if package else "none")
+    if install != "none" and not package:
+        raise place.error(
+            f"{folder} has no pyproject.toml or setup.py to install. Write `install: none`."
+        )
+    # What the config says is in each probe's key already; a new `known` entry is no edit.
+    files = inputs.within_limits(inputs.project_files(folder), place) - {str(entry.config_path)}
+    return folder, ProjectSpec(inputs.digest(files, folder), install), files
+
+
+def _declared(entry: Entry) -> Iterator[str]:
+    for index, text in enumerate(entry.section.files):
+        path = _path(entry, text)
+        matches = (
+            [text]
+            if os.path.exists(path)
+            else glob.glob(text, root_dir=entry.folder, recursive=True)
+        )
+        if not matches:
+            raise _missing("the file", path, entry.place.at("files", index))
+        for match in (_path(entry, name) for name in matches):
+            if match.is_dir():
+                yield from inputs.walk(match)
+            elif match.is_file() and "__pycache__" not in match.parts:
+                yield str(match)
+
+
+def _mentioned(entry: Entry, workdir: Path) -> Iterator[str]:
+    """Local programs that the commands name, so that they reach other nodes even if undeclared."""
+    templates = entry.templates.values()
+    for words in (*entry.setup, *(words for each in templates for words in each.commands)):
+        for index, word in enumerate(words):
+            name = word.partition("::")[0]
+            program = name.endswith((".py", ".sh")) or (index == 0 and "/" in name)
+            path = os.path.normpath(workdir / name)
+            if program and not os.path.isabs(name) and os.path.isfile(path):
+                yield path
+
+
+def _import_folders(entry: Entry, workdir: Path, script: Path | None) -> list[Path]:
+    paths = (each.env.get("PYTHONPATH", "") for each in entry.templates.values())
+    folders = [os.path.normpath(workdir / part) for p in paths for part in p.split(":") if part]
+    return [*([] if script else [workdir]), *map(Path, dict.fromkeys(folders))]
+
+
+def _check_programs(entry: Entry, workdir: Path) -> None:
+    """A command that cannot start would otherwise look like a failure on every build."""
+    if entry.setup:
+        return  # it may make the program
+    for template in entry.templates.values():
+        words = template.commands[0] if template.commands else ("",)
+        place = template.place.at("command")
+        second = (
+            words[1] if len(words) > 1 and words[0] in ("python", "python3", "bash", "sh") else ""
+        )
+        for name in (words[0] if "/" in words[0] else "", second):
+            local = name and not re.search(r"^[-/]|\{", name)  # an absolute path may be a node's
+            if local and not os.path.exists(workdir / name):
+                raise place.error(
+                    f"{shown(name)} does not exist in the working folder {workdir}. "
+                    f"{missing_file_advice(workdir / name)}"
+                )
+        program = workdir / words[0]
+        if os.path.isfile(program) and "/" not in words[0] and not shutil.which(words[0]):
+            fix = f"python {words[0]}" if program.suffix == ".py" else f"./{words[0]}"
+            raise place.error(f"{shown(words[0])} is not on PATH. Write `{fix}`.")
+        if os.path.isfile(program) and "/" in words[0] and not os.access(program, os.X_OK):
+            raise place.error(f"it is not executable. Run: chmod +x {shlex.quote(str(program))}")

@@ -1,0 +1,170 @@
+"""Makes a config concrete: what each cell of each chosen repro runs."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar
+
+from torchbisect.config import limits, requirements, values
+from torchbisect.config.axes import CASE, variable_of
+from torchbisect.config.cells import Matrix
+from torchbisect.config.commands import Filler
+from torchbisect.config.document import Place
+from torchbisect.config.entries import Entry
+from torchbisect.config.loading import Config
+from torchbisect.config.locating import Located, locate
+from torchbisect.config.selecting import parse_sets, select
+from torchbisect.errors import UsageError
+from torchbisect.plans import Job, Known, Metric, Parity, Plan, Repro, Requirement
+from torchbisect.records import Cell, cell_text
+from torchbisect.settings import Selection, Target
+from torchbisect_workers.types import Words
+
+DEFAULT_TIMEOUT = 600.0
+T = TypeVar("T")
+V = TypeVar("V")
+
+
+def plan(config: Config, selection: Selection) -> list[Plan]:
+    selection = _checked(selection)
+    sets = parse_sets(selection)
+    matrices = [Matrix.of(entry, selection, sets) for entry in select(config, selection, sets)]
+    room = limits.CELLS
+    for matrix in matrices:
+        matrix.check_size(room)
+        room -= matrix.most_cells()
+    plans = [_plan(matrix, selection) for matrix in matrices if all(matrix.axes.values())]
+    if not any(each.jobs for each in plans):
+        raise _no_cells(matrices[0].entry, plans, bool(sets))
+    return plans
+
+
+def _no_cells(entry: Entry, plans: list[Plan], narrowed: bool) -> UsageError:
+    place = Place("--set") if narrowed else entry.place
+    for cell, reason in (item for each in plans for item in each.left_out):
+        return place.error(f"no cell can run. {cell_text(cell)}: {reason}. Change the degrees.")
+    where = entry.place.at("exclude")
+    return where.error(f"`exclude` drops every cell{' that --set chose' * narrowed}. Loosen it.")
+
+
+def _checked(selection: Selection) -> Selection:
+    def flag(name: str, check: Callable[[V], T], value: V | None) -> T | None:
+        try:
+            return None if value is None else check(value)
+        except ValueError as error:
+            raise Place(name).error(str(error)) from None
+
+    return replace(
+        selection,
+        ranks=flag("--ranks", values.ranks, selection.ranks),
+        timeout=flag("--timeout", values.seconds, selection.timeout),
+        as_of=flag("--as-of", values.date, selection.as_of),
+        python=flag("--python", values.python, selection.python),
+        device=flag("--device", values.device, selection.device),
+        variant=flag("--variant", values.variant, selection.variant),
+    )
+
+
+def _plan(matrix: Matrix, selection: Selection) -> Plan:
+    cells, left_out = matrix.expand()
+    located = locate(matrix.entry)
+    repro = _repro(matrix, located, selection)
+    jobs = _Jobs(matrix, repro, located.launcher, selection.timeout)
+    return Plan(repro, tuple(map(jobs.job, cells)), tuple(left_out))
+
+
+def _repro(matrix: Matrix, located: Located, selection: Selection) -> Repro:
+    entry, section = matrix.entry, matrix.entry.section
+    metrics = {
+        name: Metric(name, m.regex, m.compare, m.rtol) for name, m in section.metrics.items()
+    }
+    parity = Parity(section.parity.metric, section.parity.rtol) if section.parity else None
+    if parity:
+        metrics.setdefault(parity.metric, Metric(parity.metric))
+    return Repro(
+        name=entry.name,
+        scope=entry.scope,
+        target=Target(
+            selection.python or section.python or "{}.{}".format(*sys.version_info),
+            selection.device or section.device or "auto",
+            selection.variant or section.variant,
+        ),
+        workdir=located.workdir,
+        inputs=located.inputs,
+        script=located.script,
+        axes={
+            axis: tuple(dict.fromkeys((*labels, *(cell[axis] for cell in matrix.included))))
+            for axis, labels in matrix.axes.items()
+        },
+        project=located.project,
+        project_commit=located.project_commit,
+        setup=entry.setup,
+        requires=_requirements(entry, located, selection),
+        as_of=selection.as_of or section.as_of,
+        pass_env=tuple(section.pass_env),
+        metrics=tuple(metrics.values()),
+        parity=parity,
+        known=tuple(
+            Known(
+                {a: tuple(v) for a, v in k.cell.items()}, ",".join(k.torch) or None, k.match, k.why
+            )
+            for k in section.known
+        ),
+        good=section.good,
+    )
+
+
+def _requirements(entry: Entry, located: Located, selection: Selection) -> tuple[Requirement, ...]:
+    return requirements.merged(
+        requirements.of_script(located.script) if located.script else (),
+        (
+            requirements.named(r.name, entry.place.at("requires", index), r.index, bool(r.follow))
+            for index, r in enumerate(entry.section.requires)
+        ),
+        (requirements.named(text, Place("--with")) for text in selection.requirements),
+    )
+
+
+class _Jobs:
+    """Makes each cell's job once, so that a baseline is the very job that the plan holds."""
+
+    def __init__(self, matrix: Matrix, repro: Repro, launcher: Words, timeout: float | None):
+        self._entry = matrix.entry
+        self._mesh = matrix.mesh
+        self._repro = repro
+        self._launcher = launcher
+        self._timeout = timeout
+        self._variables = {axis: variable_of(axis) for axis in matrix.axes}
+        self._made: dict[tuple[str, ...], Job] = {}
+
+    def job(self, cell: Cell) -> Job:
+        key = tuple(cell.values())
+        if key not in self._made:
+            self._made[key] = self._make(cell)
+        return self._made[key]
+
+    def _make(self, cell: Cell) -> Job:
+        entry = self._entry
+        template = entry.templates[cell[CASE] if entry.section.cases else None]
+        ranks = self._mesh.world_size(cell)
+        filler = Filler(entry.axes, cell, ranks or 1)
+        commands = [filler.words(words) for words in template.commands]
+        commands.append(self._launcher + filler.words(template.args))
+        if template.commands and not any(commands):
+            raise template.place.error(f"the command is empty for {cell_text(cell)}.")
+        env = {name: filler.text(text) for name, text in template.env.items()}
+        env.update((self._variables[axis], value) for axis, value in cell.items())
+        timeout = self._timeout or template.timeout or DEFAULT_TIMEOUT
+        kept = tuple(filter(None, commands))
+        return Job(self._repro, cell, timeout, ranks, kept, env, self._baseline(cell))
+
+    def _baseline(self, cell: Cell) -> Job | None:
+        parity = self._entry.section.parity
+        baseline = {**cell, **parity.baseline} if parity else cell
+        if baseline == cell:
+            return None
+        if problem := self._mesh.problem(baseline):
+            raise self._entry.place.at("parity", "baseline").error(
+                f"the baseline of {cell_text(cell)} cannot run: {problem}. Name more axes in it."
+            )
+        return self.job(baseline)
