@@ -43,6 +43,7 @@ class Frame:
     file: str  # from its package on, such as torch/_dynamo/eval_frame.py, else the file's name
     function: str
     code: str = ""
+    line: int = field(default=0, compare=False)
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class Signature:
     frames: tuple[Frame, ...] = ()  # innermost last
     traceback: str = ""  # as printed, for people
     wrappers: tuple[str, ...] = ()  # "Type: message" of what it was wrapped in, outermost first
+    module: str = ""  # of `type`, where the traceback names one
 
 
 @dataclass(frozen=True)
