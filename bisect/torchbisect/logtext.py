@@ -1,0 +1,112 @@
+"""Logs as people save and paste them, turned into plain lines."""
+
+import codecs
+import re
+from collections.abc import Iterator
+from typing import BinaryIO, NamedTuple
+
+CHUNK = 1 << 20
+LONGEST_LINE = 16_000
+_OVERLAP = 2_000  # of an endless line, so that no break falls inside what we look for
+
+_ESCAPE = re.compile(
+    # Web viewers show the escape character as one of its pictures.
+    r"(?:\x1b|␛|\ufffd|\^\[|#033)\[[0-9;?]{0,40}[A-Za-z]"
+    r"|\x1b\][^\x07\x1b\n]{0,2000}(?:\x07|\x1b\\)"
+    r"|\x1b\(B|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]"
+)
+_ESCAPE_HINTS = ("\x1b", "␛", "\ufffd[", "^[[", "#033[", "\x08", "\x07")
+_TYPOGRAPHY = {"“": '"', "”": '"', "‘": "'", "’": "'", "\xa0": " ", "\ufeff": "", "\u200b": ""}
+
+_RANK = re.compile(r"\[(?:rank|default) ?(\d{1,6})\]:")
+_CLOCK = r"\d\d:\d\d:\d\d(?:[.,]\d{1,9})?"
+_STAMP = rf"(?:\d{{4}}[-/]\d\d[-/]\d\d[T ])?{_CLOCK}(?:Z|[+-]\d\d:?\d\d)?"
+_MARGIN = re.compile(
+    r"(?P<quotes>(?:> ?){0,8})"
+    rf"(?:(?:[^\t]{{1,200}}\t[^\t]{{1,200}}\t)?(?:\[{_STAMP}\]|{_STAMP}(?: \d\d[OE]\+?)?)(?:[ \t]|$))?"
+    r"(?:##\[error\])?"
+    r"(?:(?: {0,3}(?P<task>\d{1,5}):(?: |$))|\[\d+,(?P<mpi>\d{1,6})\]<std(?:err|out)>: ?"
+    r"|\(\w{1,60} pid=(?P<pid>\d{1,9})[^)]{0,60}\) ?)?"
+    r"(?P<more>(?:> ?){0,8})"
+)
+_GLOG = re.compile(rf"\[?([VIWEF])\d{{3,4}} {_CLOCK} [^\]]{{1,300}}\](?: \[\d+/[\d_]+\])? ?")
+
+
+class Line(NamedTuple):
+    text: str  # without its margin; its own indentation is kept
+    rank: int | None = None
+    source: str = ""  # tells apart the writers whose lines are interleaved
+    level: str = ""  # of one of torch's log records: V, I, W, E or F
+    quotes: int = 0  # how many `>` marks it had
+
+
+def blocks(stream: BinaryIO) -> Iterator[str]:
+    """The stream as plain text, in pieces of bounded size that end where lines do."""
+    rest = ""
+    for text in _decoded(stream):
+        text = rest + text
+        # A final CR may be half of a CRLF.
+        end = text.rfind("\n") + 1 or text.rfind("\r", 0, -1) + 1
+        if not end and len(text) > CHUNK:
+            end = len(text) - _OVERLAP
+        rest = text[end:]
+        if end:
+            yield plain(text[:end])
+    if rest:
+        yield plain(rest)
+
+
+def _decoded(stream: BinaryIO) -> Iterator[str]:
+    data = stream.read(CHUNK)
+    while 0 < len(data) < 64 and (more := stream.read(CHUNK)):
+        data += more
+    decoder = codecs.getincrementaldecoder(_encoding(data[:4096]))("replace")
+    while data:
+        yield decoder.decode(data)
+        data = stream.read(CHUNK)
+    yield decoder.decode(b"", True)
+
+
+def _encoding(head: bytes) -> str:
+    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    even, odd = head[::2].count(0), head[1::2].count(0)
+    if abs(even - odd) > len(head) / 4:
+        return "utf-16-be" if even > odd else "utf-16-le"
+    return "utf-8"
+
+
+def plain(text: str) -> str:
+    """Without colours and typographic quotes, and with one kind of line end."""
+    if "\0" in text:
+        text = text.replace("\0", "")
+    if "\r" in text:
+        text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    if any(hint[0] in text and hint in text for hint in _ESCAPE_HINTS):
+        text = _ESCAPE.sub("", text)
+    if not text.isascii():
+        for fancy, simple in _TYPOGRAPHY.items():
+            text = text.replace(fancy, simple)
+    return text
+
+
+def parse_line(raw: str) -> Line:
+    """Take off what launchers, CI systems and mail programs put before a line."""
+    rank, source, quotes = None, "", 0
+    text = raw[:LONGEST_LINE]
+    if found := _RANK.search(text, 0, 400):
+        # torchrun's prefix has the local rank. torch's own comes after it, with the global one.
+        while found:
+            rank, source, end = int(found[1]), source + found[0], found.end()
+            found = _RANK.match(text, end)
+        text = text[end + text.startswith(" ", end) :]
+    elif (margin := _MARGIN.match(text)) and margin.end():
+        number = margin["task"] or margin["mpi"]
+        rank, source = int(number) if number else None, number or margin["pid"] or ""
+        quotes = (margin["quotes"] + margin["more"]).count(">")
+        text = text[margin.end() :]
+    if record := _GLOG.match(text):
+        return Line(text[record.end() :].rstrip(), rank, source, record[1], quotes)
+    return Line(text.rstrip(), rank, source, "", quotes)

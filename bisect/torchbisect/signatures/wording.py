@@ -1,0 +1,102 @@
+"""A message without what varies from run to run, and the words that are left."""
+
+import re
+
+# What follows these is the same advice, or a stack, whatever went wrong.
+_APPENDIX = re.compile(
+    r"^\s*(?:from user code:|Set TORCH|You can suppress this|While executing |Original traceback"
+    r"|Exception raised from |C\+\+ CapturedTraceback|To execute this test|target: )",
+    re.MULTILINE,
+)
+_EXPLANATION = re.compile(r"^ *Explanation: (.*)", re.MULTILINE)
+_NUMBER = r"(?:(?<![\w)\]])[-+])?(?:\d+(?:\.\d+)*(?:e[-+]?\d+)?|\b(?:nan|inf)\b)"
+_VARYING = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in (
+        (r",? please report a bug to PyTorch\.?|\. Did you mean: .*", ""),
+        (r"(?<=maximum recursion depth exceeded).*", ""),
+        (r"\b[a-z]{2,10}://\S+", "<url>"),
+        (r"(?:[\w.~+-]{0,80}/)+(\w+\.(?:cpp|cc|cu|cuh|h))\b", r"\1"),
+        (r"(?<![\w>)])(?:[A-Z]:\\|~?\.{0,2}/)[^\s'\",:;)]+", "<path>"),
+        (r"\b0x[0-9a-fA-F]+|\b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b", "#"),
+        (r"\b(?=[a-f]*\d)[0-9a-f]{7,}\b|\b(?=[a-z]*\d)[a-z0-9]{24,}\b|\btmp\w{8}\b", "#"),
+        (r"\b(?:Fake|Functional)?[Tt]ensor\((?:[^()]|\([^()]*\))*\)", "<tensor>"),
+        (r"\b(?:cuda|xpu|hpu|cpu):\d+", "<device>"),
+        (rf"\b(?:[su]|zuf)\d+\b|{_NUMBER}", "#"),
+        (r"# ?(?:[KMGT]i?B|bytes?)\b", "# bytes"),
+        (r"#(?: ?[,x*] ?#)+", "#"),
+        (r"(?:torch\.Size\()?[\[(](?:#,?)?[\])](?:(?<=\])\))?", "[#]"),
+        (r"\s+", " "),
+    )
+]
+_NAME = re.compile(
+    r"""(?<!\w)(['"`])([A-Za-z_][\w.#]*)(?:\(\))?\1"""
+    r"|\b(?:aten|prims|c#d|_c#d_functional)(?:\.|::)(\w+)|\b(\w+\.(?:cpp|cc|cu|cuh|h))\b"
+)
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[^\W\d_a-zA-Z]")
+_ENDING = re.compile(r"(?<=...)(?:ations?|ating|ated|ates?|ing|ions?|ed|es|e|ly|(?<!s)s)$")
+_FILLER = frozenset(
+    re.findall(
+        r"\w+",
+        """an and are as assert assertion at be been but by can cannot could did do does doesn
+        dynamo error exception failed for from got has have if in into is it its may must no not of
+        on or path please raise self should so that the their there this to torch url was we were
+        when where which while will with you your""",
+    )
+)
+
+
+def body(message: str) -> str:
+    return _APPENDIX.split(message[:4000], maxsplit=1)[0].strip()
+
+
+def normalise(text: str) -> str:
+    text = text[:1000]
+    for pattern, replacement in _VARYING:
+        text = pattern.sub(replacement, text)
+    return text.strip(" .")
+
+
+def headline(message: str) -> str:
+    """The part that names the failure. In a log, later lines may be someone else's output."""
+    text = body(message)
+    lines = [line.strip() for line in text.split("\n") if line.strip()]
+    count = 1
+    while count < min(len(lines), 3) and lines[count - 1].endswith(":"):
+        count += 1
+    # Dynamo's first line is only a category.
+    return normalise(" ".join(lines[:count] + _EXPLANATION.findall(text)[:1]))
+
+
+def words(text: str) -> tuple[str, ...]:
+    """Stems of the words that carry meaning, in order."""
+    found = (word.lower() for word in _WORD.findall(text))
+    kept = (word for word in found if word not in _FILLER and (word[1:] or not word.isascii()))
+    return tuple(_ENDING.sub("", word) for word in kept)
+
+
+def names(text: str) -> frozenset[str]:
+    """The operators, attributes and source files that a headline is about."""
+    found = (quoted or operator or file for _, quoted, operator, file in _NAME.findall(text))
+    return frozenset(
+        name.rpartition(".")[2] if name.startswith("torch.") else name for name in found
+    )
+
+
+def likeness(a: tuple[str, ...], b: tuple[str, ...]) -> float:
+    """Dice's coefficient."""
+    first, second = set(a), set(b)
+    return 2 * len(first & second) / (len(first) + len(second)) if first and second else 0.0
+
+
+def share(part: tuple[str, ...], whole: tuple[str, ...]) -> float:
+    """How much of `part` is found in `whole`."""
+    return len(set(part) & set(whole)) / len(set(part)) if part else 0.0
+
+
+def swapped(a: tuple[str, ...], b: tuple[str, ...], enough: int) -> bool:
+    """One short template about two things, like `loss differs` and `gradient differs`."""
+    if len(a) != len(b) or set(a) == set(b):
+        return False
+    equal = sum(x == y for x, y in zip(a, b, strict=True))
+    return len(a) - equal <= 2 and equal < enough
