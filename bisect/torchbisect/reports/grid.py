@@ -7,7 +7,7 @@ from functools import cached_property
 from string import ascii_uppercase
 
 from torchbisect import signatures
-from torchbisect.records import Build, Cell, Result, Run, Signature
+from torchbisect.records import Build, Cell, Finding, Result, Run, Signature
 from torchbisect.reports.collapse import Block, Space
 from torchbisect.reports.compare import CellKey, cell_key
 from torchbisect.reports.text import short
@@ -65,6 +65,10 @@ class Table:
     def space(self) -> Space:
         return Space([line.cell for line in self.lines])
 
+    @property
+    def urgency(self) -> int:
+        return min(line.urgency for line in self.lines)
+
     def rows(self, most: int) -> tuple[list[Row], int]:
         """At most `most` rows, urgent ones first, and how many cells they leave out."""
         alike: dict[tuple[Mark, ...], list[Line]] = {}
@@ -102,15 +106,20 @@ class Grid:
 
     def failure(self, result: Result) -> Failure | None:
         found = result.outcome.signatures
-        return self._failure_of.get(found[0].id) if found else None
+        return self._failure_of[found[0].id] if found and result.outcome.status == "fail" else None
+
+    def failure_in(self, finding: Finding) -> Failure | None:
+        sought = finding.signature
+        if sought is None or finding.kind == "fix":
+            return None
+        alike = (f for f in self.failures if signatures.same(f.signature, sought))
+        return self._failure_of.get(sought.id) or next(alike, None)
 
     def mark(self, result: Result | None) -> Mark:
         if result is None:
             return Mark("none")
-        if result.outcome.status != "fail":
-            return Mark(result.outcome.status)
         failure = self.failure(result)
-        return Mark("known" if result.expected else "fail", failure.letter if failure else "")
+        return Mark(tone_of(result), failure.letter if failure else "")
 
     def _table(self, repro: str, cells: dict[CellKey, dict[str, Result]]) -> Table:
         # The fullest line first: in an unfinished run the others may lack early builds.
@@ -122,6 +131,11 @@ class Grid:
             cell = next(iter(line.values())).cell
             lines.append(Line(cell, results, tuple(map(self.mark, results))))
         return Table(repro, builds, tuple(lines))
+
+
+def tone_of(result: Result) -> str:
+    status = result.outcome.status
+    return "known" if status == "fail" and result.expected else status
 
 
 def _failures(results: Iterable[Result]) -> dict[str, Failure]:

@@ -1,15 +1,16 @@
 """The verdict, what changed, and the failures of a whole run."""
 
-import shlex
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import TypeVar
 
 from torchbisect.records import Finding, Result, Run, cell_text
-from torchbisect.reports.compare import cell_key, compare
-from torchbisect.reports.findings import LOCATED, claim, traceback_of
-from torchbisect.reports.grid import Failure, Grid
+from torchbisect.reports import repeat
+from torchbisect.reports.compare import compare
+from torchbisect.reports.findings import LOCATED, claim, finding_entry, traceback_of
+from torchbisect.reports.grid import Failure, Grid, tone_of
 from torchbisect.reports.outline import Code, Entry, Fact, Phrase, Section, capped, fact, listed
 from torchbisect.reports.text import count, duration, headline, one_line, short, step
 
@@ -43,7 +44,9 @@ class Summary:
         self.run = self.comparison.run if self.comparison else run
         self.grid = Grid(self.run)
         self.findings = sorted(run.findings, key=lambda finding: finding.kind not in LOCATED)
-        self.tones = Counter(self.grid.mark(result).tone for result in run.results)
+        self.tones = Counter(map(tone_of, run.results))
+        self.tested = self.tones["pass"] + self.tones["fail"] + self.tones["known"]
+        self.tables = sorted(self.grid.tables.values(), key=lambda table: table.urgency)
 
     @cached_property
     def verdict(self) -> Phrase:
@@ -86,7 +89,7 @@ class Summary:
         ]
         aside = f" ({text})" if (text := ", ".join(filter(None, asides))) else ""
         total = count(len(results), noun)
-        if not tones["fail"] + tones["pass"] + tones["known"]:
+        if not self.tested:
             return (f"no cell was tested{aside}",)
         if tones["fail"]:
             lead = f"{tones['fail']:,} of {total} failed"
@@ -114,7 +117,7 @@ class Summary:
     def _status_changes(self) -> Iterator[Phrase]:
         for change, title in _CHANGES.items():
             results = (r for r in self.run.results if r.change == change and not r.expected)
-            yield from self._items(results, lambda r, title=title: self._change(title, r))  # type: ignore[misc]
+            yield from self._items(results, partial(self._change, title))
         passing = (
             r for r in self.run.results if r.known is not None and r.outcome.status == "pass"
         )
@@ -169,53 +172,70 @@ class Summary:
         more = sum(len(alike) for _, alike in groups[MOST_ITEMS:])
         return [*lines, (f"and {count(more, 'more result')}",)] if more else lines
 
-    def _where(self, results: Sequence[Result]) -> Phrase:
+    def _where(self, results: Sequence[Result], *, cells: bool = True) -> Phrase:
         repro = results[0].repro
         builds = listed(map(Code, dict.fromkeys(map(self.grid.build_name, results))), 4)
         blocks = self.grid.tables[repro].space.describe((r.cell for r in results), 2)
         phrase: Phrase = (Code(repro), " on ", *builds)
-        cells = count(sum(block.cells for block in blocks), "cell")
-        if not blocks[0].text:
-            return (*phrase, f", {cells}") if results[0].cell else phrase
+        size = count(sum(block.cells for block in blocks), "cell")
+        if not (cells and blocks[0].text):
+            return (*phrase, f", {size}") if results[0].cell else phrase
         some = "among" if blocks[0].among > blocks[0].cells else "with"
         texts = [part for block in blocks for part in (" or ", Code(block.text))][1:]
-        return (*phrase, f", {cells} {some} ", *texts)
+        return (*phrase, f", {size} {some} ", *texts)
 
-    def failure_entry(self, failure: Failure) -> Entry:
-        by_repro = list(grouped(failure.results, lambda result: result.repro).items())
-        facts = []
-        for repro, results in by_repro[:5]:
-            facts.append(fact("in", *self._where(results)))
-            keys = (f"{repro}/{result.outcome.signatures[0].id}" for result in results)
-            if rule := next((self.run.rules[key] for key in keys if self.run.rules.get(key)), None):
-                facts.append(fact("fails when", Code(rule)))
-        if len(by_repro) > 5:
-            facts.append(fact("and in", *listed(Code(repro) for repro, _ in by_repro[5:])))
-        others = {s.id: s for r in failure.results for s in r.outcome.signatures[1:]}
-        if others:
-            lines: list[Phrase] = [(Code(headline(s)),) for s in list(others.values())[:3]]
-            facts.append(Fact("other ranks", lines))
-        if whys := dict.fromkeys(r.known for r in failure.results if r.expected and r.known):
-            facts.append(Fact("known", capped([(why,) for why in whys], 3)))
+    def entries(self, most: int) -> tuple[list[Entry], int]:
+        """Findings, then the failures that have none, and how many more there are."""
+        pairs = [(finding, self.grid.failure_in(finding)) for finding in self.findings]
+        searched = {failure.letter for _, failure in pairs if failure}
+        others = [failure for failure in self.grid.failures if failure.letter not in searched]
+        entries = [self._finding_entry(*pair) for pair in pairs[:most]]
+        entries += map(self._failure_entry, others[: most - len(entries)])
+        return entries, len(pairs) + len(others) - len(entries)
+
+    def _finding_entry(self, finding: Finding, failure: Failure | None) -> Entry:
+        entry = finding_entry(finding)
+        if failure is None:
+            return entry
+        told = {fact.label for fact in entry.facts}
+        more = [fact for fact in self._failure_facts(failure) if fact.label not in told]
+        if {result.repro for result in failure.results} == {finding.repro} and finding.fails_when:
+            more = [fact for fact in more if fact.label != "in"]
+        facts = [*entry.facts[:1], *more, *entry.facts[1:]]
+        return replace(entry, title=(f"{failure.letter}: ", *entry.title), facts=facts)
+
+    def _failure_entry(self, failure: Failure) -> Entry:
         return Entry(
             title=(f"{failure.letter}: ", Code(headline(failure.signature))),
-            facts=facts,
+            facts=list(self._failure_facts(failure)),
             traceback=traceback_of(failure.signature),
+            repeat=repeat.one_cell(self.run, failure.results[0]),
         )
 
-    @property
-    def command(self) -> str:
-        argv = self.run.argv
-        return shlex.join(["bisect", *(argv if argv[:1] != ("bisect",) else argv[1:])])
+    def _failure_facts(self, failure: Failure) -> Iterator[Fact]:
+        by_repro = list(grouped(failure.results, lambda result: result.repro).items())
+        rules = self.run.rules
+        for repro, results in by_repro[:5]:
+            keys = (f"{repro}/{result.outcome.signatures[0].id}" for result in results)
+            rule = next((rules[key] for key in keys if rules.get(key)), None)
+            yield fact("in", *self._where(results, cells=not rule))
+            if rule:
+                yield fact("fails when", Code(rule))
+        if len(by_repro) > 5:
+            yield fact("and in", *listed(Code(repro) for repro, _ in by_repro[5:]))
+        if others := {s.id: s for r in failure.results for s in r.outcome.signatures[1:]}:
+            yield Fact("other ranks", [(Code(headline(s)),) for s in list(others.values())[:3]])
+        if whys := dict.fromkeys(r.known for r in failure.results if r.expected and r.known):
+            yield Fact("known", capped([(why,) for why in whys], 3))
 
     @property
-    def footer(self) -> str:
+    def footer(self) -> Phrase:
         run = self.run
-        cells = len({cell_key(result) for result in run.results})
+        cells = sum(len(table.lines) for table in self.tables)
         reused = sum(result.outcome.cached for result in run.results)
         parts = [count(cells, "cell") if cells else "", f"{count(run.probes, 'probe')} run"]
         parts += [f"{count(reused, 'result')} reused" if reused else "", duration(run.seconds)]
-        return f"Run {run.id}: {', '.join(filter(None, parts))}"
+        return ("Run ", Code(run.id), f": {', '.join(filter(None, parts))}")
 
 
 def _located(findings: Sequence[Finding]) -> Phrase:

@@ -8,14 +8,13 @@ from rich.console import Console
 from rich.text import Text
 
 from torchbisect.records import Run
-from torchbisect.reports.findings import finding_entry
 from torchbisect.reports.grid import Row, Table
 from torchbisect.reports.outline import Entry, Link, Phrase, Section, words
 from torchbisect.reports.summary import Summary
 from torchbisect.reports.text import count, defuse, excerpt, one_line, plain
 
 MOST_ROWS = 30
-MOST_FAILURES = 30
+MOST_ENTRIES = 30
 _LABEL = 14
 _STYLES = {"fail": "bold red", "error": "magenta", "known": "yellow", "pass": "green"}
 _DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
@@ -33,18 +32,15 @@ def print_run(run: Run, console: Console, against: Run | None = None) -> None:
 def _blocks(summary: Summary, width: int) -> Iterator[Iterator[Text]]:
     yield _wrap(words(summary.verdict), width, style="bold")
     yield _section(summary.changes, width)
-    for finding in summary.findings:
-        yield _entry(finding_entry(finding), width)
-    for table in summary.grid.tables.values():
-        yield _table(table, width)
-    failures = summary.grid.failures
-    for failure in failures[:MOST_FAILURES]:
-        yield _entry(summary.failure_entry(failure), width, style="")
-    if len(failures) > MOST_FAILURES:
-        yield _wrap(f"and {count(len(failures) - MOST_FAILURES, 'more failure')}", width)
+    entries, more = summary.entries(MOST_ENTRIES)
+    tables = [_table(table, width) for table in summary.tables]
+    told = [_entry(entry, width) for entry in entries]
+    if more:
+        told.append(_wrap(f"and {count(more, 'more failure')}", width))
+    yield from [*tables, *told] if summary.run.command == "run" else [*told, *tables]
     for section in summary.asides:
         yield _section(section, width)
-    yield _wrap(summary.footer, width, style="dim")
+    yield _wrap(words(summary.footer), width, style="dim")
 
 
 def _wrap(
@@ -69,8 +65,8 @@ def _section(section: Section, width: int) -> Iterator[Text]:
         yield from _wrap(words(item), width, "  - ", "    ")
 
 
-def _entry(entry: Entry, width: int, style: str = "bold") -> Iterator[Text]:
-    yield from _wrap(words(entry.title), width, rest="   ", style=style)
+def _entry(entry: Entry, width: int) -> Iterator[Text]:
+    yield from _wrap(words(entry.title), width, rest="   ", style="bold")
     for fact in entry.facts:
         yield from _fact(fact.label, fact.lines, width)
     if len(entry.commits) <= 10:

@@ -1,0 +1,163 @@
+"""A run as GitHub's Markdown.
+
+Quoted text goes in code spans and fences, because GitHub finds mentions and issue numbers even
+in escaped text, and leaves only code alone.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from torchbisect.records import Run
+from torchbisect.reports import repeat
+from torchbisect.reports.grid import Mark, Row, Table
+from torchbisect.reports.outline import Code, Entry, Link, Phrase, Section, Span, capped
+from torchbisect.reports.summary import Summary
+from torchbisect.reports.text import count, defuse, excerpt, one_line, plain
+
+SHORTENED = "_Shortened to fit. `bisect show --format html` has everything._"
+_ICONS = {"pass": "✅", "fail": "❌", "known": "⚠️", "error": "❗", "skip": "⏭️"}
+# A word that means nothing to Markdown or GitHub. `GH-1` and `www.` would become links.
+_INERT = re.compile(
+    r"(?!.*(?:[a-z]-\d|www\.))[(\"']*(?:[^\W_]+(?:[-.,'/][^\W_]+)*%?)?[)\"'.,;:?]*", re.IGNORECASE
+)
+
+
+@dataclass(frozen=True)
+class Detail:
+    rows: int
+    entries: int
+    lines: int  # of a traceback, diff or list of commits
+
+
+DETAILS = (Detail(25, 30, 80), Detail(25, 20, 24), Detail(20, 15, 0), Detail(8, 4, 0))
+
+
+def render_markdown(run: Run, against: Run | None = None, limit: int | None = None) -> str:
+    """At most `limit` bytes, giving up the least useful parts first. Empty if nothing fits."""
+    summary = Summary(run, against)
+    for detail in DETAILS:
+        blocks = [defuse(block) + "\n" for block in _blocks(summary, detail) if block]
+        text = "\n".join(blocks if detail is DETAILS[0] else [*blocks, SHORTENED + "\n"])
+        if limit is None or len(text.encode()) <= limit:
+            return text
+    assert limit is not None
+    # Whole blocks only, so that no fence or table is left open.
+    room, kept = limit - len(SHORTENED) - 1, []
+    for block in blocks:
+        if (room := room - len(block.encode()) - 1) < 0:
+            break
+        kept.append(block)
+    return "\n".join([*kept, SHORTENED + "\n"]) if kept else ""
+
+
+def _blocks(summary: Summary, detail: Detail) -> Iterator[str]:
+    yield f"### {_phrase(summary.verdict)}"
+    yield _section(summary.changes)
+    entries, more = summary.entries(detail.entries)
+    tables = [_table(table, detail.rows) for table in summary.tables[: detail.entries]]
+    if unshown := len(summary.tables) - len(tables):
+        tables.append(f"And {count(unshown, 'more repro')}.")
+    told = [block for entry in entries for block in _entry(entry, detail.lines)]
+    if more:
+        told.append(f"And {count(more, 'more failure')}.")
+    yield from [*tables, *told] if summary.run.command == "run" else [*told, *tables]
+    yield from map(_section, summary.asides)
+    yield f"<sub>{_phrase((*summary.footer, '. ', Code(repeat.typed(summary.run))))}</sub>"
+
+
+def _code(text: str) -> str:
+    text = one_line(text, 600)
+    if not text:
+        return ""
+    ticks = _ticks(text, 1)
+    return f"{ticks} {text} {ticks}" if "`" in text else f"`{text}`"
+
+
+def _ticks(text: str, least: int) -> str:
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
+
+
+def _prose(text: str) -> str:
+    """A sentence that may quote anything: each word that could mean something becomes code."""
+    said = [w if _INERT.fullmatch(w) else _word(w) for w in one_line(text, 1000).split()]
+    if not said:
+        return " " if text else ""
+    return " " * text[0].isspace() + " ".join(said) + " " * text[-1].isspace()
+
+
+def _word(word: str) -> str:
+    core = word.rstrip(".,;:")
+    return _code(core) + word[len(core) :]
+
+
+def _spans(phrase: Phrase) -> Iterator[Span]:
+    """Messages put commands in backticks; those stay whole."""
+    for span in phrase:
+        if isinstance(span, str):
+            parts = re.split("`([^`]+)`", plain(span))
+            yield from (Code(part) if i % 2 else part for i, part in enumerate(parts))
+        else:
+            yield span
+
+
+def _phrase(phrase: Phrase) -> str:
+    text = ""
+    for span in _spans(phrase):
+        if isinstance(span, Link):
+            part = f"[{_prose(span.text)}]({plain(span.url)})"
+        else:
+            part = _code(span.text) if isinstance(span, Code) else _prose(span)
+        text += " " * (text[-1:] == part[:1] == "`") + part  # touching spans would read as one
+    return text
+
+
+def _section(section: Section) -> str:
+    items = "\n".join(f"- {_phrase(item)}" for item in section.items)
+    return items and f"**{_prose(section.title)}**\n\n{items}"
+
+
+def _entry(entry: Entry, lines: int) -> Iterator[str]:
+    yield f"#### {_phrase(entry.title)}"
+    facts = []
+    for fact in entry.facts:
+        gap = " " if len(fact.lines) == 1 else "\n  - "
+        facts.append(f"- **{fact.label.capitalize()}:**{gap}{gap.join(map(_phrase, fact.lines))}")
+    yield "\n".join(facts)
+    for listing in (entry.traceback, entry.diff):
+        if listing and lines:
+            yield _fold(listing.title, _fence(excerpt(listing.text, lines), listing.language))
+    if entry.commits and lines:
+        commits = "\n".join(f"- {_phrase(commit)}" for commit in capped(entry.commits, lines))
+        yield _fold(count(len(entry.commits), "commit") + " in the range", commits)
+    if entry.repeat:
+        yield _fence(plain(entry.repeat), "sh")
+
+
+def _fence(text: str, language: str) -> str:
+    ticks = _ticks(text, 3)
+    return f"{ticks}{language}\n{text}\n{ticks}"
+
+
+def _fold(title: str, block: str) -> str:
+    return f"<details><summary>{title}</summary>\n\n{block}\n\n</details>"
+
+
+def _table(table: Table, most: int) -> str:
+    rows, hidden = table.rows(most)
+    head = [_code(table.repro), "cells", *map(_code, table.builds)]
+    lines = [head, ["---", "--:", *("---" for _ in table.builds)]]
+    lines += [[_name(row), row.block.size, *map(_mark, row.marks)] for row in rows]
+    text = "\n".join(
+        "| " + " | ".join(cell.replace("|", r"\|") for cell in line) + " |" for line in lines
+    )
+    return f"{text}\n\nAnd {count(hidden, 'more cell')}." if hidden else text
+
+
+def _name(row: Row) -> str:
+    return "all others" if row.rest else _code(row.block.text) or "all"
+
+
+def _mark(mark: Mark) -> str:
+    text = f"**{mark}**" if mark.tone == "fail" else str(mark)
+    return f"{_ICONS.get(mark.tone, '')} {text}".strip().replace(" ", "&nbsp;")

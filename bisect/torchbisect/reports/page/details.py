@@ -1,0 +1,100 @@
+"""What each square of the heat map opens: its facts, tracebacks and logs."""
+
+from pathlib import Path
+
+from torchbisect.records import Result, cell_text
+from torchbisect.reports import repeat
+from torchbisect.reports.grid import TONES, tone_of
+from torchbisect.reports.summary import Summary
+from torchbisect.reports.text import (
+    duration,
+    excerpt,
+    headline,
+    number,
+    one_line,
+    plain,
+    short,
+    step,
+)
+
+FILE_BYTES = 32_000
+FILES_PER_PROBE = 16
+PAGE_BYTES = 5_000_000  # of logs; failures are served first
+NO_ROOM = "Left out to keep this page small; `bisect logs` has them."
+
+
+class Details:
+    def __init__(self, summary: Summary) -> None:
+        self._summary = summary
+        self._room = PAGE_BYTES
+        self._texts: dict[str, int] = {}  # many cells share a traceback
+        results = sorted(summary.run.results, key=lambda r: TONES.index(tone_of(r)))
+        self._positions = {id(result): position for position, result in enumerate(results)}
+        squares = [self._square(result) for result in results]
+        self.document = {"squares": squares, "texts": [excerpt(t, 600, 2000) for t in self._texts]}
+
+    def position(self, result: Result) -> int:
+        return self._positions[id(result)]
+
+    def _square(self, result: Result) -> dict[str, object]:
+        outcome, grid = result.outcome, self._summary.grid
+        since = f" since {short(result.previous)}" if result.previous else ""
+        facts = [
+            ("cell", cell_text(result.cell)),
+            ("build", f"{outcome.build.version}, Python {outcome.build.python}"),
+            ("device", outcome.build.device),
+            ("reason", outcome.reason),
+            ("known", result.known),
+            ("change", result.change and result.change.replace("_", " ") + since),
+            *(
+                (name, step(*result.moved[name]) if name in result.moved else number(value, 10))
+                for name, value in outcome.metrics.items()
+            ),
+            ("time", duration(outcome.seconds) + (", in an earlier run" if outcome.cached else "")),
+            ("repeat", repeat.one_cell(self._summary.run, result)),
+        ]
+        texts = [
+            (
+                f"Rank {', '.join(map(str, s.ranks))}" if s.ranks else "Failure",
+                s.traceback or s.message,
+            )
+            for s in outcome.signatures
+        ]
+        return {
+            "title": one_line(f"{grid.mark(result)}: {result.repro} on {grid.build_name(result)}"),
+            "words": " ".join([one_line(outcome.reason), *map(headline, outcome.signatures)]),
+            "facts": [(one_line(name), plain(value)) for name, value in facts if value],
+            "texts": [
+                (one_line(name), self._texts.setdefault(text, len(self._texts)))
+                for name, text in [*texts, *self._logs(outcome.log)]
+            ],
+        }
+
+    def _logs(self, folder: str) -> list[tuple[str, str]]:
+        if not folder:
+            return []
+        if self._room <= 0:
+            return [("Logs", NO_ROOM)]
+        paths = sorted(Path(folder).glob("*.log"), key=lambda path: (len(path.name), path.name))
+        logs = [(path.name, text) for path in paths[:FILES_PER_PROBE] if (text := _read(path))]
+        self._room -= sum(len(text) for _, text in logs)
+        return [*logs, ("More logs", NO_ROOM)] if len(paths) > FILES_PER_PROBE else logs
+
+
+def _read(path: Path) -> str:
+    """A log's start and end, in whole lines: half of a token would escape redaction."""
+    try:
+        # A link could bring any file of this machine into a page that is then shared.
+        if path.is_symlink() or not path.is_file():
+            return ""
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            if size <= FILE_BYTES:
+                return file.read(FILE_BYTES).decode(errors="replace")
+            head = file.read(FILE_BYTES // 4).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+            file.seek(size - FILE_BYTES * 3 // 4)
+            tail = file.read(FILE_BYTES).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    except OSError:
+        return ""
+    gap = f"\n[the middle of {size:,} bytes is left out]\n".encode()
+    return (head.rpartition(b"\n")[0] + gap + tail.partition(b"\n")[2]).decode(errors="replace")

@@ -1,0 +1,179 @@
+"""The page's plots, as coordinates for its template to draw."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timezone
+from itertools import groupby, islice
+
+from torchbisect.records import Cell, Finding, MetricValue, Result, Run, cell_text
+from torchbisect.reports.collapse import Space
+from torchbisect.reports.compare import CellKey, cell_key
+from torchbisect.reports.grid import TONES, Table, tone_of
+from torchbisect.reports.text import count, number, short
+
+WIDTH, HEIGHT = 520, 190
+LEFT, RIGHT, TOP, BOTTOM = 76, 40, 12, 28
+MOST_PLOTS, MOST_SERIES, MOST_RUNS, MOST_LABELS = 12, 5, 30, 6
+Values = tuple[float | None, ...]
+
+
+@dataclass(frozen=True)
+class Series:
+    name: str
+    points: Sequence[tuple[float, float, str]]  # x, y and what to say of it
+    lines: Sequence[str]  # broken where a value is missing
+
+
+@dataclass(frozen=True)
+class Plot:
+    title: str
+    series: Sequence[Series]
+    x_ticks: Sequence[tuple[float, str]]
+    y_ticks: Sequence[tuple[float, str]]
+    note: str = ""
+    frame = WIDTH, HEIGHT, LEFT
+
+
+@dataclass(frozen=True)
+class Bar:
+    label: str
+    run: str
+    parts: Sequence[tuple[str, int, float, float]]  # tone, results, start and size in percent
+
+
+def timeline(run: Run, history: Sequence[Run]) -> list[Run]:
+    """Oldest first, ending with this run. Empty when there is nothing earlier."""
+    earlier = [r for r in history if r.id != run.id and r.results and r.command == run.command]
+    return [*reversed(earlier[: MOST_RUNS - 1]), run] if earlier and run.results else []
+
+
+def history_bars(runs: Sequence[Run]) -> list[Bar]:
+    bars = []
+    for run in reversed(runs):
+        tones, start, parts = Counter(map(tone_of, run.results)), 0.0, []
+        for tone in filter(tones.get, TONES):
+            size = tones[tone] / len(run.results) * 100
+            parts.append((tone, tones[tone], round(start, 2), round(size, 2)))
+            start += size
+        labels = list(dict.fromkeys(short(r.outcome.build.label) for r in run.results))
+        builds = labels[0] if len(labels) == 1 else f"{labels[0]} to {labels[-1]}"
+        bars.append(Bar(builds, f"{_day(run)} {run.id}", parts))
+    return bars
+
+
+def history_plots(runs: Sequence[Run]) -> list[Plot]:
+    """Each metric from run to run, on each run's last build."""
+    if not runs:
+        return []
+    last = [{cell_key(result): result for result in run.results} for run in runs]
+    by_repro: dict[str, list[CellKey]] = {}
+    for key in last[-1]:
+        by_repro.setdefault(key[0], []).append(key)
+    labels = [_day(run)[5:] for run in runs]
+    plots = (
+        plot
+        for repro, keys in by_repro.items()
+        for plot in _plots(
+            repro, labels, [(last[-1][k].cell, [r.get(k) for r in last]) for k in keys]
+        )
+    )
+    return list(islice(plots, MOST_PLOTS))
+
+
+def metric_plots(tables: Sequence[Table]) -> list[Plot]:
+    plots = (
+        plot
+        for table in tables
+        if len(table.builds) > 1
+        for plot in _plots(table.repro, table.builds, [(x.cell, x.results) for x in table.lines])
+    )
+    return list(islice(plots, MOST_PLOTS))
+
+
+def search_plot(finding: Finding) -> Plot | None:
+    """Every repeat of the metric, on the finest level that measured it."""
+    measured = [step for step in finding.trail if step.values]
+    steps = [step for step in measured if step.level == measured[-1].level]
+    rows = [
+        tuple(_finite(step.values[i]) if i < len(step.values) else None for step in steps)
+        for i in range(max((len(step.values) for step in steps), default=0))
+    ]
+    title = finding.metric.name if finding.metric else "metric"
+    plot = _plot(title, [short(step.label) for step in steps], [("", row) for row in rows])
+    if plot is None:
+        return None
+    dots = Series("", [point for series in plot.series for point in series.points], ())
+    return Plot(title, [dots], plot.x_ticks, plot.y_ticks, "One dot for each probe.")
+
+
+def _plots(
+    repro: str, labels: Sequence[str], lines: Sequence[tuple[Cell, Sequence[Result | None]]]
+) -> Iterator[Plot]:
+    space = Space([cell for cell, _ in lines])
+    names = dict.fromkeys(
+        n for _, results in lines for r in results if r for n in r.outcome.metrics
+    )
+    for name in names:
+        alike: dict[Values, list[Cell]] = {}
+        for cell, results in lines:
+            values = tuple(_finite(r.outcome.metrics.get(name)) if r else None for r in results)
+            if any(value is not None for value in values):
+                alike.setdefault(values, []).append(cell)
+        shown = sorted(alike, key=_spread, reverse=True)[:MOST_SERIES]
+        hidden = sum(map(len, alike.values())) - sum(len(alike[values]) for values in shown)
+        note = f"Not drawn: {count(hidden, 'cell')} that moved no more." if hidden else ""
+        rows = [(_name(space, alike[values]), values) for values in shown]
+        if plot := _plot(f"{repro}: {name}", labels, rows, note):
+            yield plot
+
+
+def _name(space: Space, cells: Sequence[Cell]) -> str:
+    (block,) = space.describe(cells, 1)
+    if block.among > block.cells:
+        return f"{cell_text(cells[0])} and {count(len(cells) - 1, 'other cell')}"
+    return block.text or ("every cell" if cells[0] else "")
+
+
+def _plot(
+    title: str, labels: Sequence[str], rows: Sequence[tuple[str, Values]], note: str = ""
+) -> Plot | None:
+    every = [value for _, values in rows for value in values if value is not None]
+    if not every:
+        return None
+    low, high = min(every), max(every)
+    gap = (WIDTH - LEFT - RIGHT - 30) / max(len(labels) - 1, 1)
+    xs = [round(LEFT + 20 + position * gap, 1) for position in range(len(labels))]
+
+    def y(value: float) -> float:
+        share = (value - low) / (high - low) if high > low else 0.5
+        return round(HEIGHT - BOTTOM - 6 - share * (HEIGHT - TOP - BOTTOM - 6), 1)
+
+    series = []
+    for name, values in rows:
+        spots = [
+            None if value is None else (x, y(value), f"{label}: {number(value, 10)}")
+            for x, label, value in zip(xs, labels, values, strict=True)
+        ]
+        stretches = [list(filter(None, group)) for _, group in groupby(spots, bool)]
+        lines = [" ".join(f"{x},{y}" for x, y, _ in s) for s in stretches if len(s) > 1]
+        series.append(Series(name, list(filter(None, spots)), lines))
+    marks = sorted({low, (low + high) / 2, high})
+    digits = next((n for n in range(4, 10) if len({number(m, n) for m in marks}) == len(marks)), 9)
+    room = min(MOST_LABELS, max(2, 56 // max(1, *map(len, labels))))
+    x_ticks = list(zip(xs, labels, strict=True))[:: -math.ceil(len(labels) / room)]
+    return Plot(title, series, x_ticks, [(y(m), number(m, digits)) for m in marks], note)
+
+
+def _finite(value: MetricValue | None) -> float | None:
+    return None if value is None or isinstance(value, str) or not math.isfinite(value) else value
+
+
+def _spread(values: Values) -> float:
+    known = [value for value in values if value is not None]
+    return max(known) - min(known)
+
+
+def _day(run: Run) -> str:
+    return f"{datetime.fromtimestamp(run.started, timezone.utc):%Y-%m-%d}"
