@@ -91,6 +91,7 @@ class Result:
     change: Change | None = None
     previous: str | None = None  # the label of the build that `change` compares with
     moved: dict[str, tuple[MetricValue, MetricValue]] = field(default_factory=dict)
+    job: str = ""  # the digest of what the config made this cell run
 
 
 @dataclass(frozen=True)

@@ -132,14 +132,17 @@ class Store:
         ]
         self._write("INSERT INTO results VALUES (NULL, ?, ?, ?, ?, ?, ?)", rows)
 
-    def past_results(self, scope: str, repro: str, cell: Cell, channel: str) -> list[Result]:
+    def past_results(
+        self, scope: str, repro: str, cell: Cell, channel: str, limit: int | None = None
+    ) -> list[Result]:
         rows = self._read(
             "SELECT data FROM results WHERE scope = ? AND repro = ? AND cell = ? AND channel = ?"
-            " ORDER BY seq DESC",
+            " ORDER BY seq DESC LIMIT ?",
             scope,
             repro,
             _cell_key(cell),
             channel,
+            -1 if limit is None else limit,
         )
         return [self._decode(data, Result) for (data,) in rows]
 
