@@ -1,0 +1,6 @@
+"""`bisect run`: every cell on every build, compared with the last time, and what is new bisected."""
+
+from torchbisect.schedule.flow import run_matrix
+from torchbisect.schedule.report import Report, exit_code
+
+__all__ = ["Report", "exit_code", "run_matrix"]

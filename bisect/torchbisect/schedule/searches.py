@@ -1,0 +1,190 @@
+"""`--bisect`: searches each new failure once, from the last build where its cell passed."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import msgspec
+
+from torchbisect import search, signatures
+from torchbisect.errors import InfraError, OutOfBudgetError, UsageError
+from torchbisect.plans import Probe
+from torchbisect.records import Build, Finding, Result, Signature, cell_text
+from torchbisect.schedule import blame, changes
+from torchbisect.schedule.sheet import Group, Sheet, Spot, job_digest
+from torchbisect.store import Store
+from torchbisect_workers.types import digest_of
+
+KIND = "searched"
+MOST_REMEMBERED = 200
+OLD_BUILDS_TRIED = 3  # a nightly that passed may have left the index
+
+
+@dataclass(frozen=True)
+class Searched:
+    """A finished search. It covers a cell until that passes again."""
+
+    signature: Signature
+    last_passes: frozenset[str]
+    answer: str
+
+
+class Searches:
+    """Those of one repro. Nothing is remembered until `record`, when it will also be reported."""
+
+    def __init__(self, sheet: Sheet, results: dict[Spot, Result], store: Store) -> None:
+        self.findings: list[Finding] = []
+        self.notes: list[str] = []
+        self.unfinished: set[Spot] = set()
+        self._sheet = sheet
+        self._results = results
+        self._store = store
+        self._searched: dict[str, list[Searched]] = {}
+
+    def run(self, run_id: str) -> Iterator[None]:
+        """Yields after each failure that it has dealt with."""
+        by_channel: dict[str, list[Spot]] = {}
+        for spot, result in self._results.items():
+            if result.outcome.status == "fail" and not result.expected:
+                by_channel.setdefault(self._sheet.channels[spot[0]], []).append(spot)
+        for channel, spots in by_channel.items():
+            repro = self._sheet.plan.repro
+            key = digest_of(repro.scope, repro.name, channel)
+            stored = self._store.recall(KIND, key) or "[]"
+            self._searched[key] = msgspec.json.decode(stored, type=list[Searched])
+            for group in self._sheet.groups(spots):
+                self._deal_with(group, self._searched[key], run_id)
+                yield
+
+    def record(self) -> None:
+        for key, searched in self._searched.items():
+            self._store.remember(
+                KIND, key, msgspec.json.encode(searched[-MOST_REMEMBERED:]).decode()
+            )
+
+    def _deal_with(self, group: Group, searched: list[Searched], run_id: str) -> None:
+        passes = {spot: found for spot in group.spots if (found := self._passes(spot))}
+        title = f"{self._sheet.plan.repro.name}: {group.signatures[0].type}"
+        if not passes:
+            self._note_no_start(group, title)
+            return
+        marks = frozenset(_mark(found[0]) for found in passes.values())
+        for index, old in enumerate(searched):
+            alike = (signatures.same(old.signature, each) for each in group.signatures)
+            if old.last_passes & marks and any(alike):
+                searched[index] = replace(old, last_passes=old.last_passes | marks)
+                self.notes.append(f"{title} was bisected in {old.answer}")
+                return
+        try:
+            findings = self._search(group, passes)
+        except OutOfBudgetError:
+            self.unfinished.update(passes)
+            self.notes.append(f"{title}: the budget ran out; the next run goes on with its search")
+        except InfraError as error:
+            self.notes.append(
+                f"{title} could not be bisected, and the next run tries again: {error}"
+            )
+        else:
+            self.findings += findings
+            if not any(map(_was_prevented, findings)):
+                answer = f"run {run_id}: {'; '.join(map(_answer, findings))}"
+                searched.append(Searched(replace(group.signatures[0], traceback=""), marks, answer))
+
+    def _note_no_start(self, group: Group, title: str) -> None:
+        if any(self._results[spot].change != "still" for spot in group.spots):
+            self.notes.append(
+                f"{title} was not bisected: no earlier build is known to pass in its cells. "
+                "`bisect start` looks for one"
+            )
+
+    def _passes(self, spot: Spot) -> list[Result]:
+        """The cell's passes in this channel up to this build, the nearest first."""
+        sheet, (column, row) = self._sheet, spot
+        channel = sheet.channels[column]
+        now = [
+            self._results[other, row]
+            for other in reversed(range(len(sheet.builds)))
+            if sheet.channels[other] == channel and (other, row) in self._results
+            if other < column or sheet.builds[other].kind != "commit"
+        ]
+        passed = [r for r in (*now, *sheet.past(spot, None)) if r.outcome.status == "pass"]
+        return changes.not_after(self._results[spot].outcome.build, passed)
+
+    def _search(self, group: Group, passes: dict[Spot, list[Result]]) -> list[Finding]:
+        sheet = self._sheet
+        # The first build that shows it, and on that the cells with the latest pass.
+        column = min((column for column, _ in passes), key=lambda c: changes.age(sheet.builds[c]))
+        spots = [spot for spot in passes if spot[0] == column]
+        latest = max((passes[spot][0].outcome.build for spot in spots), key=changes.age)
+        spots = [spot for spot in spots if passes[spot][0].outcome.build.label == latest.label]
+        cheapest = min(spots, key=self._cost)
+        job, bad = sheet.plan.jobs[cheapest[1]], sheet.builds[column]
+        signature = sheet.outcomes[cheapest].signatures[0]
+        finding = Finding(
+            job.repro.name,
+            job.cell,
+            "inconclusive",
+            signature,
+            level=_level(bad),
+            fails_when=sheet.rule(group.spots),
+            cells=tuple(sheet.plan.jobs[row].cell for each, row in group.spots if each == column),
+        )
+        reason = ""
+        by_label = {then.outcome.build.label: then for then in reversed(passes[cheapest])}
+        labels = dict.fromkeys(then.outcome.build.label for then in passes[cheapest])
+        for then in [by_label[label] for label in labels][:OLD_BUILDS_TRIED]:
+            good = self._listed(then.outcome.build)
+            sheet.context.progress.say(f"running {good.label} again in {cell_text(job.cell)}")
+            [now] = sheet.context.lab.run([Probe(job, good, fresh=True, cold=True)])
+            if now.status == "fail":
+                packages = blame.package_changes(
+                    *map(sheet.context.lab.packages, (then.outcome, now))
+                )
+                return [blame.not_torch(finding, then, now, job_digest(job), packages)]
+            if now.status == "pass" and good.label == bad.label:
+                why = (
+                    f"{bad.label} failed, then passed again: it is flaky; `bisect start` repeats it"
+                )
+                return [replace(finding, stopped_because=why)]
+            if now.status == "pass":
+                jobs = [sheet.plan.jobs[row] for _, row in spots]
+                return search.investigate_failure(
+                    sheet.context, sheet.plan, jobs, signature, good, bad
+                )
+            reason = reason or f"{good.label}, which passed before, cannot be run now: {now.reason}"
+        raise InfraError(reason)
+
+    def _cost(self, spot: Spot) -> float:
+        return self._sheet.outcomes[spot].seconds * (self._sheet.plan.jobs[spot[1]].ranks or 1)
+
+    def _listed(self, build: Build) -> Build:
+        """As the index lists it today, if it does."""
+        if build.kind not in ("release", "nightly"):
+            return build
+        try:
+            listed = self._sheet.context.catalog.resolve(build.label)
+        except (UsageError, InfraError):
+            return build
+        return build if listed.unavailable else listed
+
+
+def _mark(last_pass: Result) -> str:
+    outcome = last_pass.outcome
+    return digest_of(last_pass.cell, outcome.build.label, outcome.inputs)[:12]
+
+
+def _level(build: Build) -> Literal["release", "nightly", "commit"]:
+    return build.kind if build.kind == "nightly" or build.kind == "commit" else "release"
+
+
+def _was_prevented(finding: Finding) -> bool:
+    errors = any("error" in step.probes for step in finding.trail)
+    return finding.kind == "inconclusive" and errors
+
+
+def _answer(finding: Finding) -> str:
+    if finding.culprit and finding.culprit.commit:
+        return f"commit {finding.culprit.commit[:12]}"
+    if finding.before and finding.after and finding.before != finding.after:
+        return f"between {finding.before} and {finding.after}"
+    return finding.stopped_because or finding.kind

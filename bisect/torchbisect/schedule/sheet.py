@@ -1,0 +1,123 @@
+"""One repro's cells by builds, filled in as outcomes arrive, beside what earlier runs saw."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+from torchbisect import search, signatures
+from torchbisect.interfaces import Context
+from torchbisect.plans import Job, Plan
+from torchbisect.records import Build, Outcome, Result, Signature
+from torchbisect.schedule import changes, known
+from torchbisect.store import Store
+from torchbisect_workers.types import digest_of
+
+Spot = tuple[int, int]  # the index of the build, and of the job
+RECENT = 64  # results of one cell that a comparison looks through
+
+
+@dataclass(frozen=True)
+class Group:
+    """The spots that show one failure."""
+
+    signatures: tuple[Signature, ...]  # its wordings
+    spots: tuple[Spot, ...]
+
+
+def job_digest(job: Job) -> str:
+    return digest_of(job.commands, job.env, job.ranks, job.timeout, job.repro.setup)[:16]
+
+
+class Sheet:
+    def __init__(self, plan: Plan, context: Context, builds: Sequence[Build], store: Store) -> None:
+        self.plan = plan
+        self.context = context
+        self.builds = builds
+        self.channels = [changes.channel_of(build) for build in builds]
+        self.outcomes: dict[Spot, Outcome] = {}
+        self._store = store
+        self._known = [known.entries_for(plan.repro, build, context.catalog) for build in builds]
+        self._digests = [job_digest(job) for job in plan.jobs]
+        self._history_order = sorted(range(len(builds)), key=lambda i: changes.age(builds[i]))
+
+    def past(self, spot: Spot, limit: int | None = RECENT) -> list[Result]:
+        """What earlier runs reported for its cell in its channel, newest first."""
+        repro, cell = self.plan.repro, self.plan.jobs[spot[1]].cell
+        return self._store.past_results(
+            repro.scope, repro.name, cell, self.channels[spot[0]], limit
+        )
+
+    def results(self) -> dict[Spot, Result]:
+        """By build as given, then by cell."""
+        results: dict[Spot, Result] = {}
+        for column, entries in enumerate(self._known):
+            rows = [row for row in range(len(self.plan.jobs)) if (column, row) in self.outcomes]
+            plain = [self._result(column, row) for row in rows]
+            marked = known.marked(plain, entries)
+            results.update(zip(((column, row) for row in rows), marked, strict=True))
+        for row in range(len(self.plan.jobs)):
+            self._compare(row, results)
+        return results
+
+    def _result(self, column: int, row: int) -> Result:
+        cell, outcome = self.plan.jobs[row].cell, self.outcomes[column, row]
+        return Result(self.plan.repro.name, cell, outcome, job=self._digests[row])
+
+    def _compare(self, row: int, results: dict[Spot, Result]) -> None:
+        past: dict[str, list[Result]] = {}
+        for column in self._history_order:
+            spot, channel = (column, row), self.channels[column]
+            if spot in results and results[spot].outcome.status != "error":
+                if channel not in past:
+                    past[channel] = self.past(spot)
+                watched = self.plan.repro.metrics
+                results[spot] = changes.compared(results[spot], past[channel], watched)
+                past[channel].insert(0, results[spot])
+
+    def record(self, run_id: str, results: dict[Spot, Result], withheld: Collection[Spot]) -> None:
+        """Make these what the next run compares with. A repeated outcome is kept once."""
+        news: dict[str, list[Result]] = {}
+        for spot, result in results.items():
+            if result.outcome.status == "error" or spot in withheld:
+                continue
+            if not (result.outcome.cached and self._is_recorded(spot, result.outcome)):
+                news.setdefault(self.channels[spot[0]], []).append(result)
+        for channel, each in news.items():
+            self._store.add_results(run_id, self.plan.repro.scope, channel, each)
+
+    def _is_recorded(self, spot: Spot, new: Outcome) -> bool:
+        previous = changes.previous_of(new.build, self.past(spot))
+        old = previous.outcome if previous else None
+        return old is not None and (old.finished, old.status) == (new.finished, new.status)
+
+    def groups(self, spots: Collection[Spot]) -> Iterator[Group]:
+        """The failures among `spots`, by the first signature of each."""
+        by_id: dict[str, tuple[Signature, list[Spot]]] = {}
+        for spot in spots:
+            for first in self.outcomes[spot].signatures[:1]:
+                by_id.setdefault(first.id, (first, []))[1].append(spot)
+        distinct = list(by_id.values())
+        for members in signatures.group([signature for signature, _ in distinct]):
+            yield Group(
+                tuple(distinct[member][0] for member in members),
+                tuple(sorted(spot for member in members for spot in distinct[member][1])),
+            )
+
+    def rule(self, spots: Sequence[Spot]) -> str | None:
+        """Which cells fail so, on the newest build where any does."""
+        column = max({column for column, _ in spots}, key=self._history_order.index)
+        failing = [self.plan.jobs[row].cell for each, row in spots if each == column]
+        passing = [
+            job.cell
+            for row, job in enumerate(self.plan.jobs)
+            if (outcome := self.outcomes.get((column, row))) and outcome.status == "pass"
+        ]
+        return search.fails_when(failing, passing)
+
+    def rules(self) -> dict[str, str]:
+        failed = sorted(spot for spot, each in self.outcomes.items() if each.status == "fail")
+        return {
+            f"{self.plan.repro.name}/{signature.id}": rule
+            for group in self.groups(failed)
+            if (rule := self.rule(group.spots))
+            for signature in group.signatures
+        }
