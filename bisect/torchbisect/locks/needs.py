@@ -1,0 +1,80 @@
+"""What a repro needs beside torch, and the indexes that may serve it."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import unquote
+
+from torchbisect.errors import UsageError
+from torchbisect.interfaces import Catalog
+from torchbisect.locks.wanted import without
+from torchbisect.plans import Repro, Requirement
+from torchbisect.records import Build
+from torchbisect.settings import Settings
+from torchbisect_workers.envs.installers import LOGIN_ONLY
+from torchbisect_workers.redact import without_credentials
+
+LOGIN = re.compile(r"(?<=http://)[^/\s@]+@|(?<=https://)[^/\s@]+@")  # ssh://git@ is no secret
+
+
+@dataclass(frozen=True)
+class Needs:
+    repro: str
+    lines: tuple[str, ...]  # PEP 508; neither torch nor its followers
+    indexed: tuple[Requirement, ...]  # those of the lines that have their own index
+    followers: tuple[Requirement, ...]
+    as_of: str | None
+
+    @classmethod
+    def of(cls, repro: Repro, project: Sequence[str]) -> "Needs":
+        """`requires` has the last word on a package that the project depends on too."""
+        own = [one for one in repro.requires if one.name != "torch"]
+        inherited = without(project, {"torch", *(one.name for one in own)})
+        return cls(
+            repro.name,
+            lines=tuple(sorted({*inherited, *(one.spec for one in own if not one.follows_torch)})),
+            indexed=tuple(one for one in own if one.index and not one.follows_torch),
+            followers=tuple(one for one in own if one.follows_torch),
+            as_of=repro.as_of,
+        )
+
+    def identity(self) -> object:
+        """Repros with the same needs share their locks, and so their environments."""
+        special = [
+            (one.spec, without_credentials(one.index or ""), one.follows_torch)
+            for one in (*self.indexed, *self.followers)
+        ]
+        files = [_stamp(path) for path in filter(None, map(local_wheel, self.lines))]
+        return [*map(without_credentials, self.lines)], sorted(special), files, self.as_of
+
+
+def local_wheel(line: str) -> Path | None:
+    match = re.search(r"@\s*file://(/\S+\.whl)(?:[#\s]|$)", line)
+    return Path(unquote(match[1])) if match else None
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    try:
+        status = path.stat()
+    except OSError as error:
+        raise UsageError(f"Cannot read the required wheel {path}: {error.strerror}.") from None
+    return status.st_size, status.st_mtime_ns
+
+
+def indexes(
+    settings: Settings, needs: Needs, build: Build | None, catalog: Catalog
+) -> tuple[str, ...]:
+    """Those beside the user's usual one, with their credentials."""
+    urls = [settings.index, *(one.index for one in (*needs.indexed, *needs.followers))]
+    if build:
+        urls.insert(0, build.index)
+        if any("+" in pin or "dev" in pin for pin in build.pins):  # a nightly's triton
+            urls.append(settings.nightly_index)
+    found: dict[str, str] = {}
+    for url in urls:
+        if url and "://" in url:
+            full = url if without_credentials(url) != url else catalog.with_credentials(url)
+            found.setdefault(without_credentials(url).rstrip("/"), full)
+    logins = re.findall(r"https?://[^/\s@]+@[^/\s]+", " ".join(needs.lines))
+    return (*found.values(), *(f"{login}/{LOGIN_ONLY}" for login in logins))

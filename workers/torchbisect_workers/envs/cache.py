@@ -1,0 +1,299 @@
+"""The environments of one node, shared safely by any number of processes and threads.
+
+envs/KEY/             the environment, made in place; it counts once ready.json is there
+env-locks/KEY.use     shared while it is made or used, exclusive to evict; its time is the last use
+env-locks/KEY.make    exclusive while it is made
+env-logs/KEY.log      what the installers and `setup` printed
+"""
+
+import errno
+import os
+import shutil
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from torchbisect_workers.envs import usage
+from torchbisect_workers.envs.environment import (
+    READY,
+    SCRATCH,
+    Environment,
+    Ready,
+    read_ready,
+    write_whole,
+)
+from torchbisect_workers.envs.files import children, readable, remove
+from torchbisect_workers.envs.installers import INSTALLING, disk_full
+from torchbisect_workers.envs.locking import locked, try_locked
+from torchbisect_workers.envs.maker import Maker
+from torchbisect_workers.errors import InfraError, UntestableError
+from torchbisect_workers.types import EnvSpec, digest_of
+
+MOST_OVERLAYS = 12
+_MEASURE_EVERY = 600.0  # seconds of use after which an install measures an environment again
+
+
+@dataclass(frozen=True)
+class Entry:
+    key: str
+    label: str
+    version: str
+    python: str  # X.Y
+    path: Path
+    size: int  # with the files that it shares
+    last_used: float
+    in_use: bool
+    overlay: bool
+
+
+class Cache:
+    def __init__(self, root: Path, budget: int) -> None:
+        self.root = root.absolute()
+        self.budget = budget
+        self._envs = self.root / "envs"
+
+    def has(self, spec: EnvSpec, workdir: Path | None = None) -> bool:
+        if workdir is None and _bound_to_workdir(spec):
+            return any(map(read_ready, self._envs.glob(f"{spec.key}-*")))
+        return read_ready(self._envs / _key(spec, workdir or Path())) is not None
+
+    @contextmanager
+    def use(
+        self, spec: EnvSpec, workdir: Path, variables: Mapping[str, str]
+    ) -> Iterator[Environment]:
+        """Make the environment if need be, and keep it from eviction until the block ends."""
+        with ExitStack() as stack:
+            with self._explained():
+                key = _key(spec, workdir)
+                using = stack.enter_context(locked(self._lock(key, "use"), shared=True))
+                ready = read_ready(self._envs / key)
+                ready = ready or self._make_once(key, spec, workdir.absolute(), variables, using)
+                os.utime(using)
+            stack.callback(os.utime, using)
+            yield ready.environment()
+
+    def entries(self) -> list[Entry]:
+        """The most recently used first."""
+        with self._explained():
+            return [self._entry(folder, ready) for folder, ready in self._by_age()][::-1]
+
+    def size(self) -> int:
+        """Of environments and downloads, with shared files counted once."""
+        with self._explained():
+            return self._size(slack=0)
+
+    def has_room_for(self, spec: EnvSpec) -> bool:
+        if self.has(spec):
+            return True
+        with self._explained():
+            base = replace(spec, overlay=None)
+            needed = 0 if self.has(base) else usage.needed(base, usage.archives(self.root))
+            return needed <= self._free() and self._size() + needed <= self.budget
+
+    def prune(self, everything: bool = False) -> list[Entry]:
+        """Evict down to the budget, or all that is not in use. Returns what went."""
+        with self._explained():
+            entries = self.entries()[::-1]
+            self._drop_half_made()
+            self._sweep(wait=True)
+            gone = []
+            for entry in entries:
+                if not everything and self._size() <= self.budget:
+                    break
+                if self._evict(entry.key):
+                    gone.append(entry)
+                    self._sweep(wait=True)
+            if everything:
+                self._sweep(wait=True, everything=True)
+                self._drop_half_made(logs=True)
+            return gone
+
+    def _make_once(
+        self, key: str, spec: EnvSpec, workdir: Path, variables: Mapping[str, str], using: int
+    ) -> Ready:
+        folder, log, asked = self._envs / key, self._log(key), time.time_ns()
+        with locked(self._lock(key, "make")) as making:
+            if ready := read_ready(folder):
+                return ready
+            # Whoever waited for a failed attempt takes its error, and does not repeat it.
+            when, _, failure = os.pread(making, 1 << 16, 0).decode(errors="replace").partition(" ")
+            if when.isdigit() and int(when) > asked:
+                raise UntestableError(failure)
+            self._clear(folder)
+            log.parent.mkdir(parents=True, exist_ok=True)
+            log.unlink(missing_ok=True)
+            try:
+                ready = self._make(
+                    Maker(self.root, folder, log, spec, workdir, variables, (using, making))
+                )
+                (folder / SCRATCH).mkdir(exist_ok=True)
+                write_whole(folder / READY, ready)
+            except BaseException as error:
+                self._clear(folder)
+                if isinstance(error, UntestableError):
+                    with suppress(OSError):
+                        self._lock(key, "make").write_text(f"{time.time_ns()} {error}", "utf-8")
+                else:
+                    self._sweep(wait=False)  # after a full disk, give back what was unpacked
+                raise
+        if spec.overlay is not None:
+            self._bound_overlays()
+        elif not spec.interpreter:
+            self._make_room()
+        return ready
+
+    def _make(self, maker: Maker) -> Ready:
+        spec = maker.spec
+        if spec.overlay is not None:
+            if spec.interpreter:
+                raise UntestableError(f"Files can be laid over a wheel, not {spec.interpreter}.")
+            plain = replace(spec, overlay=None, label=spec.torch_version.partition("+")[0])
+            with self.use(plain, maker.workdir, maker.variables) as base:
+                return maker.overlay(base)
+        if spec.interpreter:
+            ready = maker.adopt(spec.interpreter)
+        else:
+            self._make_room(spec)
+            ready = maker.install()
+        if maker.installs_project or spec.setup:
+            # They write into the working folder, so environments take turns.
+            turn = self._lock(digest_of(str(maker.workdir))[:20], "workdir")
+            with locked(turn) as held:
+                replace(maker, holding=(*maker.holding, held)).finish(ready)
+        return ready
+
+    def _make_room(self, spec: EnvSpec | None = None) -> None:
+        """Evict the least recently used until `spec` fits. The budget yields to what is in use."""
+
+        def needed() -> int:
+            return usage.needed(spec, usage.archives(self.root)) if spec else 0
+
+        def fits() -> bool:
+            size = needed()
+            return size <= self._free() and self._size() + size <= self.budget
+
+        self._drop_half_made()
+        if fits():
+            return
+        # One at a time, or two installs would each evict for the same excess.
+        with locked(self._lock("cache", "room")):
+            self._sweep(wait=needed() > self._free())
+            for folder, _ in self._by_age():
+                if fits():
+                    return
+                if self._evict(folder.name):
+                    self._sweep(wait=True)
+        if spec and (size := needed()) > (free := self._free()):
+            raise InfraError(
+                f"Installing {spec.label} takes about {readable(size)}, but the disk of "
+                f"{self.root} has {readable(free)} free. Free some space, or point "
+                "TORCHBISECT_CACHE at a larger disk."
+            )
+
+    def _bound_overlays(self) -> None:
+        overlays = [folder for folder, ready in self._by_age() if ready.overlay]
+        for folder in overlays[:-MOST_OVERLAYS]:
+            self._evict(folder.name)
+
+    def _evict(self, key: str, *, half_made: bool = False) -> bool:
+        folder = self._envs / key
+        with try_locked(self._lock(key, "use")) as free:
+            if not free or (half_made and read_ready(folder)):
+                return False
+            self._clear(folder)
+            if not half_made:
+                self._log(key).unlink(missing_ok=True)
+            self._lock(key, "make").unlink(missing_ok=True)
+            self._lock(key, "use").unlink()
+        return True
+
+    def _drop_half_made(self, *, logs: bool = False) -> None:
+        for folder in children(self._envs):
+            if not read_ready(folder):
+                self._evict(folder.name, half_made=True)
+        for log in children(self.root / "env-logs") if logs else ():
+            if self._evict(log.stem, half_made=True):
+                log.unlink(missing_ok=True)
+
+    def _sweep(self, *, wait: bool, everything: bool = False) -> None:
+        with (locked if wait else try_locked)(self.root / INSTALLING) as taken:
+            if taken:
+                usage.sweep(self.root, everything=everything)
+
+    @staticmethod
+    def _clear(folder: Path) -> None:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            (folder / READY).unlink()
+        remove(folder)
+
+    def _by_age(self) -> list[tuple[Path, Ready]]:
+        found = [(folder, read_ready(folder)) for folder in children(self._envs)]
+        found.sort(key=lambda pair: self._last_used(pair[0].name))
+        return [(folder, ready) for folder, ready in found if ready]
+
+    def _entry(self, folder: Path, ready: Ready) -> Entry:
+        used = self._last_used(folder.name)
+        with try_locked(self._lock(folder.name, "use")) as free:
+            in_use = not free
+        return Entry(
+            key=folder.name,
+            label=ready.label,
+            version=ready.torch_version,
+            python=ready.python_version,
+            path=Path(ready.path),
+            size=usage.footprint(folder, used).size,
+            last_used=used,
+            in_use=in_use,
+            overlay=ready.overlay,
+        )
+
+    def _size(self, slack: float = _MEASURE_EVERY) -> int:
+        footprints = [
+            usage.footprint(folder, self._last_used(folder.name) - slack)
+            for folder, _ in self._by_age()
+        ]
+        return usage.total(footprints, usage.archives(self.root)) + usage.downloads(self.root)
+
+    def _free(self) -> int:
+        return shutil.disk_usage(next(filter(Path.exists, (self.root, *self.root.parents)))).free
+
+    def _last_used(self, key: str) -> float:
+        try:
+            return self._lock(key, "use").stat().st_mtime
+        except FileNotFoundError:
+            return 0.0
+
+    def _lock(self, key: str, kind: str) -> Path:
+        return self.root / "env-locks" / f"{key}.{kind}"
+
+    def _log(self, key: str) -> Path:
+        return self.root / "env-logs" / f"{key}.log"
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise cache_trouble(self.root, error) from error
+
+
+def cache_trouble(root: Path, error: OSError) -> InfraError:
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return disk_full(root, f"  {error}")
+    return InfraError(
+        f"Cannot use the cache {root}: {error}. Point TORCHBISECT_CACHE at a folder that you can "
+        "write to."
+    )
+
+
+def _bound_to_workdir(spec: EnvSpec) -> bool:
+    return bool(spec.setup) or (spec.project is not None and spec.project.install == "editable")
+
+
+def _key(spec: EnvSpec, workdir: Path) -> str:
+    """An editable install points at one checkout, and `setup` leaves its files in one."""
+    if not _bound_to_workdir(spec):
+        return spec.key
+    return f"{spec.key}-{digest_of(os.path.realpath(workdir), workdir.stat().st_ino)[:8]}"

@@ -1,0 +1,97 @@
+"""Runs installers and `setup` commands, none of which may outlive its caller."""
+
+import os
+import re
+import signal
+import subprocess
+import threading
+from collections import deque
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from torchbisect_workers.redact import looks_secret, redact
+
+TIMEOUT = 3600.0
+_KEPT_LINES = 5000
+_LONGEST_LINE = 20_000
+_SHORTEST_SECRET = 8  # masking "1" or "true" everywhere would only garble the text
+
+# Standard input is a pipe that only the caller writes to. It closes when the caller dies, even by
+# SIGKILL, and the watcher then kills this new session's process group.
+_WATCHED = """\
+exec 3<&0 </dev/null
+(read -r _ <&3; kill -KILL 0) >/dev/null 2>&1 &
+"$@" 3<&-
+code=$?
+{ kill -KILL $!; wait; } 2>/dev/null
+exit $code
+"""
+
+
+@dataclass(frozen=True)
+class Done:
+    code: int | None  # None: it ran out of time
+    output: str  # the end of stdout and stderr, without secrets
+
+    @property
+    def ok(self) -> bool:
+        return self.code == 0
+
+    def says(self, pattern: str) -> bool:
+        return re.search(pattern, " ".join(self.output.split()), re.IGNORECASE) is not None
+
+    def tail(self, count: int = 12) -> str:
+        lines = [line.rstrip()[:400] for line in self.output.splitlines() if line.strip()]
+        ending = "it ran out of time" if self.code is None else f"exit code {self.code}"
+        shown = lines[-count:] + ([ending] if self.code is None or not lines else [])
+        return "\n".join(f"  {line}" for line in shown)
+
+
+def run(
+    words: Sequence[str | Path],
+    variables: Mapping[str, str],
+    folder: Path,
+    *,
+    holding: Sequence[int] = (),
+    timeout: float = TIMEOUT,
+) -> Done:
+    """`holding` are locks that must stay taken for as long as any of its processes lives."""
+    lines: deque[bytes] = deque(maxlen=_KEPT_LINES)  # in memory, as the disk may be full
+    process = subprocess.Popen(
+        ["/bin/sh", "-c", _WATCHED, "torchbisect", *words],
+        cwd=folder,
+        env=dict(variables),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        pass_fds=holding,
+        start_new_session=True,
+    )
+    stdin, stdout = process.stdin, process.stdout
+    assert stdin and stdout
+
+    def read() -> None:
+        with stdout:
+            for line in iter(lambda: stdout.readline(_LONGEST_LINE), b""):
+                lines.append(line)
+
+    reader = threading.Thread(target=read, daemon=True)
+    reader.start()
+    code = None
+    try:
+        with suppress(subprocess.TimeoutExpired):
+            code = process.wait(timeout)
+    finally:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+        stdin.close()
+    reader.join(2)  # a daemon in a session of its own may keep the pipe open
+    secrets = [
+        value
+        for name, value in variables.items()
+        if len(value) >= _SHORTEST_SECRET and looks_secret(name, "")
+    ]
+    return Done(code, redact(b"".join(lines.copy()).decode(errors="replace"), secrets))

@@ -1,0 +1,213 @@
+"""Fills one environment's folder: the venv, the lock's packages, the project and its setup."""
+
+import os
+import shlex
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from torchbisect_workers.blobs import Blobs
+from torchbisect_workers.envs import lockfile, project
+from torchbisect_workers.envs.commands import Done, run
+from torchbisect_workers.envs.environment import Environment, Ready
+from torchbisect_workers.envs.files import children, remove
+from torchbisect_workers.envs.installers import DISK_FULL, Workbench, disk_full, workbench
+from torchbisect_workers.envs.interpreters import Description, describe
+from torchbisect_workers.envs.overlay import lay
+from torchbisect_workers.envs.pythons import find_python, lend_pip, site_packages, uv
+from torchbisect_workers.errors import UntestableError
+from torchbisect_workers.inside.describe import read_version
+from torchbisect_workers.redact import redact
+from torchbisect_workers.types import EnvSpec
+
+SETUP_TIMEOUT = 3600.0
+
+
+@dataclass(frozen=True)
+class Maker:
+    cache: Path
+    folder: Path
+    log: Path
+    spec: EnvSpec
+    workdir: Path
+    variables: Mapping[str, str]
+    holding: tuple[int, ...]  # the locks that keep the next attempt out
+
+    @property
+    def python(self) -> Path:
+        return self.folder / "bin" / "python"
+
+    @property
+    def installs_project(self) -> bool:
+        return self.spec.project is not None and self.spec.project.install != "none"
+
+    def install(self) -> Ready:
+        spec = self.spec
+        with workbench(self.cache, self.variables, spec.indexes, self.holding) as bench:
+            self._venv(bench, find_python(spec.python, bench.variables))
+            lock = lockfile.for_this_machine(spec.lock, self.cache)
+            done = self._uv_sync(bench, lock) if spec.installer == "uv" else self._sync(bench, lock)
+        self._check(done, f"Installing {spec.label}")
+        (self.folder / "requirements.txt").write_text(spec.lock, encoding="utf-8")
+        if spec.setup:
+            lend_pip(self.folder)  # or a `pip` there would install into some other environment
+        return self._checked(self.folder, self.python, site_packages(self.folder))
+
+    def adopt(self, interpreter: str) -> Ready:
+        found = describe(interpreter, self.variables)
+        site = Path(found.torch).parent
+        if not self.installs_project:
+            self.folder.mkdir(parents=True)
+            return self._checked(Path(found.prefix), Path(interpreter), site, found.version)
+        # The project goes into a venv on top, which leaves the interpreter as it is.
+        with workbench(self.cache, self.variables, (), self.holding) as bench:
+            self._venv(bench, Path(interpreter))
+        self._extend(Path(interpreter), found)
+        lend_pip(self.folder)
+        return self._checked(self.folder, self.python, site, found.version)
+
+    def overlay(self, base: Environment) -> Ready:
+        assert self.spec.overlay is not None
+        lay(base, self.folder, self.spec.overlay, Blobs(self.cache))
+        return self._ready(self.folder, self.python, site_packages(self.folder), base.torch_version)
+
+    def finish(self, ready: Ready) -> None:
+        """Install the project and run `setup`. Neither may touch torch."""
+        before = self._torch_marks(ready)
+        if self.installs_project:
+            self._project()
+        for words in self.spec.setup:
+            variables = _activated(self.variables, ready)
+            done = run(words, variables, self.workdir, holding=self.holding, timeout=SETUP_TIMEOUT)
+            self._check(done, f"The setup command `{shlex.join(words)}` on {self.spec.label}")
+        if self._torch_marks(ready) != before:
+            raise UntestableError(
+                f"The project or its `setup` replaced torch {ready.torch_version}. List packages "
+                "under `requires`, or install them with --no-deps."
+            )
+
+    def _torch_marks(self, ready: Ready) -> object:
+        records = self.folder.glob("lib/*/site-packages/torch-*.dist-info/RECORD")
+        times = {path: path.stat().st_mtime_ns for path in records}
+        return times, read_version(os.path.join(ready.site_packages, "torch"))
+
+    def _venv(self, bench: Workbench, python: Path) -> None:
+        words: list[str | Path] = [python, "-I", "-m", "venv", "--without-pip", self.folder]
+        if self.spec.installer == "uv":
+            words = [uv(), "venv", "--quiet", "--no-project", "--python", python, self.folder]
+        self._check(bench.run(words), f"Making a venv for {self.spec.label}")
+
+    def _uv_sync(self, bench: Workbench, lock: str) -> Done:
+        # uv checks either form, but with the hash in the URL it would cache the wheel apart.
+        file = bench.write("requirements.txt", lock.replace(".whl#sha256=", ".whl --hash=sha256:"))
+        words: list[str | Path] = [uv(), "pip", "sync", "--python", self.python, file]
+        return bench.fetch(words, afresh=["--refresh"])
+
+    def _sync(self, bench: Workbench, lock: str) -> Done:
+        lend_pip(self.folder)
+        file = bench.write("requirements.txt", lock)
+        words: list[str | Path] = [sys.executable, "-m", "piptools", "sync", "--no-config", file]
+        words += ["--python-executable", self.python, "--pip-args=--no-deps --no-compile"]
+        # Gigabytes pass through pip's temporary folder, and /tmp is often small.
+        temporary = self.folder / "tmp"
+        temporary.mkdir()
+        done = bench.fetch(
+            [*words, *bench.pip_indexes()],
+            afresh=["--pip-args=--no-deps --no-compile --no-cache-dir"],
+            TMPDIR=str(temporary),
+        )
+        remove(temporary)
+        return done
+
+    def _extend(self, interpreter: Path, found: Description) -> None:
+        sites = [entry for entry in found.path if entry.endswith("-packages")]
+        lines = "".join(f"import site; site.addsitedir({entry!a})\n" for entry in sites)
+        (site_packages(self.folder) / "~interpreter.pth").write_text(lines)  # read last
+        for script in children(interpreter.parent):
+            copy = self.python.with_name(script.name)
+            if not script.name.startswith(("pip", "python")) and _is_python_script(script):
+                target = shlex.quote(str(script))
+                copy.write_text(f'#!/bin/sh\nexec {shlex.quote(str(self.python))} {target} "$@"\n')
+                copy.chmod(0o755)
+
+    def _project(self) -> None:
+        assert self.spec.project is not None
+        words: list[str | Path] = [self.python, "-m", "pip", "install", "--no-compile"]
+        with workbench(self.cache, self.variables, self.spec.indexes, self.holding) as bench:
+            if self.spec.installer == "uv":
+                words = [uv(), "pip", "install", "--python", self.python, "--no-sources"]
+            else:
+                words += bench.pip_indexes()
+            if project.builds_with_torch(self.workdir):
+                words.append("--no-build-isolation")
+            words.append("--no-deps")
+            if self.spec.project.install == "editable":
+                words.append("--editable")
+            path = os.pathsep.join([str(self.python.parent), bench.variables.get("PATH", "")])
+            done = bench.fetch([*words, self.workdir], (), PATH=path, **project.tidy_build(bench))
+        self._check(done, f"Installing the project in {self.workdir} beside {self.spec.label}")
+
+    def _check(self, done: Done, doing: str) -> None:
+        doing = redact(doing)
+        with suppress(OSError), self.log.open("a", encoding="utf-8") as log:
+            log.write(f"== {doing}\n{done.output}")
+        if not done.ok and done.says(DISK_FULL):
+            raise disk_full(self.cache, done.tail(4))
+        if not done.ok:
+            raise UntestableError(f"{doing} failed:\n{done.tail()}\nThe log is {self.log}")
+
+    def _checked(self, path: Path, python: Path, site: Path, version: str | None = None) -> Ready:
+        listed = [lockfile.wheel_version(info.stem) for info in site.glob("torch-*.dist-info")]
+        ready = self._ready(path, python, site, version or next(iter(listed), "none"))
+        if not (site / "torch").is_dir():
+            raise UntestableError(f"Installing {self.spec.label} gave no torch package.")
+        if not same_torch(self.spec.torch_version, ready.torch_version):
+            raise UntestableError(
+                f"Wanted torch {self.spec.torch_version}, but {python} has {ready.torch_version}."
+            )
+        return ready
+
+    def _ready(self, path: Path, python: Path, site: Path, fallback: str) -> Ready:
+        version, commit = read_version(str(site / "torch"))
+        return Ready(
+            label=self.spec.label,
+            python_version=self.spec.python,
+            overlay=self.spec.overlay is not None,
+            folder=str(self.folder),
+            path=str(path),
+            python=str(python),
+            site_packages=str(site),
+            torch_version=version or fallback,
+            commit=commit,
+        )
+
+
+def same_torch(asked: str, present: str) -> bool:
+    """PyPI's file says 2.9.1 where version.py says 2.9.1+cu128, so a missing local part fits."""
+    from packaging.version import InvalidVersion, Version
+
+    try:
+        one, other = Version(asked), Version(present)
+    except InvalidVersion:
+        return asked == present
+    if one.local and other.local and one.local.split(".")[0] != other.local.split(".")[0]:
+        return False
+    return Version(one.public) == Version(other.public)
+
+
+def _activated(variables: Mapping[str, str], ready: Ready) -> dict[str, str]:
+    path = os.pathsep.join([os.path.dirname(ready.python), variables.get("PATH", os.defpath)])
+    kept = {k: v for k, v in variables.items() if k not in ("PYTHONPATH", "PYTHONHOME")}
+    return {**kept, "PATH": path, "VIRTUAL_ENV": ready.path, "PYTHONNOUSERSITE": "1"}
+
+
+def _is_python_script(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            first, second = file.readline(500), file.readline(500)
+    except OSError:
+        return False
+    # Where the interpreter's path is long or has spaces, installers start it from sh.
+    return first.startswith(b"#!") and (b"python" in first or second.startswith(b"'''exec'"))

@@ -1,0 +1,62 @@
+"""Finds a Python, and lends it the tool's own pure-Python packages."""
+
+import importlib.util
+import os
+import sys
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from torchbisect_workers.envs.commands import run
+from torchbisect_workers.envs.files import link_tree
+from torchbisect_workers.errors import InfraError
+
+RUNNING = "{}.{}".format(*sys.version_info)
+_PIP_SCRIPT = '#!/bin/sh\nexec "$(dirname -- "$0")/python" -m pip "$@"\n'
+
+
+def uv() -> str:
+    from uv import find_uv_bin
+
+    return find_uv_bin()
+
+
+def find_python(version: str, variables: Mapping[str, str]) -> Path:
+    if version == RUNNING:
+        return Path(sys.executable)
+    # pyenv's shims only answer for the selected versions.
+    pyenv = Path(variables.get("PYENV_ROOT") or Path(variables.get("HOME", "/"), ".pyenv"))
+    hidden = sorted(pyenv.glob(f"versions/{version}.*/bin"), reverse=True)
+    path = os.pathsep.join([variables.get("PATH", os.defpath), *map(str, hidden)])
+    words = [uv(), "python", "find", "--quiet", "--no-project", "--system", "--no-cache", version]
+    done = run(words, {**variables, "PATH": path}, Path("/"), timeout=120)
+    if not done.ok:
+        raise InfraError(
+            f"Python {version} is not installed on {os.uname().nodename}. Put python{version} on "
+            f"PATH, run `{uv()} python install {version}`, or choose another with --python."
+        )
+    return Path(done.output.splitlines()[-1])
+
+
+def site_packages(venv: Path) -> Path:
+    return next(venv.glob("lib/*/site-packages"))
+
+
+def own_packages(names: Iterable[str]) -> list[Path]:
+    """Where those of them that the tool has are."""
+    specs = filter(None, map(importlib.util.find_spec, names))
+    origins = [Path(spec.origin) for spec in specs if spec.origin]
+    return [origin.parent if origin.stem == "__init__" else origin for origin in origins]
+
+
+def lend_pip(venv: Path) -> None:
+    """Much quicker than ensurepip, which Debian's Python also lacks."""
+    target = site_packages(venv) / "pip"
+    if target.exists():
+        return
+    for source in own_packages(["pip"]):
+        link_tree(str(source), str(target))
+        for info in source.parent.glob("pip-*.dist-info"):
+            link_tree(str(info), str(target.parent / info.name))
+    for name in ("pip", "pip3"):
+        (venv / "bin" / name).write_text(_PIP_SCRIPT)
+        (venv / "bin" / name).chmod(0o755)

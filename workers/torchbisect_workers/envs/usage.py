@@ -1,0 +1,158 @@
+"""How much disk the cache takes, without walking all of it each time.
+
+uv unpacks a wheel once and every environment links to those files. So a package is known by the
+inode of its METADATA, and counted once however many environments have it.
+"""
+
+import csv
+import os
+import re
+import stat
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from torchbisect_workers.envs import lockfile
+from torchbisect_workers.envs.environment import write_whole
+from torchbisect_workers.envs.files import bytes_of, children, remove, size_of, walk
+from torchbisect_workers.envs.installers import INSTALLING, PIP_CACHE, UV_CACHE
+from torchbisect_workers.types import EnvSpec
+
+FOOTPRINT = "footprint.json"
+_LEDGER = "archive-sizes.json"
+_BLOB_LIFE = 7 * 24 * 3600
+_GRACE = 3600  # a running command may be about to install what it has just put there
+_HEAVY = re.compile(r"nvidia-|cuda-|intel-|onemkl-|rocm-|(pytorch-)?triton")
+_USUAL_CUDA_WHEEL = 800 * 10**6
+
+
+class Footprint(msgspec.Struct):
+    packages: dict[int, int]  # bytes, by the inode of METADATA
+    rest: int  # bytecode, scratch and folders
+    measured: float
+
+    @property
+    def size(self) -> int:
+        return self.rest + sum(self.packages.values())
+
+
+@dataclass(frozen=True)
+class Archive:
+    """An unpacked wheel in uv's cache."""
+
+    path: Path
+    package: tuple[str, str]  # name and version
+    inode: int
+    linked: bool  # some environment has it
+    size: int
+
+
+def footprint(folder: Path, changed: float) -> Footprint:
+    """Measured again if the environment may have grown since, at the time `changed`."""
+    with suppress(OSError, msgspec.DecodeError):
+        known = msgspec.json.decode((folder / FOOTPRINT).read_bytes(), type=Footprint)
+        if known.measured >= changed:
+            return known
+    found, owners = Footprint({}, 0, time.time()), _owners(folder)
+    for path, status in walk(folder):
+        if (owner := owners.get(path)) is not None:
+            found.packages[owner] = found.packages.get(owner, 0) + bytes_of(status)
+        else:  # bytecode is shared with overlays
+            sharers = 1 if stat.S_ISDIR(status.st_mode) else max(status.st_nlink, 1)
+            found.rest += bytes_of(status) // sharers
+    with suppress(OSError):
+        write_whole(folder / FOOTPRINT, found)
+    return found
+
+
+def _owners(folder: Path) -> dict[str, int]:
+    owners: dict[str, int] = {}
+    for info in folder.glob("lib/*/site-packages/*.dist-info"):
+        with suppress(OSError), open(info / "RECORD", errors="replace", newline="") as record:
+            inode, site = (info / "METADATA").stat().st_ino, str(info.parent)
+            owners.update((f"{site}/{row[0]}", inode) for row in csv.reader(record) if row)
+    return owners
+
+
+def archives(cache: Path) -> list[Archive]:
+    """They never change, so each is measured once."""
+    ledger, known = cache / UV_CACHE / _LEDGER, {}
+    with suppress(OSError, msgspec.DecodeError):
+        known = msgspec.json.decode(ledger.read_bytes(), type=dict[str, int])
+    found = []
+    for path in (cache / UV_CACHE).glob("archive-v*/*"):
+        with suppress(FileNotFoundError):
+            info = next(path.glob("*.dist-info"), path)
+            status = (info / "METADATA" if info != path else path).stat()
+            name, _, version = info.name.removesuffix(".dist-info").partition("-")
+            size = known[path.name] if path.name in known else size_of(path)
+            linked = info != path and status.st_nlink > 1
+            package = (lockfile.normalised(name), version)
+            found.append(Archive(path, package, status.st_ino, linked, size))
+    sizes = {archive.path.name: archive.size for archive in found}
+    if sizes != known:
+        with suppress(OSError):
+            write_whole(ledger, sizes)
+    return found
+
+
+def total(footprints: Iterable[Footprint], unpacked: Iterable[Archive]) -> int:
+    packages, rest = {}, 0
+    for one in footprints:
+        packages.update(one.packages)
+        rest += one.rest
+    packages.update({archive.inode: archive.size for archive in unpacked})
+    return rest + sum(packages.values())
+
+
+def downloads(cache: Path) -> int:
+    """Index pages, pip's downloads, local wheels, and what killed installs left."""
+    unpacked = [path.name for path in (cache / UV_CACHE).glob("archive-v*")]
+    uv = size_of(cache / UV_CACHE, leave_out=unpacked)
+    return uv + size_of(cache / PIP_CACHE) + size_of(cache / "blobs")
+
+
+def needed(spec: EnvSpec, unpacked: Iterable[Archive]) -> int:
+    """An estimate of what installing adds, from the size of torch's wheel."""
+    if spec.interpreter or spec.overlay:
+        return 0
+    unpacked = list(unpacked)
+    wanted = set(lockfile.versions(spec.lock).items())
+    seen = [archive.size // 3 for archive in unpacked if archive.package[0] == "torch"]
+    cuda = any(name.startswith("nvidia-") for name, _ in wanted)
+    wheel = spec.size or max(seen, default=_USUAL_CUDA_WHEEL if cuda else 0)
+    if spec.installer == "uv":
+        wanted -= {archive.package for archive in unpacked}
+    heavy = sum(1 for name, _ in wanted if _HEAVY.match(name))
+    size = wheel * (3 * any(name == "torch" for name, _ in wanted) + 0.3 * heavy)
+    return int(size if spec.installer == "uv" else 1.5 * size)  # pip keeps the wheels too
+
+
+def sweep(cache: Path, *, everything: bool = False) -> None:
+    """Remove downloads that no environment links to. The caller keeps installs out."""
+    for archive in archives(cache):
+        if everything or not archive.linked:
+            # Moved aside first, or uv would install from what a kill left of it.
+            archive.path.rename(cache / UV_CACHE / f".tmp-{archive.path.name}")
+    for path in children(cache / UV_CACHE):
+        left_over = path.name.startswith((".tmp", "builds-"))
+        if left_over or (everything and path != cache / INSTALLING):
+            remove(path)
+    remove(cache / PIP_CACHE)
+    _sweep_blobs(cache, time.time() - (_GRACE if everything else _BLOB_LIFE))
+
+
+def _sweep_blobs(cache: Path, before: float) -> None:
+    for named in children(cache / lockfile.NAMED):
+        with suppress(FileNotFoundError):
+            if named.stat().st_mtime < before:
+                remove(named)
+    for blob in children(cache / "blobs"):
+        with suppress(FileNotFoundError):
+            status = blob.stat()
+            if max(status.st_mtime, status.st_atime) < before and status.st_nlink == 1:
+                os.unlink(blob)
