@@ -1,0 +1,44 @@
+"""What a wheel says about itself."""
+
+import email
+import re
+import zipfile
+import zlib
+from dataclasses import dataclass
+
+DAMAGED = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, NotImplementedError)
+
+
+@dataclass(frozen=True)
+class Identity:
+    """From torch/version.py."""
+
+    version: str | None
+    commit: str | None
+
+
+def identity(version_py: str) -> Identity:
+    def value(name: str, pattern: str) -> str | None:
+        line = rf"""^{name}\s*(?::[^=\n]*)?=\s*["']({pattern})["']"""
+        found = re.search(line, version_py, re.MULTILINE)
+        return found[1] if found else None
+
+    return Identity(value("__version__", r"[\w.+!-]+"), value("git_version", "[0-9a-f]{7,40}"))
+
+
+def identity_in(archive: zipfile.ZipFile) -> Identity:
+    try:
+        return identity(archive.read("torch/version.py").decode(errors="replace"))
+    except KeyError:
+        return Identity(None, None)
+
+
+def dist_info(archive: zipfile.ZipFile, name: str) -> bytes:
+    for path in archive.namelist():
+        if re.fullmatch(rf"[^/]+\.dist-info/{name}", path):
+            return archive.read(path)
+    raise zipfile.BadZipFile(f"it has no {name}")
+
+
+def fields(metadata: bytes, name: str) -> list[str]:
+    return [str(value).strip() for value in email.message_from_bytes(metadata).get_all(name, [])]
