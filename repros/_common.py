@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import os
 import sys
+import time
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
@@ -47,6 +48,9 @@ def join_ranks() -> int:
 def leave_ranks() -> None:
     # Without the barrier a quick rank can close its sockets under a slow one's last collective.
     dist.barrier()
+    # Gloo's threads need the GIL to free their last tensors, and some releases hold it while they
+    # join those threads. That deadlock would look like the repro's failure.
+    time.sleep(0.2)
     dist.destroy_process_group()
 
 
