@@ -170,28 +170,32 @@ def _reworded(a: Signature, b: Signature) -> bool:
     """The closer the places, the less of the text has to survive."""
     x, y = traits(a), traits(b)
     alike = likeness(x.words, y.words)
-    kept = max(_kept(x, b), _kept(y, a))
+    kept = max(_kept(x, y), _kept(y, x))
+    together = x.place and y.place and location(x.place) == location(y.place)
+    shorter, longer = sorted((x.words, y.words), key=len)
+    if together and len(shorter) >= 3 and longer[: len(shorter)] == shorter:
+        return True  # advice was added, or a log was cut
     if _same_raiser(a, b):
         asserts = [t.place.code for t in (x, y) if t.place and t.place.code.startswith("assert ")]
         conditions = {code.partition(",")[0] for code in asserts}
         if len(conditions) > 1 or swapped(x.words, y.words, 3):
             return False
         return alike >= 0.4 or kept >= 0.6
-    if swapped(x.words, y.words, 6):
+    about_others = x.identifiers and y.identifiers and not x.identifiers & y.identifiers
+    if about_others or swapped(x.words, y.words, 6):
         return False
     if x.compiled_line and x.compiled_line == y.compiled_line:
-        return alike >= 0.45 or kept >= 0.6
+        return alike >= 0.6 or kept >= 0.7
+    if x.compiled_line and y.compiled_line and kept >= 0.7:
+        return True  # Dynamo hides its own frames, so only the text is left
     if needs_place(a) and needs_place(b) and not _near(x, y):
         return False
-    together = x.place and y.place and location(x.place) == location(y.place)
     return alike >= (0.65 if together else 0.75) or kept >= 0.9
 
 
-def _kept(old: Traits, new: Signature) -> float:
+def _kept(old: Traits, new: Traits) -> float:
     """How much of one headline is still somewhere in the other's opening."""
-    if len(set(old.words)) < 4:
-        return 0.0
-    return share(old.words, wording.words(wording.normalise(wording.body(new.message))))
+    return share(old.words, new.opening) if len(set(old.words)) >= 4 else 0.0
 
 
 def _same_raiser(a: Signature, b: Signature) -> bool:

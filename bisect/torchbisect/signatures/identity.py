@@ -37,7 +37,9 @@ _COLLECTIVE = re.compile(
 class Traits:
     headline: str
     words: tuple[str, ...]  # of the headline
+    opening: tuple[str, ...]  # of the first paragraphs
     names: frozenset[str]
+    identifiers: frozenset[str]
     place: Frame | None  # the innermost frame that is not generic
     raised_there: bool  # and not in native code or a generic frame below it
     own_check: bool  # an assertion in the user's code
@@ -105,7 +107,9 @@ def _traits(type_: str, message: str, frames: tuple[Frame, ...], _line: int) -> 
     return Traits(
         headline=headline,
         words=words,
+        opening=wording.opening(message),
         names=wording.names(headline),
+        identifiers=wording.identifiers(headline),
         place=place,
         raised_there=place is not None and raises and not is_generic(place),
         own_check=own_check,

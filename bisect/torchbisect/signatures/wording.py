@@ -8,6 +8,7 @@ _APPENDIX = re.compile(
     r"|Exception raised from |C\+\+ CapturedTraceback|To execute this test|target: )",
     re.MULTILINE,
 )
+_ADVICE = re.compile(r"^ *(?:Hint|Tip|For more \w+)\b.*", re.MULTILINE)
 _EXPLANATION = re.compile(r"^ *Explanation: (.*)", re.MULTILINE)
 _NUMBER = r"(?:(?<![\w)\]])[-+])?(?:\d+(?:\.\d+)*(?:e[-+]?\d+)?|\b(?:nan|inf)\b)"
 _VARYING = [
@@ -19,21 +20,24 @@ _VARYING = [
         (r"(?:[\w.~+-]{0,80}/)+(\w+\.(?:cpp|cc|cu|cuh|h))\b", r"\1"),
         (r"(?<![\w>)])(?:[A-Z]:\\|~?\.{0,2}/)[^\s'\",:;)]+", "<path>"),
         (r"\b0x[0-9a-fA-F]+|\b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b", "#"),
-        (r"\b(?=[a-f]*\d)[0-9a-f]{7,}\b|\b(?=[a-z]*\d)[a-z0-9]{24,}\b|\btmp\w{8}\b", "#"),
+        (r"(?<![\w.])(?=[a-f]*\d)(?=\d*[a-f])[0-9a-f]{7,}\b", "#"),
+        (r"\b(?=[a-z]*\d)(?=\d*[a-z])[a-z0-9]{24,}\b|\btmp\w{8}\b", "#"),
         (r"\b(?:Fake|Functional)?[Tt]ensor\((?:[^()]|\([^()]*\))*\)", "<tensor>"),
         (r"\b(?:cuda|xpu|hpu|cpu):\d+", "<device>"),
         (rf"\b(?:[su]|zuf)\d+\b|{_NUMBER}", "#"),
         (r"# ?(?:[KMGT]i?B|bytes?)\b", "# bytes"),
         (r"#(?: ?[,x*] ?#)+", "#"),
+        (r"(?<=\w)\(\)", ""),
         (r"(?:torch\.Size\()?[\[(](?:#,?)?[\])](?:(?<=\])\))?", "[#]"),
         (r"\s+", " "),
     )
 ]
 _NAME = re.compile(
-    r"""(?<!\w)(['"`])([A-Za-z_][\w.#]*)(?:\(\))?\1"""
+    r"""(?<!\w)(['"`])([A-Za-z_][\w.#]*)\1"""
     r"|\b(?:aten|prims|c#d|_c#d_functional)(?:\.|::)(\w+)|\b(\w+\.(?:cpp|cc|cu|cuh|h))\b"
 )
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[^\W\d_a-zA-Z]")
+_HOP = re.compile(r"higher[- _]?order[- _]?op(?:erator)?s?", re.IGNORECASE)
 _ENDING = re.compile(r"(?<=...)(?:ations?|ating|ated|ates?|ing|ions?|ed|es|e|ly|(?<!s)s)$")
 _FILLER = frozenset(
     re.findall(
@@ -41,7 +45,8 @@ _FILLER = frozenset(
         """an and are as assert assertion at be been but by can cannot could did do does doesn
         dynamo error exception failed for from got has have if in into is it its may must no not of
         on or path please raise self should so that the their there this to torch url was we were
-        when where which while will with you your""",
+        when where which while will with you your attempted call calling currently how know only
+        support supported supports trace tracing unsupported use yet""",
     )
 )
 
@@ -65,12 +70,13 @@ def headline(message: str) -> str:
     while count < min(len(lines), 3) and lines[count - 1].endswith(":"):
         count += 1
     # Dynamo's first line is only a category.
-    return normalise(" ".join(lines[:count] + _EXPLANATION.findall(text)[:1]))
+    explained = [line for line in _EXPLANATION.findall(text)[:1] if len(words(line)) > 1]
+    return normalise(" ".join(lines[:count] + explained))
 
 
 def words(text: str) -> tuple[str, ...]:
     """Stems of the words that carry meaning, in order."""
-    found = (word.lower() for word in _WORD.findall(text))
+    found = (word.lower() for word in _WORD.findall(_HOP.sub("HOP ", text)))
     kept = (word for word in found if word not in _FILLER and (word[1:] or not word.isascii()))
     return tuple(_ENDING.sub("", word) for word in kept)
 
@@ -78,9 +84,22 @@ def words(text: str) -> tuple[str, ...]:
 def names(text: str) -> frozenset[str]:
     """The operators, attributes and source files that a headline is about."""
     found = (quoted or operator or file for _, quoted, operator, file in _NAME.findall(text))
+    kept = (name for name in found if not name.endswith("#"))
     return frozenset(
-        name.rpartition(".")[2] if name.startswith("torch.") else name for name in found
+        name.rpartition(".")[2] if name.startswith("torch.") else name for name in kept
     )
+
+
+def identifiers(text: str) -> frozenset[str]:
+    """Names from code, without the numbered ones that a compiler makes up."""
+    return frozenset(
+        name for name in re.findall(r"[\w#]+", text) if "_" in name and name[-1] != "#"
+    )
+
+
+def opening(message: str) -> tuple[str, ...]:
+    """The words of a message's first paragraphs, without the advice."""
+    return words(normalise(_ADVICE.sub("", body(message))))
 
 
 def likeness(a: tuple[str, ...], b: tuple[str, ...]) -> float:
