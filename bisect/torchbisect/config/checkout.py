@@ -37,5 +37,5 @@ def identity(path: Path) -> str:
     if top is None or not path.resolve().is_relative_to(top):
         return f"{path.parent.name}/{path.name}"
     origin = git(path.parent, "config", "--get", "remote.origin.url") or top
-    name = re.split(r"[/:]", re.sub(r"/?(\.git)?/*$", "", origin.partition("?")[0]))[-1]
+    name = re.split(r"[/:]", re.sub(r"(\.git|/\.?)*$", "", origin.partition("?")[0]))[-1]
     return f"{name}/{path.resolve().relative_to(top).as_posix()}"

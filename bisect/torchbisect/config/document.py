@@ -21,6 +21,7 @@ _BOMS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+_TOO_DEEP = f"nested deeper than the limit of {limits.DEPTH} levels."
 _STANDARD_TAG = re.compile(r"!|tag:yaml\.org,2002:(str|int|float|bool|null|map|seq|merge)")
 
 
@@ -109,6 +110,8 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, source: str) -> UsageE
     marks = [mark for mark in (error.problem_mark, error.context_mark) if mark]
     numbers = [min(mark.line + 1, len(lines)) for mark in marks] or [1]
     context, line = error.context or "", lines[numbers[0] - 1]
+    if "nesting depth" in (error.problem or ""):  # the scanner reads ahead of the builder
+        return Place(source, line=numbers[0]).error(_TOO_DEEP)
     if "\t" in line:
         fix = "Indent with spaces, not tabs."
     elif "escape" in (error.problem or ""):
@@ -162,7 +165,7 @@ class _Builder:
         if isinstance(event, yaml.AliasEvent):
             return self._alias(event)
         if depth > limits.DEPTH:
-            raise self._error(event, f"nested deeper than the limit of {limits.DEPTH} levels.")
+            raise self._error(event, _TOO_DEEP)
         if event.tag and not _STANDARD_TAG.fullmatch(event.tag):
             raise self._error(event, f"the tag {shown(event.tag)} is not supported. Quote it.")
         nodes, characters = self.nodes, self.characters

@@ -1,4 +1,4 @@
-"""`bisect run`: every cell on every build, compared with the last time, and what is new bisected."""
+"""`bisect run`: every cell on every build, compared with last time; what is new is bisected."""
 
 from torchbisect.schedule.flow import run_matrix
 from torchbisect.schedule.report import Report, exit_code

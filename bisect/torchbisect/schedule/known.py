@@ -19,7 +19,7 @@ def entries_for(repro: Repro, build: Build, catalog: Catalog) -> list[Known]:
 
 def marked(results: Sequence[Result], entries: Sequence[Known]) -> list[Result]:
     """`results` are those of one repro on one build."""
-    # An entry with only a `match` does not say which cells fail, so passes mean little until all do.
+    # An entry with only a `match` names no cells, so a pass is news only once none fails so.
     definite = [
         entry
         for entry in entries

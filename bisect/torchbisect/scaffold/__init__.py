@@ -1,0 +1,78 @@
+"""`bisect init`: a first config, a repro and, if asked, GitHub workflows."""
+
+import importlib.metadata
+import json
+import os
+from pathlib import Path
+
+from torchbisect import config
+from torchbisect.config import checkout
+from torchbisect.errors import UsageError
+from torchbisect_workers.redact import without_credentials
+
+_TEMPLATES = Path(__file__).with_name("templates")
+
+
+def write(folder: Path, github: bool = False) -> list[Path]:
+    """The files that were written. One that exists already is left as it is."""
+    files: dict[Path, str] = {}
+    if not any(os.path.lexists(folder / name) for name in ("matrix.yaml", "matrix.yml")):
+        files[folder / "matrix.yaml"] = _template("matrix.yaml")
+        files[folder / "matrix.schema.json"] = schema_text()
+        files[folder / "repros" / "example.py"] = _template("example.py")
+    if github:
+        files.update(_workflows(folder))
+    written = [path for path, text in files.items() if _create(path, text)]
+    if not written:
+        what = "matrix.yaml and the workflows exist" if github else "matrix.yaml exists"
+        raise UsageError(
+            f"{what} in {folder} already, and `init` overwrites nothing. "
+            "Move away what you want written afresh."
+        )
+    return written
+
+
+def schema_text() -> str:
+    return json.dumps(config.json_schema(), indent=2, sort_keys=True) + "\n"
+
+
+def _template(name: str) -> str:
+    return (_TEMPLATES / f"{name}.in").read_text(encoding="utf-8")
+
+
+def _workflows(folder: Path) -> dict[Path, str]:
+    """GitHub reads them only at the top of the repository."""
+    top = Path(checkout.git(folder.resolve(), "rev-parse", "--show-toplevel") or folder)
+    inside = os.path.relpath(folder.resolve(), top.resolve())
+    workflows = {}
+    for name in ("torchbisect-nightly.yml", "torchbisect-pr.yml"):
+        text = _template(name).replace("@STEPS@\n", _template("steps.yml"))
+        text = text.replace("@SOURCE@", json.dumps(_source()))
+        text = text.replace("@FOLDER@", json.dumps(inside, ensure_ascii=False))
+        workflows[(folder if inside == "." else top) / ".github" / "workflows" / name] = text
+    return workflows
+
+
+def _source() -> str:
+    """What pip installed this copy from, if a runner could fetch that too."""
+    try:
+        text = importlib.metadata.distribution("torchbisect").read_text("direct_url.json")
+    except importlib.metadata.PackageNotFoundError:
+        return ""
+    origin = json.loads(text or "{}")
+    url, vcs = without_credentials(origin.get("url", "")), origin.get("vcs_info")
+    return f"{vcs['vcs']}+{url}@{vcs['commit_id']}" if vcs and url.startswith("https://") else ""
+
+
+def _create(path: Path, text: str) -> bool:
+    if os.path.lexists(path):
+        return False
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("x", encoding="utf-8") as file:
+            file.write(text)
+    except OSError as error:
+        raise UsageError(
+            f"cannot write {path}: {error.strerror}. Run `init` in a folder that you may write to."
+        ) from None
+    return True
