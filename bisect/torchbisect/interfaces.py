@@ -34,7 +34,10 @@ class Lab(Protocol):
         """Raises OutOfBudgetError if it would have to run and the time is spent."""
 
     def wait(self) -> list[tuple[Probe, Outcome]]:
-        """At least one submitted probe's outcome, stored ones first. Empty when none is left."""
+        """At least one submitted probe's outcome, stored ones first. Empty when none is left.
+
+        Raises OutOfBudgetError, and drops what still runs, once the time is spent.
+        """
 
     def cancel(self, probe: Probe) -> None:
         """It will never come out of `wait`."""
