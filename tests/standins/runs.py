@@ -19,7 +19,7 @@ from torchbisect.records import (
 
 
 def sha(text):
-    return hashlib.sha1(text.encode()).hexdigest()
+    return hashlib.sha1(ascii(text).encode()).hexdigest()
 
 
 def build(label):

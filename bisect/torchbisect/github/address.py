@@ -53,7 +53,8 @@ def _named(text: str, source: str, variables: Mapping[str, str]) -> str:
     if name := _on_this_github(text, variables):
         return name
     raise UsageError(
-        f"{source} is {without_credentials(text)!r}, but must be OWNER/NAME, such as pytorch/torchtitan"
+        f"{source} is {without_credentials(text)!r}, but must be OWNER/NAME, "
+        "such as pytorch/torchtitan"
     )
 
 

@@ -1,8 +1,8 @@
 """Requests to GitHub's REST API: paging, rate limits, retries, and where the token may go."""
 
 import re
-import time
 from collections.abc import Callable, Iterator, Mapping
+from time import sleep, time
 from typing import Any
 from urllib.parse import urljoin, urlsplit
 
@@ -96,7 +96,7 @@ class Api:
             raise GitHubError(f"{why}; try again in {seconds:.0f} s")
         self._waited += seconds
         self.say(f"{why}; waiting {seconds:.0f} s")
-        time.sleep(seconds)
+        sleep(seconds)
 
     def _request(self, method: str, url: str, document: object) -> requests.Response:
         for attempt in range(1, ATTEMPTS + 1):
@@ -115,7 +115,7 @@ class Api:
                 url = urljoin(url, response.headers["location"])
                 continue
             text = self._said(response)
-            wait = rate_limit_wait(status, response.headers, text, time.time())
+            wait = rate_limit_wait(status, response.headers, text, time())
             if wait is None:
                 raise GitHubError(
                     f"{text}; {_ADVICE[status]}" if status in _ADVICE else text, status

@@ -67,10 +67,10 @@ def claim(finding: Finding) -> Phrase:
         if finding.cause in ("machine", "project"):
             return (f"{noun} caused by {_CAUSES[finding.cause]}",)
         ends: Phrase = (" between ", before, " and ", after) if both else ()
+        if finding.culprit and finding.culprit.commit:
+            ends += (", at commit " if both else " at commit ", Code(short(finding.culprit.commit)))
         if finding.cause == "package":
             return (f"{noun} in ", Code(finding.package or "another package"), *ends)
-        if finding.culprit and finding.culprit.commit:
-            ends = (" at ", Code(short(finding.culprit.commit)), *((",", *ends) if both else ()))
         return (noun, *ends)
     if finding.kind == "inconclusive":
         cause = _CAUSES.get(finding.cause)
@@ -165,7 +165,7 @@ def _commit(commit: Culprit) -> Phrase:
 
 def _caveats(finding: Finding) -> Iterator[Fact]:
     if finding.untested:
-        yield fact("untested", *listed(Code(short(label)) for label in finding.untested))
+        yield fact("untested", *listed(map(Code, map(short, finding.untested)), 20))
     if asides := _asides(finding.trail):
         yield Fact("also seen", capped(asides, 5))
     if finding.package_changes:

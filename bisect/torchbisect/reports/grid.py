@@ -14,6 +14,8 @@ from torchbisect.reports.text import short
 
 # Most urgent first. A tone is a status, with expected failures told apart.
 TONES = ("fail", "error", "known", "skip", "pass", "none")
+# Grouping compares pairs, so further distinct ids each stand alone.
+MOST_COMPARED = 100
 _WORDS = {"fail": "FAIL", "error": "ERROR", "none": "-"}
 
 
@@ -112,7 +114,7 @@ class Grid:
         sought = finding.signature
         if sought is None or finding.kind == "fix":
             return None
-        alike = (f for f in self.failures if signatures.same(f.signature, sought))
+        alike = (f for f in self.failures[:MOST_COMPARED] if signatures.same(f.signature, sought))
         return self._failure_of.get(sought.id) or next(alike, None)
 
     def mark(self, result: Result | None) -> Mark:
@@ -147,7 +149,9 @@ def _failures(results: Iterable[Result]) -> dict[str, Failure]:
         distinct.setdefault(result.outcome.signatures[0].id, result.outcome.signatures[0])
     every = list(distinct.values())
     failure_of = {}
-    for position, members in enumerate(sorted(signatures.group(every), key=min) if every else ()):
+    groups = signatures.group(every[:MOST_COMPARED])
+    groups += [[alone] for alone in range(MOST_COMPARED, len(every))]
+    for position, members in enumerate(sorted(groups, key=min)):
         failure = Failure(_letter(position), every[min(members)])
         failure_of.update({every[member].id: failure for member in members})
     for result in failed:

@@ -6,7 +6,7 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from torchbisect.records import Finding, Result, Run, Signature, cell_text
 from torchbisect.reports.findings import finding_entry
-from torchbisect.reports.outline import Link, words
+from torchbisect.reports.outline import urls, words
 from torchbisect.reports.summary import Summary, grouped
 from torchbisect.reports.text import defuse, excerpt, headline, number, one_line, plain
 
@@ -95,7 +95,7 @@ def _finding(finding: Finding) -> Element:
     entry = finding_entry(finding)
     case = _case(finding.repro, f"{cell_text(finding.cell)} [search]", 0)
     lines = [
-        f"{fact.label}: {words(line)} {' '.join(s.url for s in line if isinstance(s, Link))}".strip()
+        " ".join([f"{fact.label}:", words(line), *urls(line)])
         for fact in entry.facts
         for line in fact.lines
     ]

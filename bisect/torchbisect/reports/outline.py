@@ -80,3 +80,7 @@ def capped(lines: Sequence[Phrase], most: int) -> list[Phrase]:
 
 def words(phrase: Phrase) -> str:
     return "".join(span if isinstance(span, str) else span.text for span in phrase)
+
+
+def urls(phrase: Phrase) -> list[str]:
+    return [span.url for span in phrase if isinstance(span, Link)]

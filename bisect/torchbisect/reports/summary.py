@@ -73,31 +73,25 @@ class Summary:
         builds = list(dict.fromkeys(b for t in self.grid.tables.values() for b in t.builds))
         where: Phrase = (Code(builds[0]),) if len(builds) == 1 else (f"{len(builds)} builds",)
         noun = "cell" if len(builds) == 1 else "result"
-        new = sum(r.change in ("new", "changed") and not r.expected for r in results)
-        compared = any(r.change for r in results if r.outcome.status == "fail")
-        asides = [
-            f"{new:,} new" if new else "none new" if compared and tones["fail"] else "",
-            *(
-                f"{n:,} {what}" if n else ""
-                for n, what in (
-                    (sum(result.change == "fixed" for result in results), "fixed"),
-                    (tones["known"], "known to fail"),
-                    (tones["skip"], "skipped"),
-                    (tones["error"], "not run because of errors"),
-                )
-            ),
-        ]
-        aside = f" ({text})" if (text := ", ".join(filter(None, asides))) else ""
         total = count(len(results), noun)
+        others = (
+            (sum(result.change == "fixed" for result in results), "fixed"),
+            (tones["known"], "failed as expected"),
+            (tones["skip"], "skipped"),
+            (tones["error"], "not run because of errors"),
+        )
+        aside = ", ".join(f"{n:,} {what}" for n, what in others if n)
+        aside = aside and f" ({aside})"
         if not self.tested:
             return (f"no cell was tested{aside}",)
         if tones["fail"]:
-            lead = f"{tones['fail']:,} of {total} failed"
-        elif tones["pass"] == len(results):
-            lead = f"all {total} passed" if len(results) > 1 else "the one cell passed"
-        else:
-            lead = f"{tones['pass']:,} of {total} passed"
-        return (f"{lead} on ", *where, aside)
+            changes = [result.change for result in results if tone_of(result) == "fail"]
+            new = changes.count("new") + changes.count("changed")
+            news = f", {f'{new:,}' if new else 'none'} of them new" if any(changes) else ""
+            return (f"{tones['fail']:,} of {total} failed on ", *where, news, aside)
+        every = tones["pass"] == len(results) > 1
+        lead = f"all {total}" if every else f"{tones['pass']:,} of {total}"
+        return (f"{lead} passed on ", *where, aside)
 
     @cached_property
     def changes(self) -> Section:
@@ -116,7 +110,7 @@ class Summary:
 
     def _status_changes(self) -> Iterator[Phrase]:
         for change, title in _CHANGES.items():
-            results = (r for r in self.run.results if r.change == change and not r.expected)
+            results = (r for r in self.run.results if r.change == change and not _is_known(r))
             yield from self._items(results, partial(self._change, title))
         passing = (
             r for r in self.run.results if r.known is not None and r.outcome.status == "pass"
@@ -179,10 +173,10 @@ class Summary:
         phrase: Phrase = (Code(repro), " on ", *builds)
         size = count(sum(block.cells for block in blocks), "cell")
         if not (cells and blocks[0].text):
-            return (*phrase, f", {size}") if results[0].cell else phrase
+            return (*phrase, f" ({size})") if results[0].cell else phrase
         some = "among" if blocks[0].among > blocks[0].cells else "with"
         texts = [part for block in blocks for part in (" or ", Code(block.text))][1:]
-        return (*phrase, f", {size} {some} ", *texts)
+        return (*phrase, f" ({size} {some} ", *texts, ")")
 
     def entries(self, most: int) -> tuple[list[Entry], int]:
         """Findings, then the failures that have none, and how many more there are."""
@@ -243,6 +237,11 @@ def _located(findings: Sequence[Finding]) -> Phrase:
     phrase = tuple(span for said in claims[:2] for span in (" and a ", *said))[1:]
     more = f", and {len(claims) - 2} more" if len(claims) > 2 else ""
     return ("a ", *phrase, more)
+
+
+def _is_known(result: Result) -> bool:
+    """A known failure is not announced, and one that passes has a line of its own."""
+    return result.expected or (result.known is not None and result.outcome.status == "pass")
 
 
 def _known_now_passes(result: Result) -> Phrase:

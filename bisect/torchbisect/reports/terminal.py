@@ -9,7 +9,7 @@ from rich.text import Text
 
 from torchbisect.records import Run
 from torchbisect.reports.grid import Row, Table
-from torchbisect.reports.outline import Entry, Link, Phrase, Section, words
+from torchbisect.reports.outline import Entry, Phrase, Section, urls, words
 from torchbisect.reports.summary import Summary
 from torchbisect.reports.text import count, defuse, excerpt, one_line, plain
 
@@ -82,9 +82,9 @@ def _entry(entry: Entry, width: int) -> Iterator[Text]:
 def _fact(label: str, phrases: Sequence[Phrase], width: int) -> Iterator[Text]:
     for phrase in phrases:
         text = words(phrase)
-        urls = [span.url for span in phrase if isinstance(span, Link)]
-        lines = [] if urls and len(phrase) == 1 else list(_wrap(text, width - _LABEL - 2))
-        for line in [*(line.plain for line in lines), *map(plain, urls)]:
+        links = urls(phrase)
+        lines = [] if links and len(phrase) == 1 else list(_wrap(text, width - _LABEL - 2))
+        for line in [*(line.plain for line in lines), *map(plain, links)]:
             yield _labelled(label, line)
             label = ""
 

@@ -1,0 +1,130 @@
+import shutil
+from dataclasses import replace
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from standins.runs import WRONG, cells, matrix, regression, result, run, saying
+from torchbisect.records import MetricStep, Step
+from torchbisect.reports import render
+from torchbisect.reports.page import details
+
+QUIET = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
+ROWS = "#map tbody tr:visible"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (path := shutil.which("chromium")):
+        pytest.skip("chromium is not on PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=QUIET)
+
+
+@pytest.fixture
+def visit(browser, tmp_path):
+    """Opens a run's page offline. It may load nothing else, and log no error."""
+    page, file, seen = browser.new_page(offline=True), tmp_path / "report.html", []
+    page.on("request", lambda request: seen.append(request.url))
+    page.on("console", lambda message: seen.append(message.text))
+    page.on("pageerror", lambda error: seen.append(str(error)))
+
+    def open_page(record, **kwargs):
+        file.write_text(render(record, "html", **kwargs), "utf-8")
+        page.goto(file.as_uri())
+        return page
+
+    yield open_page
+    page.close()
+    assert seen == [file.as_uri()]
+
+
+def test_filters(visit):
+    page = visit(matrix())
+    expect(page.locator(ROWS)).to_have_count(18)
+    for words, rows in [("cp=2 and ac!=none", 8), ("ac=full,none", 12), ("View Size", 1), ("", 18)]:
+        page.fill("#words", words)
+        expect(page.locator(ROWS)).to_have_count(rows)
+    page.select_option("#tone", "changed")
+    expect(page.locator("#shown")).to_have_text("2 of 18 cells")
+
+
+def test_a_large_map_is_shown_in_steps(visit):
+    page = visit(run(map(result, cells(n=list(map(str, range(300)))))))
+    expect(page.locator(ROWS)).to_have_count(200)
+    page.click("#more")
+    expect(page.locator(ROWS)).to_have_count(300)
+
+
+def test_a_square_opens_its_traceback_and_logs(visit, tmp_path):
+    (tmp_path / "rank1.log").write_bytes(b"\x1b[31mstep 3\xff </script>\n")
+    failed = result({"n": "2"}, failure=WRONG, outcome={"log": str(tmp_path)})
+    page = visit(run([result({"n": "1"}, outcome={"log": str(tmp_path / "gone")}), failed]))
+    page.get_by_role("button", name="FAIL A").click()
+    expect(page.locator("dialog pre").first).to_contain_text(WRONG.message)
+    page.get_by_text("rank1.log").click()
+    expect(page.locator("dialog pre:visible").last).to_have_text("step 3\ufffd </script>")
+    page.keyboard.press("Escape")
+    page.get_by_role("button", name="pass").click()
+    expect(page.locator("#title")).to_have_text("pass: train on 2.9.0")
+    expect(page.locator("dialog pre")).to_have_count(0)
+
+
+def test_a_search_is_drawn_along_its_builds(visit):
+    commits = [Step(f"c{n}", "commit") for n in range(9)]
+    commits[0] = Step("c0", "commit", ("pass",) * 2, (1.0, 1.1))
+    commits[7] = Step("c7", "commit", ("pass",), ("nan",))
+    commits[8] = Step("c8", "commit", ("target",) * 9, (2.0,))
+    trail = (*regression().trail, *commits)
+    finding = regression(trail=trail, metric=MetricStep("ms", 1.0, 2.0))
+    page = visit(run(command="start", findings=(finding,)))
+    expect(page.locator(".boundary .label")).to_have_text(["2.9.0", "c8"])
+    expect(page.locator(".inside .label")).to_have_text(["2.8.1"])
+    expect(page.locator(".track").last.locator(".stop")).to_have_text(
+        ["✓✓ c0", "6 not tried", "✓ c7", "✕ 9 c8"]
+    )
+    expect(page.locator(".plot circle")).to_have_count(3)
+
+
+def test_metric_and_history_plots_in_both_themes(visit):
+    earlier = [replace(matrix(), id=f"old{n}", results=matrix().results[:18]) for n in range(2)]
+    page = visit(matrix(), history=earlier)
+    expect(page.locator("#metrics polyline").first).to_be_visible()
+    expect(page.locator("#history tr")).to_contain_text(["7 fail", "old0", "old1"])
+    expect(page.locator("#history .plot circle")).to_have_count(9)
+    light = page.evaluate("getComputedStyle(document.body).backgroundColor")
+    page.emulate_media(color_scheme="dark")
+    assert page.evaluate("getComputedStyle(document.body).backgroundColor") != light
+
+
+def test_text_stays_text(visit):
+    words = "javascript:\"'></script></title></pre><img src=x><!--{{ 1 }}"
+    page = visit(saying(words))
+    page.locator("td button.fail").click()
+    expect(page.locator("dialog pre")).to_have_text(words)
+    expect(page.locator("caption")).to_have_text(words)
+    expect(page.locator("img, a")).to_have_count(0)
+
+
+def test_logs_are_capped_and_failures_get_the_room(tmp_path, monkeypatch):
+    monkeypatch.setattr(details, "PAGE_BYTES", 1000)
+    for name in ("passed", "failed"):
+        (tmp_path / name).mkdir()
+        lines = [f"{name} first", *(f"line {n}." for n in range(20_000)), f"{name} last"]
+        (tmp_path / name / "rank0.log").write_text("\n".join(lines))
+    (tmp_path / "private").write_text("not for the page")
+    (tmp_path / "failed/link.log").symlink_to(tmp_path / "private")
+    results = [
+        result({"n": "1"}, outcome={"log": str(tmp_path / "passed")}),
+        result({"n": "2"}, failure=WRONG, outcome={"log": str(tmp_path / "failed")}),
+    ]
+    text = render(run(results), "html")
+    assert all(part in text for part in ("failed first", "failed last", "Left out to keep"))
+    assert not any(part in text for part in ("passed first", "line 10000.", "not for the page"))
