@@ -37,7 +37,7 @@ class IndexCatalog:
         self._sources = Sources(reader, target)
         self._releases = Releases(reader, self._sources, target)
         self._nightlies = Nightlies(reader, self._sources, self._releases, target)
-        self._spans = Spans(self._find, self._releases, self._nightlies)
+        self._spans = Spans(self._find, self._releases, self._nightlies, reader.note)
 
     @property
     def index_url(self) -> str:

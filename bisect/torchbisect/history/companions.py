@@ -47,7 +47,8 @@ def wheel_for(reader: Reader, requirement: Requirement, build: Build, as_of: str
     else:
         indexes = list(dict.fromkeys(filter(None, (build.index, reader.usual))))
     torch = _torch_version(build) if follows else None
-    key = ("companion", requirement.spec, indexes, build.python, str(torch), follows or as_of)
+    runs_on = (build.python, build.device)
+    key = ("companion", requirement.spec, indexes, runs_on, str(torch) if follows else as_of)
     if not reader.settings.relock and (known := reader.memo.get(key, Wheel)):
         return known
     wanted = Pep508(requirement.spec).specifier
@@ -65,8 +66,7 @@ def wheel_for(reader: Reader, requirement: Requirement, build: Build, as_of: str
             break  # it has nightlies, so a release from elsewhere would be a mismatch
     purpose = f"goes with torch {torch}" if follows else "fits"
     raise UntestableError(
-        f"No wheel of {requirement.spec} {purpose} on Python {build.python}, on "
-        f"{' or '.join(indexes)}."
+        f"No wheel of {name}{wanted} {purpose} on Python {build.python}, on {' or '.join(indexes)}."
     )
 
 

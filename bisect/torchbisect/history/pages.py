@@ -1,14 +1,17 @@
 """An index's page, parsed. It is slow to import, so only code that has a fresh page does."""
 
+import contextlib
 import json
 import re
 import warnings
+from datetime import datetime
 from urllib.parse import unquote, urlsplit
 
 from packaging.utils import parse_wheel_filename
 from pypi_simple import (
     ACCEPT_JSON_PREFERRED,
     DistributionPackage,
+    Link,
     ProjectPage,
     RepositoryPage,
     UnsupportedRepoVersionError,
@@ -29,12 +32,24 @@ warnings.filterwarnings("ignore", module="bs4|pypi_simple")
 def wheels(url: str, answer: Answer, project: str) -> list[File]:
     try:
         if "json" in answer.content_type:
-            page = ProjectPage.from_json_data(json.loads(answer.body), answer.url)
+            packages = ProjectPage.from_json_data(json.loads(answer.body), answer.url).packages
         else:
-            page = ProjectPage.from_html(project, answer.body, answer.url)
+            links = RepositoryPage.from_html(answer.body, answer.url).links
+            packages = [_package(link, project) for link in links]
     except (ValueError, UnsupportedRepoVersionError):
         raise InfraError(f"{url} is not a package index's page") from None
-    return [file for package in page.packages if (file := _wheel(package, project))]
+    return [file for package in packages if (file := _wheel(package, project))]
+
+
+def _package(link: Link, project: str) -> DistributionPackage:
+    """With two attributes of PyTorch's pages that pypi_simple passes over."""
+    package = DistributionPackage.from_link(link, project)
+    if link.get_str_attrib("data-dist-info-metadata"):
+        package.has_metadata = True
+    with contextlib.suppress(ValueError):
+        stamp = link.get_str_attrib("data-upload-time") or ""
+        package.upload_time = datetime.fromisoformat(stamp[:10])
+    return package
 
 
 def folders(answer: Answer) -> list[str]:

@@ -75,7 +75,7 @@ class Releases:
     def days(self) -> dict[Version, date]:
         """When each X.Y.0 was uploaded, as far as the index says."""
         try:
-            stock = self._stock(self._target.variant, fresh=False)
+            stock = self._sources.releases.stock(self._target.variant, fresh=False)
         except (InfraError, UsageError):
             return {}
         found = {v: stock.uploaded(v) for v in _final(stock) if v.micro == 0}

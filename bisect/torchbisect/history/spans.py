@@ -37,8 +37,10 @@ def _named_variant(*ends: Spec | None) -> str | None:
 
 
 class Spans:
-    def __init__(self, find: Find, releases: Releases, nightlies: Nightlies) -> None:
-        self._find, self._releases, self._nightlies = find, releases, nightlies
+    def __init__(
+        self, find: Find, releases: Releases, nightlies: Nightlies, note: Callable[[str], None]
+    ) -> None:
+        self._find, self._releases, self._nightlies, self._note = find, releases, nightlies, note
 
     def expand(self, span: Range) -> list[Build]:
         ends = [end for end in (span.first, span.last) if end]
@@ -136,7 +138,8 @@ class Spans:
         old = next((b for b in run if (b.kind, b.label) == (old.kind, old.label) and b.wheel), old)
         later = [build for build in run if version is None or is_newer(build, old)]
         while later and later[-1].unavailable:
-            later.pop()
+            left = later.pop()
+            self._note(f"{left.label} is left out: {left.unavailable}.")
         return self._window([old, *later], new_end_given=False)
 
     def _back_from(self, new: Build, low: Version | None, variant: str | None) -> list[Build]:

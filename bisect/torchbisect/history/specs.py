@@ -139,7 +139,7 @@ def near(text: str, labels: list[str]) -> str:
         return shared + difflib.SequenceMatcher(None, text[:40], label).ratio()
 
     text = re.sub(r"^\D+", "", text)
-    best = sorted(labels[::-1], key=likeness, reverse=True)[:3]
+    best = sorted(labels, key=likeness)[:-4:-1]
     return f"Did you mean {' or '.join(best)}?" if best else ""
 
 

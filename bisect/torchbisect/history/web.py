@@ -80,6 +80,7 @@ class Web:
         try:
             with _within(patience.silence, ask) as response:
                 if response.status_code in MISSING:
+                    next(response.iter_content(1 << 16), None)  # read out, the connection is reused
                     return None
                 _check(url, response)
                 header = response.headers.get
