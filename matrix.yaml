@@ -69,6 +69,10 @@ repros:
         match: &side_effect >-
           Mutating a variable not in the current scope|HOP: (Unsafe|Non-nullified) side effect
         why: Dynamo allows no side effects in a checkpoint, by design
+      - cell: {compile: aot_eager, ac: none, splits: counted}
+        torch: ..2.8.0
+        match: 'TorchRuntimeError: .*all_to_all_single'
+        why: the all-to-all cannot be traced with splits that depend on data
     reports:
       - *side_effect
 
@@ -121,14 +125,14 @@ repros:
   repro_transformer:
     description: A canary that trains a tiny mixture-of-experts transformer
     script: repros/repro_transformer.py
-    axes:
-      dp_shard: [1, 2]
-      tp: [1, 2]
-      cp: [1, 2]
-      ep: [1, 2]
-      pp: [1, 2]
-      compile: [none, aot_eager, inductor]
+    axes:  # in this order the sample needs only three of Inductor's slow cells
       ac: [none, full, selective]
+      compile: [none, aot_eager, inductor]
+      ep: [1, 2]
+      dp_shard: [1, 2]
+      cp: [1, 2]
+      tp: [1, 2]
+      pp: [1, 2]
     sample: pairwise
     max_ranks: 8
     include:  # each alone, so that a failure of one is seen apart from the rest
