@@ -113,7 +113,8 @@ def test_an_unlisted_run_is_estimated_and_its_ends_exist(world):
 
 
 def test_a_run_that_is_gone_is_empty(world):
-    world.releases("2.8.0", "2.9.0")
+    world.release("2.8.0", uploaded="2025-10-01")
+    world.release("2.9.0", uploaded="2025-10-15")
     world.nightly("2.10.0.dev20250912")
     catalog = world.catalog()
     assert catalog.nightlies_between(*catalog.releases()) == []

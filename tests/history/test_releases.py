@@ -91,6 +91,14 @@ def test_spellings_of_an_index(world, tail):
     assert catalog.resolve("2.8.0+cu128").index == f"{world.index.url}/whl/cu128"
 
 
+def test_a_mirrors_root_with_an_empty_page_for_torch(world):
+    world.index.add(wheels.torch("2.7.0"), "mirror", listed=False)
+    for variant in ("cpu", "cu128"):
+        world.index.add(wheels.torch(f"2.8.0+{variant}"), f"mirror/{variant}")
+    catalog = world.catalog(index=f"{world.index.url}/mirror", device="cuda")
+    assert [build.version for build in catalog.releases()] == ["2.8.0+cu128"]
+
+
 def test_an_index_without_torch_is_named(world):
     with pytest.raises(UsageError, match=r"/typo lists no torch.*--index"):
         world.catalog(index=f"{world.index.url}/typo").releases()
@@ -122,8 +130,11 @@ def test_devices(world):
         for device in ("cpu", "cuda", "rocm", "xpu")
     }
     assert found == {"cpu": "cpu", "cuda": "cu128", "rocm": "rocm6.4", "xpu": "xpu"}
-    with pytest.raises(UsageError, match="Gaudi"):
-        world.catalog(index="auto", device="hpu").resolve("2.8")
+    for text in ("2.8", "nightly"):
+        with pytest.raises(UsageError, match="Gaudi"):
+            world.catalog(index="auto", device="hpu").resolve(text)
+    with pytest.raises(InfraError, match="hpu"):
+        world.catalog(device="hpu").nightlies()
     with pytest.raises(UsageError, match="PyPI has no torch"):
         world.catalog(index="pypi", device="rocm").resolve("2.8")
 

@@ -11,7 +11,7 @@ from torchbisect.history import files, unlisted, variants
 from torchbisect.history.cuts import CYCLE, NEVER, Cuts, base_of
 from torchbisect.history.reader import AT_ONCE, Reader, each, today
 from torchbisect.history.releases import Releases
-from torchbisect.history.sources import Sources
+from torchbisect.history.sources import HPU, Sources
 from torchbisect.history.specs import Newest, Nightly, day_of, version_of
 from torchbisect.history.stock import Stock
 from torchbisect.records import Build
@@ -44,6 +44,8 @@ class Nightlies:
         return list(_by_day(stock, chosen).values())
 
     def require_index(self) -> None:
+        if self._target.device == "hpu":
+            raise UsageError(HPU)
         if self._sources.nightlies is None:
             raise UsageError(
                 "A nightly was asked for, but --nightly-index is none. Set it to auto or a URL."

@@ -41,13 +41,14 @@ class Source:
 
     def shelves(self, variant: str | None, *, fresh: bool) -> list[Shelf]:
         """Empty if the index answers, but has no page for torch."""
+        flat = None
         if not self._own and not self._root.startswith(urls.PYTORCH):
             flat = self._listed(self._root, None, fresh)
-            if flat:
+            if flat and flat.files:  # some proxies answer any name with an empty page
                 return [flat]
         names = self._variants(variant, fresh)
         found = each(lambda name: self._listed(f"{self._root}/{name}", name, fresh), names)
-        return [shelf for shelf in found if shelf]
+        return [shelf for shelf in found if shelf] or ([flat] if flat else [])
 
     def _listed(self, index: str, variant: str | None, fresh: bool) -> Shelf | None:
         files = self._reader.listing(index, "torch", fresh=fresh, brief=self._brief)
@@ -101,6 +102,8 @@ class Sources:
     def nightly_stock(self, variant: str | None, *, fresh: bool) -> Stock:
         if self.nightlies is None:
             raise InfraError("There is no nightly index (--nightly-index is none).")
+        if self._target.device == "hpu":
+            raise InfraError("There are no nightlies for --device hpu.")
         key, memo = ("dead", self.nightlies.url), self._reader.memo
         dead = memo.get(key, tuple[float, str]) if self._guessed_nightly else None
         if dead and time.time() - dead[0] < DEAD_FOR and not self._reader.settings.rerun:
