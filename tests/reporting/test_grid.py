@@ -19,7 +19,7 @@ EVERY = cells(a="123", b="xy", c="pq")
 def test_blocks_describe_their_cells_or_say_that_they_are_a_bound(chosen):
     held = [EVERY[i] for i in chosen]
     wanted = [EVERY[i] for i, yes in chosen.items() if yes] or held
-    blocks = Space(held).describe(wanted)
+    blocks = Space(held).describe(wanted, 3)
     described = [
         cell
         for cell in held

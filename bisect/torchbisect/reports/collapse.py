@@ -7,7 +7,8 @@ from math import prod
 from torchbisect.records import Cell
 
 ABSENT = "-"  # shown for an axis that a cell lacks
-MOST_BLOCKS = 3
+MOST_BLOCKS = 8
+VALUES_WIDTH = 36
 Point = tuple[str, ...]
 Box = tuple[frozenset[str], ...]
 
@@ -21,10 +22,12 @@ class Block:
     among: int  # how many cells fit the description; more than `cells` when it is only a bound
 
     def axis_text(self, axis: str) -> str:
-        values = self.values.get(axis, ("any",))
-        return (
-            ",".join(values) if len(values) <= 4 else f"{','.join(values[:3])},+{len(values) - 3}"
-        )
+        first, *others = self.values.get(axis, ("any",))
+        for shown, value in enumerate(others):
+            if len(first) + len(value) > VALUES_WIDTH:
+                return f"{first},+{len(others) - shown}"
+            first += f",{value}"
+        return first
 
     @property
     def text(self) -> str:

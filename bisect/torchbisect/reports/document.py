@@ -6,6 +6,8 @@ import re
 from datetime import datetime, timezone
 from functools import lru_cache
 
+import msgspec
+
 from torchbisect.records import Build, Culprit, Finding, Result, Run, Signature
 from torchbisect_workers.redact import redact
 
@@ -37,7 +39,8 @@ def render_json(run: Run, against: Run | None = None) -> str:
 
 def dumps(document: object) -> str:
     """Strict JSON in ASCII, with no credentials, that is safe to print in a CI log."""
-    text = json.dumps(_strict(document), indent=2, allow_nan=False)
+    # json's own indenting is pure Python, and takes several times the time and memory.
+    text = msgspec.json.format(json.dumps(_strict(document), allow_nan=False), indent=2)
     return text.replace("##", "#\\u0023") + "\n"
 
 

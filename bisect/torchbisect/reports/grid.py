@@ -8,7 +8,7 @@ from string import ascii_uppercase
 
 from torchbisect import signatures
 from torchbisect.records import Build, Cell, Finding, Result, Run, Signature
-from torchbisect.reports.collapse import Block, Space
+from torchbisect.reports.collapse import MOST_BLOCKS, Block, Space
 from torchbisect.reports.compare import CellKey, cell_key
 from torchbisect.reports.text import short
 
@@ -86,7 +86,10 @@ class Table:
                 rest = block.among > block.cells
                 rows.append(Row(Block({}, len(cells), len(cells)) if rest else block, marks, rest))
             else:
-                rows += [Row(block, marks) for block in self.space.describe(cells, min(spare, 3))]
+                rows += [
+                    Row(block, marks)
+                    for block in self.space.describe(cells, min(spare, MOST_BLOCKS))
+                ]
         return rows, sum(map(len, groups[most:]))
 
 
