@@ -1,0 +1,42 @@
+"""What a path in PyTorch's repository means for the wheel."""
+
+from fnmatch import fnmatchcase
+from pathlib import PurePosixPath
+
+PACKAGES = ("torch", "torchgen", "functorch")
+
+_INERT = (
+    *("test/*", "tests/*", "docs/*", "benchmarks/*", ".github/*", ".vscode/*", ".devcontainer/*"),
+    *("functorch/docs/*", "functorch/examples/*", "functorch/benchmarks/*", "tools/linter/*"),
+    *("*.md", "*.rst", "*.pyi.in", "*.gitignore", ".git-blame-ignore-revs", ".clang-*"),
+    *("CODEOWNERS", "CITATION.cff", ".lintrunner.toml", ".flake8", "mypy*.ini", "pyrefly.toml"),
+)
+_COMPILED = (
+    *("torch/csrc/*", "torch/lib/*", "torch/headeronly/*", "functorch/csrc/*", "torch/version.py"),
+    *("*/CMakeLists.txt", "*.cmake", "*.in"),
+)
+_C_SUFFIXES = (".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".hip", ".m", ".mm", ".metal")
+# Shipped as they are, and also read by the build.
+_BOTH = ("torchgen/*", "torch/_native/*", "torch/_vendor/quack/*")
+
+
+def _matches(path: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatchcase(path, pattern) for pattern in patterns)
+
+
+def is_inert(path: str) -> bool:
+    """No change to it can change what the wheel does."""
+    return _matches(path, _INERT)
+
+
+def is_python(path: str) -> bool:
+    """The wheel holds it unchanged, so an overlay can carry it. Data files count."""
+    if path.partition("/")[0] not in PACKAGES or is_inert(path) or _matches(path, _COMPILED):
+        return False
+    # Inductor ships C++ as text, and compiles it at run time.
+    return PurePosixPath(path).suffix not in _C_SUFFIXES or path.startswith("torch/_inductor/")
+
+
+def is_native(path: str) -> bool:
+    """Only a build shows what a change to it does. An unknown path counts."""
+    return not is_inert(path) and (not is_python(path) or _matches(path, _BOTH))

@@ -1,0 +1,211 @@
+"""A catalog, a lab and a boundary in memory, over a real git history, for narrowing.
+
+A repro is a function of `Installed` that says "before", "after" or None for no evidence.
+"""
+
+import contextlib
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from packaging.version import Version
+
+from standins.repo import History
+from torchbisect import narrow
+from torchbisect.errors import InfraError, OutOfBudgetError, UntestableError, UsageError
+from torchbisect.interfaces import Context, Located
+from torchbisect.plans import Inputs, Job, Repro
+from torchbisect.records import Build, Finding, Outcome, Signature
+from torchbisect.settings import SearchOptions, Settings, Target
+from torchbisect_workers.blobs import Blobs
+from torchbisect_workers.types import Wheel
+
+SOURCES = {"torch/ops.py": "", "torch/csrc/kernel.cpp": "", "README.md": ""}
+FAILURE = Signature("id", "exception", "RuntimeError", "boom")
+
+
+@dataclass(frozen=True)
+class Installed:
+    files: dict  # Python as overlaid, and the native sources that the binaries were built from
+    packages: dict
+    from_source: bool = False
+
+    def has(self, word, path=""):
+        return any(word in str(text) for name, text in self.files.items() if name.startswith(path))
+
+
+def shows_bug(installed):
+    """BUG anywhere fails, and BROKEN in the Python keeps torch from importing."""
+    if installed.has("BROKEN") or (installed.has("CALLS_NEW") and not installed.has("HAS_NEW")):
+        return None
+    return "after" if installed.has("BUG") else "before"
+
+
+class World:
+    def __init__(self, folder):
+        self.folder = folder
+        self.history = History(folder / "pytorch", SOURCES)
+        self.behaviour = shows_bug
+        self.published, self.wheels = [], {}
+        self.probed, self.built, self.questions = [], [], []
+        self.agrees, self.nightly_index, self.budget, self.workers = False, True, None, 1
+        inputs = Inputs(folder, (), "", True)
+        self.job = Job(Repro("repro", "", Target("3.11"), folder, inputs), {}, 60)
+        self._fillers = 0
+
+    def filler(self, count=1, folder="torch", suffix="py", branch="main"):
+        """Innocent commits."""
+        shas = []
+        for self._fillers in range(self._fillers + 1, self._fillers + 1 + count):
+            change = {f"{folder}/filler{self._fillers}.{suffix}": f"# {self._fillers}\n"}
+            shas.append(self.history.land(f"Tidy {self._fillers}", change, branch))
+        return shas
+
+    def native(self, count=1):
+        return self.filler(count, "torch/csrc", "cpp")
+
+    def release(self, version, at="main", **packages):
+        self.history.tag(f"v{version}", at)
+        return self._publish("release", version, self.history.tips.get(at, at), packages)
+
+    def nightly(self, base="2.9.0", **packages):
+        day = 1 + sum(build.kind == "nightly" for build in self.published)
+        commit = self.history.nightly(f"2025-07-{day:02}")
+        return self._publish("nightly", f"{base}.dev202507{day:02}", commit, packages)
+
+    def _publish(self, kind, version, commit, packages):
+        wheel = Wheel(f"torch-{version}-py3-none-any.whl", url=f"http://index/{version}")
+        self.wheels[wheel] = Installed(self.history.files(commit), packages)
+        self.published.append(Build(kind, version, version, "3.11", commit=commit, wheel=wheel))
+        return self.published[-1]
+
+    def remove(self, build):
+        self.published[self.published.index(build)] = replace(build, wheel=None, unavailable="gap")
+
+    def context(self, torch_repo=None, **options):
+        repo = str(self.history.path) if torch_repo is None else torch_repo
+        settings = Settings(self.folder / "home", self.folder / "cache", torch_repo=repo)
+        return Context(settings, SearchOptions(**options), self, self, self)
+
+    def deepen(self, before, after, torch_repo=None, signature=FAILURE, **options):
+        old, new = (self.installed(build).packages for build in (before, after))
+        finding = Finding(
+            "repro",
+            {},
+            "regression",
+            signature,
+            level=before.kind,
+            before=before.label,
+            after=after.label,
+            before_build=before,
+            after_build=after,
+            package_changes={p: (old.get(p), new.get(p)) for p in new if old.get(p) != new[p]},
+            confidence=0.999,
+        )
+        return narrow.deepen(self.context(torch_repo, **options), self, finding)
+
+    def installed(self, build):
+        base, blobs = self.wheels[build.wheel], Blobs(self.folder / "cache")
+        files = dict(base.files)
+        for path, blob in build.overlay.files if build.overlay else ():
+            files[path] = blob and blobs.path(blob).read_text()
+        files = {path: text for path, text in files.items() if text is not None}
+        pins = dict(pin.split("==") for pin in build.pins)
+        return replace(base, files=files, packages=base.packages | pins)
+
+    # Progress
+
+    def say(self, text):
+        pass
+
+    def confirm(self, question):
+        self.questions.append(question)
+        return self.agrees
+
+    # Catalog
+
+    def releases(self):
+        return [build for build in self.published if build.kind == "release"]
+
+    def nightlies(self):
+        if not self.nightly_index:
+            raise InfraError("the nightly index did not answer")
+        return [build for build in self.published if build.kind == "nightly"]
+
+    def nightlies_between(self, before, after):
+        low, high = Version(before.label), Version(after.label)
+        return [build for build in self.nightlies() if low < Version(build.label) < high]
+
+    def resolve(self, spec):
+        for build in self.published:
+            if build.label.endswith(spec) and build.wheel:
+                return build
+        raise UsageError(f"no {spec}")
+
+    def prepare(self, build):
+        return build
+
+    def commit_of(self, build):
+        return build.commit
+
+    # Lab
+
+    def width(self, job):
+        return self.workers
+
+    def stored(self, probe):
+        return Outcome("pass", probe.build)
+
+    def run(self, probes):
+        """Only asked whether torch imports."""
+        fails = [shows_bug(self.installed(probe.build)) is None for probe in probes]
+        return [
+            Outcome("fail" if f else "pass", p.build) for f, p in zip(fails, probes, strict=True)
+        ]
+
+    def packages(self, outcome):
+        return self.installed(outcome.build).packages
+
+    @contextlib.contextmanager
+    def site_packages(self, repro, build):
+        with tempfile.TemporaryDirectory(dir=self.folder) as site:
+            for path, text in self.installed(build).files.items():
+                Path(site, path).parent.mkdir(parents=True, exist_ok=True)
+                Path(site, path).write_text(text)
+            yield Path(site)
+
+    def on_worker(self, function, order):
+        self.built.append(order.commit)
+        installed = Installed(self.history.files(order.commit), {}, from_source=True)
+        if installed.has("NO_COMPILE"):
+            raise UntestableError(f"{order.commit[:12]} does not build")
+        blob = Blobs(self.folder / "cache").put(order.commit.encode())
+        wheel = Wheel(f"torch-2.9.0a0+git{order.commit[:7]}-py3-none-any.whl", sha256=blob)
+        self.wheels[wheel] = installed
+        return wheel
+
+    # Boundary
+
+    def sides(self, builds, *, cold=False):
+        return [self._side(build) for build in builds]
+
+    def _side(self, build):
+        if build.unavailable:
+            return None
+        key = (build.wheel, build.overlay, build.pins)
+        if key not in self.probed:
+            if len(self.probed) == self.budget:
+                raise OutOfBudgetError
+            self.probed.append(key)
+        return self.behaviour(self.installed(build))
+
+    def locate(self, builds, level, prepare=None):
+        low, high, silent = 0, len(builds) - 1, set()
+        if self.sides([prepare(builds[low]), prepare(builds[high])]) != ["before", "after"]:
+            return Located(None, None, stopped_because="the ends do not differ")
+        while left := [index for index in range(low + 1, high) if index not in silent]:
+            middle = left[len(left) // 2]
+            side = self._side(prepare(builds[middle]))
+            low, high = middle if side == "before" else low, middle if side == "after" else high
+            silent.add(middle)
+        return Located(low, high, 0.995)

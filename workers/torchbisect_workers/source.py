@@ -1,0 +1,195 @@
+"""Builds one commit's wheel on a node, in a checkout that the next build starts from."""
+
+import os
+import shlex
+import shutil
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import tomli
+
+from torchbisect_workers.blobs import Blobs
+from torchbisect_workers.envs.commands import Done, run
+from torchbisect_workers.envs.installers import workbench
+from torchbisect_workers.envs.locking import locked
+from torchbisect_workers.envs.pythons import find_python, lend_pip, uv
+from torchbisect_workers.envs.trouble import check_disk
+from torchbisect_workers.errors import InfraError, UntestableError
+from torchbisect_workers.redact import redact
+from torchbisect_workers.remotes import Remote
+from torchbisect_workers.types import Wheel, digest_of
+from torchbisect_workers.variables import is_inherited
+
+# Inherited from a git hook or `git bisect run`, these would point git at the user's checkout.
+_GIT_PLACES = (
+    *("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_PREFIX"),
+    *("GIT_OBJECT_DIRECTORY", "GIT_ALTERNATE_OBJECT_DIRECTORIES"),
+)
+_LOGGED = 'exec "$@" >>"$0" 2>&1'  # straight to the file, so that a long build can be watched
+_TAIL_BYTES = 20_000
+
+
+@dataclass(frozen=True)
+class Order:
+    package: str
+    remote: Remote
+    commit: str
+    python: str
+    device: str
+    command: str | None  # for a shell; it leaves a wheel in {out} or dist/
+    timeout: float
+
+
+def build_wheel(cache: Path, order: Order) -> Wheel:
+    """Raises UntestableError if the commit does not build, and InfraError if none could."""
+    recipe = digest_of(order.remote.url, order.python, order.device, order.command)
+    folder = cache / "source" / f"{order.package}-{recipe[:12]}"
+    with locked(folder / "lock") as lock, tempfile.TemporaryDirectory(dir=folder) as out:
+        yard = _Yard(cache, folder, order, lock)
+        yard.check_out()
+        yard.equip()
+        path = yard.build(Path(out))
+        return Wheel(path.name, sha256=Blobs(cache).put_file(path), size=path.stat().st_size)
+
+
+class _Yard:
+    def __init__(self, cache: Path, folder: Path, order: Order, lock: int) -> None:
+        self.cache, self.order, self.lock = cache, order, lock
+        self.checkout, self.venv = folder / "checkout", folder / "venv"
+        self.log = folder / "logs" / f"{order.commit}.log"
+        self.deadline = time.monotonic() + order.timeout
+        self.shell = {k: v for k, v in os.environ.items() if k not in _GIT_PLACES}
+        for made in (self.checkout, self.log.parent):
+            made.mkdir(exist_ok=True)
+        self.log.write_text("")
+
+    def check_out(self) -> None:
+        remote, commit = self.order.remote, self.order.commit
+        for stale in self.checkout.glob(".git/*.lock"):  # a killed build's; no git is running
+            stale.unlink()
+        self._git("init", "--quiet")
+        self._git("config", "remote.origin.url", remote.url)  # submodules may be relative to it
+        fetched = self._git("fetch", "--no-tags", "--depth=1", "origin", commit)
+        if not fetched.ok:
+            advice = ". Every node must see it, or give a URL" if remote.is_local else ""
+            raise InfraError(
+                f"{os.uname().nodename} cannot fetch {commit[:12]} from {remote.url}{advice}:\n"
+                f"{fetched.tail(3)}"
+            )
+        # What torch's build made stays, for the next one. Any other package starts clean.
+        keep = ["--exclude=/build"] if self.order.package == "torch" else ["-x"]
+        for step in (
+            ["checkout", "--quiet", "--force", "--detach", commit],
+            ["clean", "-ffdq", *keep],
+            ["submodule", "sync", "--recursive"],
+            ["submodule", "update", "--init", "--recursive", "--force"],
+        ):
+            self._require(self._git(*step), "cannot be checked out")
+        self._forget_last_build()
+
+    def _forget_last_build(self) -> None:
+        """setuptools would ship files that an earlier commit left in its staging folders."""
+        for pattern in ("dist", "build/lib.*", "build/bdist.*"):
+            for stale in self.checkout.glob(pattern):
+                shutil.rmtree(stale, ignore_errors=True)
+        if not self._git("ls-files", "torch/version.py").output.strip():
+            (self.checkout / "torch/version.py").unlink(missing_ok=True)
+
+    def equip(self) -> None:
+        """One environment for all of torch's builds: its paths are in CMake's cache."""
+        python = find_python(self.order.python, self.shell)
+        with workbench(self.cache, self.shell, ()) as bench:
+            made = bench.run([uv(), "venv", "--allow-existing", "--python", python, self.venv])
+            self._require(self._logged(made), "has no environment to be built in")
+            lend_pip(self.venv)
+            if needs := self._requirements():
+                words = [uv(), "pip", "install", "--python", str(self.venv), *needs]
+                installed = self._logged(bench.fetch(words, ["--refresh"]))
+                if not self.order.command:  # a user's command may bring its own tools
+                    self._require(installed, "has build requirements that cannot be installed")
+
+    def _requirements(self) -> list[str]:
+        if self.order.package != "torch" and not self.order.command:
+            return []  # uv builds it in isolation
+        try:
+            project = tomli.loads((self.checkout / "pyproject.toml").read_text("utf-8"))
+            named = [str(line) for line in project["build-system"]["requires"]]
+        except (OSError, ValueError, KeyError, TypeError):
+            named = ["setuptools", "wheel"]
+        listed = self.checkout / "requirements-build.txt"
+        files = ["--requirements", str(listed)] if listed.exists() else []
+        return [*files, "--", *named] if named else files
+
+    def build(self, out: Path) -> Path:
+        if self.order.command:
+            words = ["sh", "-c", self.order.command.replace("{out}", shlex.quote(str(out)))]
+            done = self._streamed(words, self._variables(self.shell, out))
+        else:
+            torch = self.order.package == "torch"
+            words = [uv(), "build", "--wheel", "--python", str(self.venv / "bin/python")]
+            words += ["--out-dir", str(out), *(["--no-build-isolation"] if torch else [])]
+            with workbench(self.cache, self.shell, ()) as bench:
+                variables = self._variables(bench.variables, out)
+            done = self._streamed(words, variables)
+        self._require(done, "does not build")
+        prefix = f"{self.order.package.replace('-', '_')}-"
+        wheels = [*out.glob("*.whl"), *self.checkout.glob("dist/*.whl")]
+        for wheel in wheels:
+            if wheel.name.lower().replace(".", "_").startswith(prefix):
+                return wheel
+        raise InfraError(
+            f"The build of {self.order.commit[:12]} left no wheel of {self.order.package} in"
+            f" {{out}} or dist/. Check --source-command, --package and the log, {self.log}."
+        )
+
+    def _variables(self, shell: Mapping[str, str], out: Path) -> dict[str, str]:
+        """The user's own build settings win. Their secrets are not the build's business."""
+        defaults = {"BUILD_TEST": "0", "MAX_JOBS": str(len(os.sched_getaffinity(0)))}
+        if self.order.device == "cpu":
+            defaults |= {"USE_CUDA": "0", "USE_ROCM": "0", "USE_XPU": "0"}
+        if shutil.which("ccache", path=shell.get("PATH")):
+            defaults |= {
+                f"CMAKE_{lang}_COMPILER_LAUNCHER": "ccache" for lang in ("C", "CXX", "CUDA")
+            }
+        inherited = {k: v for k, v in shell.items() if is_inherited(k, v) or k.startswith("UV_")}
+        ours = {
+            "PATH": os.pathsep.join([str(self.venv / "bin"), shell.get("PATH", os.defpath)]),
+            "VIRTUAL_ENV": str(self.venv),
+            "BISECT_OUT": str(out),
+        }
+        # Without its keys, which look secret, git rejects the count of its settings.
+        inherited = {k: v for k, v in inherited.items() if not k.startswith("GIT_CONFIG_")}
+        return defaults | inherited | ours
+
+    def _git(self, *args: str) -> Done:
+        local = {"protocol.file.allow": "always"} if self.order.remote.is_local else {}
+        config = {**local, "core.hooksPath": os.devnull, "gc.autoDetach": "false"}
+        variables = {**self.shell, **self.order.remote.variables(**config)}
+        return self._logged(self._run(["git", *args], variables))
+
+    def _streamed(self, words: Sequence[str], variables: Mapping[str, str]) -> Done:
+        done = self._run(["sh", "-c", _LOGGED, str(self.log), *words], variables)
+        with self.log.open("rb") as log:
+            log.seek(max(0, self.log.stat().st_size - _TAIL_BYTES))
+            return Done(done.code, redact(log.read().decode(errors="replace")))
+
+    def _run(self, words: Sequence[str], variables: Mapping[str, str]) -> Done:
+        left = max(self.deadline - time.monotonic(), 0.0)
+        return run(words, variables, self.checkout, holding=[self.lock], timeout=left)
+
+    def _logged(self, done: Done) -> Done:
+        with self.log.open("a", encoding="utf-8") as log:
+            log.write(done.output)
+        return done
+
+    def _require(self, done: Done, problem: str) -> None:
+        if done.ok:
+            return
+        check_disk(done, self.cache)
+        if done.code is None:
+            problem = f"did not build within {self.order.timeout:g} s"
+        place = f"{os.uname().nodename}:{self.log}"
+        raise UntestableError(f"{self.order.commit[:12]} {problem} (log: {place}):\n{done.tail(6)}")
