@@ -1,0 +1,114 @@
+"""Where a failure begins, and how often it shows: a posterior over both.
+
+Position `k` says that builds `k` and later are broken: 0 is all of them, and `size` is none.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+STEADY = 0.65  # the prior that a broken build fails every time
+FLAKY_RATES = (0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1)
+STRAY = 0.02  # the prior that sound builds show the failure too, at a tenth of the rate
+RETURN = 0.05  # the prior that the failure had come and gone once before
+
+
+class Count(NamedTuple):
+    shown: int = 0
+    absent: int = 0
+
+
+def total(counts: Sequence[Count]) -> Count:
+    return Count(sum(c.shown for c in counts), sum(c.absent for c in counts))
+
+
+@dataclass(frozen=True)
+class Model:
+    prior: float
+    broken: float  # the chance that one run of a broken build shows the failure
+    sound: float
+
+
+_RATES = [(STEADY, 1.0), *(((1 - STEADY) / len(FLAKY_RATES), rate) for rate in FLAKY_RATES)]
+MODELS = [
+    model
+    for prior, rate in _RATES
+    for model in (Model(prior * (1 - STRAY), rate, 0.0), Model(prior * STRAY, rate, rate / 10))
+]
+
+
+class Posterior:
+    def __init__(self, prior: Sequence[float], counts: Mapping[int, Count], known: Count) -> None:
+        """`prior` has one weight a position. `known` counts runs of other broken builds."""
+        self.mass = [0.0] * len(prior)
+        self._broken = [0.0] * len(prior)  # the expected rates, given each position
+        self._sound = [0.0] * len(prior)
+        stretches = list(_stretches(len(prior), counts, known))
+        top = max(log for _, fits in stretches for log, _ in fits)
+        for positions, fits in stretches:
+            weights = [(math.exp(log - top), model) for log, model in fits]
+            weight = sum(w for w, _ in weights)
+            if weight > 0:
+                broken = sum(w * model.broken for w, model in weights) / weight
+                sound = sum(w * model.sound for w, model in weights) / weight
+                for k in positions:
+                    self.mass[k] = weight * prior[k]
+                    self._broken[k], self._sound[k] = broken, sound
+        scale = sum(self.mass)
+        self.mass = [mass / scale for mass in self.mass]
+        self._mass = self._sums([1.0] * len(prior))
+        self._shows = self._sums(self._broken), self._sums(self._sound)
+        self._noise = (
+            self._sums([_entropy(p) for p in self._broken]),
+            self._sums([_entropy(p) for p in self._sound]),
+        )
+
+    def between(self, low: int, high: int) -> float:
+        """The chance that build `low` is sound and build `high` is broken."""
+        return self._mass[high + 1] - self._mass[low + 1]
+
+    def gain(self, build: int, low: int, high: int) -> float:
+        """The bits that a run of `build` gives on the position, beyond runs of `low` and `high`."""
+        mass = self.between(low, high)
+        if mass < 1e-12:
+            return 0.0
+
+        def mean(sums: tuple[list[float], list[float]]) -> float:
+            broken, sound = sums
+            return (broken[build + 1] - broken[low + 1] + sound[high + 1] - sound[build + 1]) / mass
+
+        return mass * (_entropy(mean(self._shows)) - mean(self._noise))
+
+    def _sums(self, values: Sequence[float]) -> list[float]:
+        return [0.0, *accumulate(m * v for m, v in zip(self.mass, values, strict=True))]
+
+
+def _stretches(
+    positions: int, counts: Mapping[int, Count], known: Count
+) -> Iterator[tuple[range, list[tuple[float, Model]]]]:
+    """Positions between two probed builds explain the runs equally well, so each is fitted once."""
+    probed = sorted(build for build, count in counts.items() if any(count))
+    steady = not known.absent and not any(all(count) for count in counts.values())
+    for cut, (low, high) in enumerate(pairwise([-1, *probed, positions - 1])):
+        older = [counts[build] for build in probed[:cut]]
+        sound, broken = total(older), total([known, *(counts[build] for build in probed[cut:])])
+        fits = [
+            (math.log(m.prior) + _log_chance(m.broken, broken) + _log_chance(m.sound, sound), m)
+            for m in MODELS
+        ]
+        if steady and sound.shown and older[-1].absent and not broken.absent:
+            returns = sum(1 for a, b in pairwise(older) if a.shown and b.absent)
+            fits.append((math.log(STEADY) + returns * math.log(RETURN), MODELS[0]))
+        yield range(low + 1, high + 1), fits
+
+
+def _log_chance(rate: float, count: Count) -> float:
+    if (count.shown and rate == 0) or (count.absent and rate == 1):
+        return -math.inf
+    return sum(n * math.log(p) for n, p in zip(count, (rate, 1 - rate), strict=True) if n)
+
+
+def _entropy(p: float) -> float:
+    return 0.0 if p <= 0 or p >= 1 else -p * math.log2(p) - (1 - p) * math.log2(1 - p)
