@@ -49,7 +49,8 @@ def visit(browser, tmp_path):
 def test_filters(visit):
     page = visit(matrix())
     expect(page.locator(ROWS)).to_have_count(18)
-    for words, rows in [("cp=2 and ac!=none", 8), ("ac=full,none", 12), ("View Size", 1), ("", 18)]:
+    filters = {"(cp=2 and ac!=none) or cp=1": 14, "ac=full,none": 12, "View Size": 1, "": 18}
+    for words, rows in filters.items():
         page.fill("#words", words)
         expect(page.locator(ROWS)).to_have_count(rows)
     page.select_option("#tone", "changed")

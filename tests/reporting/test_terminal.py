@@ -65,7 +65,10 @@ def test_a_fix_a_metric_and_candidates():
             search(regression(cause="machine")),
             "Found a regression caused by the machine, not torch.",
         ),
-        (search(regression(cause="package", package="triton")), "Found a regression in triton "),
+        (
+            search(regression(cause="package", package="triton")),
+            "Found a regression caused by triton, between torch 2.8.0 and 2.9.0.",
+        ),
         (search(regression(kind="always_failing")), "No change was located: fails at both ends"),
         (search(Finding("r", {}, "inconclusive")), "No change was located: inconclusive."),
         (search(state="interrupted"), "Interrupted; so far no change was located."),
@@ -78,6 +81,13 @@ def test_a_fix_a_metric_and_candidates():
 )
 def test_the_verdict_comes_first(record, verdict):
     assert flat(record).startswith(verdict)
+
+
+def test_a_search_of_another_package_names_the_torch_that_was_held():
+    held = {"before": "0.2.1", "after": "0.2.2", "before_build": regression().after_build}
+    text = flat(search(regression(cause="package", package="torchtitan", **held)))
+    assert text.startswith("Found a regression in torchtitan between 0.2.1 and 0.2.2.")
+    assert "last good 0.2.1, with torch 2.9.0+cu128 first bad 0.2.2" in text
 
 
 def test_the_table():

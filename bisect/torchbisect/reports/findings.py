@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from torchbisect.records import Build, Culprit, Finding, Signature, Step, cell_text
+from torchbisect.records import Build, Culprit, Finding, Signature, cell_text
 from torchbisect.reports.outline import (
     Code,
     Entry,
@@ -60,26 +60,45 @@ def traceback_of(signature: Signature | None) -> Listing | None:
 
 def claim(finding: Finding) -> Phrase:
     """What was found, as the end of a sentence."""
-    before, after = (Code(short(label or "?")) for label in (finding.before, finding.after))
-    both = finding.before and finding.after and finding.before != finding.after
+    ends = _ends(finding)
     if finding.kind in LOCATED:
-        noun = "change" if finding.kind == "changed" else finding.kind
-        if finding.cause in ("machine", "project"):
-            return (f"{noun} caused by {_CAUSES[finding.cause]}",)
-        ends: Phrase = (" between ", before, " and ", after) if both else ()
-        if finding.culprit and finding.culprit.commit:
-            ends += (", at commit " if both else " at commit ", Code(short(finding.culprit.commit)))
-        if finding.cause == "package":
-            return (f"{noun} in ", Code(finding.package or "another package"), *ends)
-        return (noun, *ends)
+        return _located_claim(finding, ends)
     if finding.kind == "inconclusive":
         cause = _CAUSES.get(finding.cause)
         return (f"caused by {cause}" if cause else "inconclusive",)
     verb = "fails" if finding.kind == "always_failing" else "no failure"
-    if both:
-        return (f"{verb} at both ends, ", before, " and ", after)
+    if ends:
+        return (f"{verb} at both ends, ", *ends)
     label = finding.after or finding.before
     return (f"{verb} on ", Code(short(label))) if label else (f"{verb} on every build tried",)
+
+
+def _ends(finding: Finding) -> Phrase:
+    if finding.before and finding.after and finding.before != finding.after:
+        return (Code(short(finding.before)), " and ", Code(short(finding.after)))
+    return ()
+
+
+def _located_claim(finding: Finding, ends: Phrase) -> Phrase:
+    noun = "change" if finding.kind == "changed" else finding.kind
+    if finding.cause in ("machine", "project"):
+        return (f"{noun} caused by {_CAUSES[finding.cause]}",)
+    place: Phrase = (" between ", *ends) if ends else ()
+    if finding.culprit and finding.culprit.commit:
+        place += (", at commit " if ends else " at commit ", Code(short(finding.culprit.commit)))
+    if finding.cause != "package":
+        return (noun, *place)
+    package = Code(finding.package) if finding.package else "another package"
+    if _torch_is_held(finding):
+        return (f"{noun} in ", package, *place)
+    return (f"{noun} caused by ", package, *((", between torch ", *ends) if ends else ()))
+
+
+def _torch_is_held(finding: Finding) -> bool:
+    """Under `--package` the labels are that package's, and both ends have the same torch."""
+    old, new = finding.before_build, finding.after_build
+    same = old is not None and new is not None and old.version == new.version
+    return same and finding.cause == "package" and finding.before != finding.after
 
 
 def _symptom(finding: Finding) -> Iterator[Fact]:
@@ -108,8 +127,11 @@ def _place(finding: Finding) -> Iterator[Fact]:
     if finding.kind not in LOCATED:
         return
     ends = ((finding.before, finding.before_build), (finding.after, finding.after_build))
-    for name, (label, build) in zip(_ENDS[finding.kind], ends, strict=True):
-        if label:
+    names = ("earlier on", "now on") if finding.before == finding.after else _ENDS[finding.kind]
+    for name, (label, build) in zip(names, ends, strict=True):
+        if label and build and _torch_is_held(finding):
+            yield fact(name, Code(short(label)), ", with torch ", Code(build.version))
+        elif label:
             yield fact(name, *_build(label, build))
     if build := finding.after_build or finding.before_build:
         yield fact("ran on", f"Python {build.python}, {build.device}")
@@ -127,9 +149,7 @@ def _build(label: str, build: Build | None) -> Phrase:
     if build is None:
         return (Code(short(label)),)
     phrase: Phrase = (Code(build.version if build.version.startswith(label) else short(label)),)
-    if build.label != label:  # another package's version, with torch held still
-        return (*phrase, " with torch ", Code(build.version))
-    if build.commit and build.commit != label:
+    if build.commit and build.kind != "commit":
         return (*phrase, ", commit ", Code(short(build.commit)))
     return phrase
 
@@ -166,7 +186,7 @@ def _commit(commit: Culprit) -> Phrase:
 def _caveats(finding: Finding) -> Iterator[Fact]:
     if finding.untested:
         yield fact("untested", *listed(map(Code, map(short, finding.untested)), 20))
-    if asides := _asides(finding.trail):
+    if asides := _asides(finding):
         yield Fact("also seen", capped(asides, 5))
     if finding.package_changes:
         yield fact("also differs", *_packages(finding.package_changes))
@@ -179,11 +199,12 @@ def _caveats(finding: Finding) -> Iterator[Fact]:
         yield Fact("note", capped([(note,) for note in finding.notes], 10))
 
 
-def _asides(trail: tuple[Step, ...]) -> list[Phrase]:
+def _asides(finding: Finding) -> list[Phrase]:
     """Other failures, skips and errors on the way, which were no evidence."""
     labels: dict[str, dict[str, None]] = {}
-    for tried in trail:
-        if tried.note and tried.probes:
+    untested = set(finding.untested)
+    for tried in finding.trail:
+        if tried.note and (tried.probes or tried.label in untested):
             labels.setdefault(one_line(tried.note, 160), {})[short(tried.label)] = None
     return [(*listed(map(Code, names), 4), ": ", Code(note)) for note, names in labels.items()]
 

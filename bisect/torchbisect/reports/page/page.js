@@ -38,6 +38,12 @@ function readRows(table) {
   });
 }
 
+// Alternatives, each a list of words, so that a `fails when` rule can be pasted as it is.
+function parse(query) {
+  const terms = query.toLowerCase().split(/\s+or\s+/);
+  return terms.map((term) => term.split(/[\s()]+/).filter((word) => word && word !== "and"));
+}
+
 // `cp=2` and `ac!=none,full` test an axis exactly; any other word is looked for in the row.
 function fits(row, word) {
   const [, axis, not, values] = word.match(/^(.+?)(!?)=(.+)$/) ?? [];
@@ -51,15 +57,15 @@ function setUpMap(map) {
   let limit = step;
 
   function filter() {
-    // Without "and", a `fails when` rule can be pasted as it is.
-    const words = byId("words").value.toLowerCase().split(/\s+/).filter((w) => w && w !== "and");
+    const terms = parse(byId("words").value);
     const tone = byId("tone").value;
     let [matching, total, cut] = [0, 0, false];
     for (const [table, rows] of tables) {
       let found = 0;
       for (const row of rows) {
         const toned = !tone || row.buttons.some((button) => button.classList.contains(tone));
-        const hide = !(toned && words.every((word) => fits(row, word))) || ++found > limit;
+        const fitting = terms.some((words) => words.every((word) => fits(row, word)));
+        const hide = !(toned && fitting) || ++found > limit;
         if (row.tr.hidden !== hide) row.tr.hidden = hide;
       }
       table.parentElement.hidden = found === 0;
