@@ -64,6 +64,9 @@ class Store:
         row = (run.id, run.config, run.started, msgspec.json.encode(run))
         self._write("INSERT OR REPLACE INTO runs VALUES (?, ?, ?, ?)", [row])
 
+    def forget_run(self, id: str) -> None:
+        self._write("DELETE FROM runs WHERE id = ?", [(id,)])
+
     def load_run(self, id: str | None) -> Run:
         """The run of that ID or unique prefix, else the latest."""
         if id is None:
@@ -154,7 +157,8 @@ class Store:
         return str(rows[0][0]) if rows else None
 
     def recall_all(self, kind: str) -> dict[str, str]:
-        return {k: v for k, v in self._read("SELECT key, value FROM notes WHERE kind = ?", kind)}
+        rows = self._read("SELECT key, value FROM notes WHERE kind = ?", kind)
+        return {row[0]: row[1] for row in rows}
 
     def _open(self) -> None:
         version = self._version()

@@ -1,0 +1,106 @@
+"""`bisect doctor`: what a search will need, and how to mend what is missing."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Literal
+
+from torchbisect import history
+from torchbisect.cli import INFRASTRUCTURE, checking, output
+from torchbisect.cli.flags import BuildFlags, ProbeFlags
+from torchbisect.cli.listing import local_target
+from torchbisect.errors import InfraError
+from torchbisect.lab.station import Station
+from torchbisect.reports.text import count
+from torchbisect.settings import Settings
+from torchbisect.store import Store
+from torchbisect_workers.envs.files import readable
+from torchbisect_workers.machine import Node
+
+ONE_ENVIRONMENT = 7 * 10**9
+_ROOM = "A release can take 6 GB: run `bisect env prune --all`, or move TORCHBISECT_CACHE."
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    status: Literal["ok", "warning", "problem"]  # with a warning, most searches still work
+    detail: str
+
+
+def examine(builds: BuildFlags, ray_address: str | None, as_json: bool) -> int:
+    settings = checking.settings(builds, probes=ProbeFlags(ray_address=ray_address))
+    checks = [
+        Check(name, "ok" if ok else "warning" if "nightly" in name else "problem", detail)
+        for name, ok, detail in history.check_indexes(settings, local_target(settings, builds))
+    ]
+    checks += [_disk(settings), *_programs(), *_store_and_ray(settings)]
+    if as_json:
+        output.print_json({"checks": list(map(asdict, checks))})
+    else:
+        output.print_rows([(check.status, check.name, check.detail) for check in checks])
+    return INFRASTRUCTURE if any(check.status == "problem" for check in checks) else 0
+
+
+def _disk(settings: Settings) -> Check:
+    try:
+        settings.cache.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=settings.cache) as folder:
+            Path(folder, "a").touch()
+            os.link(Path(folder, "a"), Path(folder, "b"))
+    except OSError as error:
+        fix = "Set TORCHBISECT_CACHE to a writable folder on a disk that has hard links."
+        return Check("disk", "problem", f"{settings.cache}: {error.strerror}. {fix}")
+    free = shutil.disk_usage(settings.cache).free
+    detail = f"{readable(free)} free for {settings.cache}, whose budget is"
+    detail += f" {readable(settings.cache_size)}"
+    if free >= ONE_ENVIRONMENT:
+        return Check("disk", "ok", detail)
+    return Check("disk", "warning", f"{detail}. {_ROOM}")
+
+
+def _programs() -> Iterator[Check]:
+    for name, program, fix in (
+        ("compiler", os.environ.get("CXX", "g++"), "Inductor and source builds need it"),
+        ("git", "git", "commits and projects need it"),
+    ):
+        if found := shutil.which(program):
+            yield Check(name, "ok", found)
+        else:
+            yield Check(name, "warning", f"{program} is not on PATH. Install it: {fix}.")
+
+
+def _store_and_ray(settings: Settings) -> Iterator[Check]:
+    try:
+        store = Store(settings.home)
+    except InfraError as error:
+        yield Check("store", "problem", str(error))
+        return
+    yield Check("store", "ok", str(store.path))
+    try:
+        with closing(Station(settings, store, lambda _: None)) as station:
+            station.wait_until_ready()
+            nodes = station.nodes()
+    except InfraError as error:
+        yield Check("ray", "problem", str(error))
+        return
+    where = settings.ray_address or "embedded, on loopback"
+    if nodes:
+        yield Check("ray", "ok", f"{where}: {count(len(nodes), 'node')}")
+    else:
+        yield Check("ray", "problem", f"{where}: no node offers a CPU. Start a worker node.")
+    yield from map(_node, nodes)
+
+
+def _node(node: Node) -> Check:
+    has = [count(node.cpus, "core"), node.system, f"{readable(node.free_bytes)} free"]
+    if node.accelerators:
+        has.insert(1, f"{node.accelerators} {node.device} ({node.model})")
+    fixes = [_ROOM] * (node.free_bytes < ONE_ENVIRONMENT)
+    fixes += ["Install g++ there for Inductor."] * (not node.has_compiler)
+    detail = " ".join([f"{', '.join(has)}.", *fixes])
+    return Check(f"node {node.name}", "warning" if fixes else "ok", detail)

@@ -1,0 +1,97 @@
+"""`bisect env`."""
+
+import sys
+import time
+from collections.abc import Iterable
+from contextlib import closing
+from pathlib import Path
+
+from torchbisect.cli import checking, output
+from torchbisect.cli.flags import BuildFlags, CellFlags, LockFlags
+from torchbisect.errors import UsageError
+from torchbisect.reports.text import count, short
+from torchbisect_workers.envs import Cache, Entry
+from torchbisect_workers.envs.files import readable
+
+
+def _cache() -> Cache:
+    settings = checking.settings()
+    return Cache(settings.cache, settings.cache_size)
+
+
+def list_all(as_json: bool) -> int:
+    cache = _cache()
+    entries, size = cache.entries(), cache.size()
+    if as_json:
+        output.print_json({"environments": _rows(entries), "bytes": size, "budget": cache.budget})
+        return 0
+    rows = [
+        (
+            short(entry.label) + " (overlay)" * entry.overlay,
+            entry.python,
+            readable(entry.size),
+            "now" if entry.in_use else time.strftime("%F %R", time.localtime(entry.last_used)),
+            str(entry.path),
+        )
+        for entry in entries
+    ]
+    if rows:
+        output.print_rows([("torch", "python", "size", "last used", "folder"), *rows])
+    total = f"{readable(size)} of {readable(cache.budget)}, with shared files counted once"
+    print(f"{count(len(entries), 'environment')} in {cache.root}: {total}")
+    return 0
+
+
+def prune(everything: bool, as_json: bool) -> int:
+    cache = _cache()
+    gone, size = cache.prune(everything), cache.size()
+    if as_json:
+        output.print_json({"removed": _rows(gone), "bytes": size, "budget": cache.budget})
+    else:
+        print(
+            f"Removed {count(len(gone), 'environment')}. The cache holds {readable(size)} of"
+            f" {readable(cache.budget)}."
+            + " --all removes all that is not in use."
+            * (not everything)
+        )
+    return 0
+
+
+def path(
+    spec: str,
+    name: str | None,
+    config_path: str | None,
+    locks: LockFlags,
+    builds: BuildFlags,
+    as_json: bool,
+) -> int:
+    from torchbisect import config, narrow
+    from torchbisect.cli.workbench import Workbench
+    from torchbisect.settings import SearchOptions
+    from torchbisect.store import Store
+
+    settings = checking.settings(builds, locks)
+    # Without a repro, a command that needs nothing stands for "torch alone".
+    repros, command = ([name], ()) if name else ([], (Path(sys.executable).name,))
+    selection = checking.selection(repros, command, CellFlags(), builds, locks)
+    repro = config.plan(config.load(config_path), selection)[0].repro
+    with closing(Workbench(settings, SearchOptions(), Store(settings.home), "env")) as bench:
+        context = bench.context(repro)
+        build = narrow.runnable(context, repro, context.catalog.resolve(spec))
+        if build.unavailable:
+            raise UsageError(f"{spec} cannot be installed: {build.unavailable}")
+        with bench.lab.provider.environment(repro, build) as environment:
+            found = {"path": str(environment.path), "python": str(environment.python)}
+    if as_json:
+        output.print_json({"torch": build.label, **found})
+    else:
+        print(found["path"])
+    return 0
+
+
+def _rows(entries: Iterable[Entry]) -> list[dict[str, object]]:
+    return [
+        {"torch": e.label, "version": e.version, "python": e.python, "path": str(e.path)}
+        | {"bytes": e.size, "last_used": e.last_used, "in_use": e.in_use, "overlay": e.overlay}
+        for e in entries
+    ]

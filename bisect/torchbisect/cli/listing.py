@@ -1,0 +1,71 @@
+"""`bisect list` and `bisect versions`."""
+
+from dataclasses import replace
+
+from torchbisect.cli import checking, output
+from torchbisect.cli.flags import BuildFlags, CellFlags
+from torchbisect.plans import Plan
+from torchbisect.records import cell_text
+from torchbisect.reports.text import count, one_line
+from torchbisect.settings import Settings, Target
+from torchbisect_workers.machine import this_node
+
+
+def cells(repros: list[str], command: tuple[str, ...], flags: CellFlags, as_json: bool) -> int:
+    from torchbisect import config
+
+    loaded = config.load(flags.config)
+    plans = config.plan(loaded, checking.selection(repros, command, flags))
+    about = config.descriptions(loaded)
+    if as_json:
+        output.print_json({"repros": [_described(p, about.get(p.repro.name, "")) for p in plans]})
+        return 0
+    for plan in plans:
+        title = f"{plan.repro.name} ({count(len(plan.jobs), 'cell')})"
+        print(one_line(": ".join(filter(None, (title, about.get(plan.repro.name))))))
+        rows = [(cell_text(j.cell) or "(no axes)", count(j.ranks or 1, "rank")) for j in plan.jobs]
+        rows += [(cell_text(cell), f"left out: {reason}") for cell, reason in plan.left_out]
+        output.print_rows(rows, indent="  ")
+    return 0
+
+
+def _described(plan: Plan, description: str) -> dict[str, object]:
+    return {
+        "name": plan.repro.name,
+        "description": description,
+        "cells": [{"cell": job.cell, "ranks": job.ranks or 1} for job in plan.jobs],
+        "left_out": [{"cell": cell, "reason": reason} for cell, reason in plan.left_out],
+    }
+
+
+def local_target(settings: Settings, flags: BuildFlags) -> Target:
+    target = checking.target(flags)
+    if target.device == "auto":
+        return replace(target, device=this_node(settings.cache).device)
+    return target
+
+
+def versions(specs: list[str], nightly: bool, flags: BuildFlags, as_json: bool) -> int:
+    from torchbisect.history import IndexCatalog
+
+    settings = checking.settings(flags)
+    catalog = IndexCatalog(settings, local_target(settings, flags))
+    listed = catalog.nightlies if nightly else catalog.releases
+    builds = catalog.expand(specs) if specs else listed()
+    for note in catalog.notes:
+        output.remark(note)
+    if as_json:
+        rows = [
+            {"torch": b.label, "version": b.version, "variant": b.variant, "python": b.python}
+            | {"available": b.unavailable is None, "reason": b.unavailable}
+            for b in builds
+        ]
+        output.print_json({"versions": rows})
+    else:
+        output.print_rows(
+            [
+                (b.label, f"unavailable: {b.unavailable}" if b.unavailable else b.variant or "")
+                for b in builds
+            ]
+        )
+    return 0

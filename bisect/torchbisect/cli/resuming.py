@@ -1,0 +1,48 @@
+"""`bisect resume`: the same command again, which replays its stored outcomes and goes on."""
+
+import os
+from collections.abc import Callable, Mapping
+
+from torchbisect.cli import checking, output
+from torchbisect.cli.invocation import Invocation
+from torchbisect.cli.session import KEPT_VARIABLES
+from torchbisect.errors import UsageError
+from torchbisect.records import Run
+from torchbisect.store import Store
+from torchbisect_workers.redact import MASK, without_credentials
+
+
+def resume(
+    id: str | None,
+    changed: Mapping[str, object],
+    as_json: bool,
+    dispatch: Callable[[list[str], Invocation], int],
+) -> int:
+    settings = checking.settings()
+    run = Store(settings.home).load_run(id)
+    if run.state == "finished" and run.exit_code != 3:
+        output.remark(f"Run {run.id} had finished.")
+        output.print_run(run, as_json)
+        return run.exit_code or 0
+    if any(MASK in word for word in run.argv):
+        raise UsageError(
+            f"run {run.id} had a secret in its command, which was not stored. Type the command"
+            " again: stored outcomes are reused."
+        )
+    try:
+        os.chdir(run.cwd)
+    except OSError as error:
+        raise UsageError(f"run {run.id} started in {run.cwd}: {error.strerror}.") from None
+    os.environ.update(TORCHBISECT_HOME=str(settings.home), TORCHBISECT_CACHE=str(settings.cache))
+    for name in KEPT_VARIABLES:
+        if without_credentials(os.environ.get(name, "")) != run.variables.get(name, ""):
+            os.environ[name] = run.variables.get(name, "")
+    return dispatch(_words(run, changed, as_json), Invocation(run.argv, resumes=run.id))
+
+
+def _words(run: Run, changed: Mapping[str, object], as_json: bool) -> list[str]:
+    end = run.argv.index("--") if "--" in run.argv else len(run.argv)
+    # The first try has already resolved afresh; again, it could change the lock midway.
+    own = [word for word in run.argv[:end] if word not in ("--json", "--relock")]
+    own += [f"{flag}={value}" for flag, value in changed.items() if value is not None]
+    return [*own, *["--json"] * as_json, *run.argv[end:]]

@@ -1,0 +1,149 @@
+"""`bisect start` and `bisect run`."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from torchbisect import config, history
+from torchbisect.cli import checking
+from torchbisect.cli.flags import (
+    BuildFlags,
+    CellFlags,
+    DepthFlags,
+    LockFlags,
+    ProbeFlags,
+    QuestionFlags,
+)
+from torchbisect.cli.invocation import Invocation
+from torchbisect.cli.repeating import repeat_command
+from torchbisect.cli.session import Session, storable
+from torchbisect.errors import UsageError
+from torchbisect.plans import Plan
+from torchbisect.records import Finding, LeftOut, cell_text
+from torchbisect.settings import SearchOptions, Selection
+
+
+@dataclass(frozen=True)
+class Flags:
+    cells: CellFlags
+    depth: DepthFlags
+    probes: ProbeFlags
+    locks: LockFlags
+    builds: BuildFlags
+    json: bool
+
+
+class _Work:
+    """All is checked before anything is stored or started."""
+
+    def __init__(
+        self,
+        call: Invocation,
+        repros: list[str],
+        flags: Flags,
+        options: SearchOptions,
+        named_builds: list[str],
+    ) -> None:
+        settings = checking.settings(flags.builds, flags.locks, flags.probes, flags.depth)
+        selection = checking.selection(
+            repros, call.command, flags.cells, flags.builds, flags.locks, flags.probes.timeout
+        )
+        self.config = config.load(flags.cells.config)
+        self.plans = config.plan(self.config, _with_python_of(named_builds, selection, flags))
+        self.session = Session(call, settings, options, self.config.name)
+        self._call, self._repros, self._flags, self._options = call, repros, flags, options
+        left_out = [LeftOut(p.repro.name, *entry) for p in self.plans for entry in p.left_out]
+        self.session.run = replace(self.session.run, left_out=tuple(left_out), notes=())
+
+    def repeatable(self, finding: Finding) -> Finding:
+        if finding.repeat:
+            return finding
+        plans = zip(self._repros, self.plans, strict=False)
+        named = next((n for n, plan in plans if plan.repro.name == finding.repro), finding.repro)
+        flags = self._flags
+        groups = (flags.cells, flags.probes, flags.locks, flags.builds, flags.depth)
+        words = repeat_command(finding, named, self._call.command, self._options, groups)
+        return replace(finding, repeat=storable(words))
+
+
+def start(call: Invocation, repro: str | None, question: QuestionFlags, flags: Flags) -> int:
+    from torchbisect import search
+
+    if repro is None and not call.command:
+        raise UsageError(
+            "name a repro, a script or `-- COMMAND`, as in `bisect start repro_sac_cp`."
+            " `bisect list` shows the repros."
+        )
+    options = checking.search_options(flags.depth, question)
+    ends = [end for end in (question.good, question.bad, question.torch) if end]
+    work = _Work(call, [repro] if repro is not None else [], flags, options, ends)
+    session, plan = work.session, work.plans[0]
+    _require_cells(plan)
+
+    def investigate() -> None:
+        findings = search.investigate(session.bench.context(plan.repro), plan)
+        session.run = replace(
+            session.run,
+            findings=tuple(map(work.repeatable, findings)),
+            state="out_of_budget" if search.ran_out(findings) else "finished",
+            exit_code=search.exit_code(findings),
+        )
+
+    return session.conduct(investigate, flags.json)
+
+
+def run(
+    call: Invocation,
+    repros: list[str],
+    torch: list[str],
+    bisect: bool,
+    fail_on: Literal["any", "new"],
+    flags: Flags,
+) -> int:
+    from torchbisect import schedule
+
+    named = [spec for specs in torch for spec in specs.split(",")]
+    work = _Work(call, repros, flags, checking.search_options(flags.depth), named)
+    session = work.session
+
+    def keep(report: schedule.Report) -> None:
+        session.run = replace(
+            session.run,
+            results=report.results,
+            findings=tuple(map(work.repeatable, report.findings)),
+            rules=report.rules,
+            notes=report.notes,
+        )
+
+    def run_matrix() -> None:
+        report = schedule.run_matrix(
+            work.plans,
+            torch or work.config.torch,
+            session.bench.context,
+            session.store,
+            session.run.id,
+            bisect=bisect,
+            on_progress=keep,
+        )
+        keep(report)
+        session.run = replace(
+            session.run,
+            state="out_of_budget" if report.out_of_budget else "finished",
+            exit_code=schedule.exit_code(report, fail_on),
+        )
+
+    return session.conduct(run_matrix, flags.json)
+
+
+def _with_python_of(builds: list[str], selection: Selection, flags: Flags) -> Selection:
+    """A wheel or an interpreter brings its own Python, which the other builds then share."""
+    default = checking.target(replace(flags.builds, python=None))
+    for spec in builds if selection.python is None else ():
+        if (python := history.target_of(spec, default).python) != default.python:
+            return replace(selection, python=python)
+    return selection
+
+
+def _require_cells(plan: Plan) -> None:
+    if not plan.jobs:
+        why = "".join(f" {cell_text(cell)}: {reason}." for cell, reason in plan.left_out[:1])
+        raise UsageError(f"{plan.repro.name} has no cell that can run.{why}")

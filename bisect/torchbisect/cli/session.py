@@ -1,0 +1,108 @@
+"""One run's record, kept true however the command ends."""
+
+import os
+import signal
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+
+import msgspec
+
+from torchbisect.cli import INFRASTRUCTURE, INTERRUPTED, liveness, logs, output
+from torchbisect.cli.invocation import Invocation
+from torchbisect.cli.workbench import Workbench
+from torchbisect.errors import InfraError, OutOfBudgetError, UsageError
+from torchbisect.records import Run
+from torchbisect.settings import SearchOptions, Settings
+from torchbisect.store import Store
+from torchbisect_workers.redact import looks_secret, redact, without_credentials
+
+# What `resume` restores. The others say where the store and cache are now.
+KEPT_VARIABLES = tuple(
+    f"TORCHBISECT_{name}" for name in ("INDEX", "NIGHTLY_INDEX", "TORCH_REPO", "RAY_ADDRESS")
+)
+
+
+class Session:
+    def __init__(
+        self, call: Invocation, settings: Settings, options: SearchOptions, config: str
+    ) -> None:
+        self._began = time.monotonic()
+        self._home, self._is_resumed = settings.home, call.resumes is not None
+        self.store = Store(settings.home)
+        self.run = self.store.load_run(call.resumes) if call.resumes else _new_run(call, config)
+        self.run = replace(self.run, state="running", exit_code=None, pid=os.getpid())
+        self._earlier_seconds = self.run.seconds
+        self.bench = Workbench(settings, options, self.store, self.run.id)
+
+    def conduct(self, work: Callable[[], None], as_json: bool) -> int:
+        """`work` sets the run's results, its state and its exit code."""
+        with ExitStack() as stack:
+            stack.enter_context(liveness.running(self._home, self.run.id))
+            stack.callback(self.bench.close)
+            self.store.save_run(self.run)
+            try:
+                work()
+            except OutOfBudgetError:
+                self.run = replace(self.run, state="out_of_budget", exit_code=1)
+            except KeyboardInterrupt:
+                self.run = replace(self.run, state="interrupted", exit_code=INTERRUPTED)
+            except Exception as error:
+                self._fail(error, as_json)
+                raise
+            self._save()
+        if as_json or self.run.state != "interrupted":
+            output.print_run(self.run, as_json)
+        if self.run.state != "finished":
+            why = "Interrupted" if self.run.state == "interrupted" else "--budget is spent"
+            output.remark(f"{why}. Every outcome is kept: `bisect resume {self.run.id}` goes on.")
+        return self.run.exit_code or 0
+
+    def _fail(self, error: Exception, as_json: bool) -> None:
+        is_usage = isinstance(error, UsageError)
+        self.run = replace(
+            self.run,
+            state="failed",
+            exit_code=2 if is_usage else INFRASTRUCTURE,
+            notes=(*self.run.notes, redact(str(error))),
+        )
+        with suppress(InfraError):  # the store itself may be the trouble
+            if is_usage and not self._is_resumed and not self.store.count_outcomes(self.run.id):
+                self.store.forget_run(self.run.id)  # a typing mistake is not "the latest run"
+            else:
+                self._save()
+        if as_json and not is_usage:
+            output.print_run(self.run, as_json)
+
+    def _save(self) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM):  # a second Ctrl-C must not cut this short
+            signal.signal(number, signal.SIG_IGN)
+        self.run = replace(
+            self.run,
+            seconds=round(self._earlier_seconds + time.monotonic() - self._began, 2),
+            probes=self.store.count_outcomes(self.run.id),
+            notes=tuple(dict.fromkeys([*self.run.notes, *self.bench.notes()])),
+        )
+        used = [logs.line_of(result) for result in self.bench.lab.used.values()]
+        self.store.remember(logs.NOTE, self.run.id, msgspec.json.encode(used).decode())
+        self.store.save_run(self.run)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+
+def storable(word: str) -> str:
+    secrets = (v for name, v in os.environ.items() if len(v) >= 8 and looks_secret(name, ""))
+    return redact(without_credentials(word), secrets).encode(errors="replace").decode()
+
+
+def _new_run(call: Invocation, config: str) -> Run:
+    return Run(
+        id=f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}",
+        command="start" if call.argv[0] == "start" else "run",
+        argv=tuple(map(storable, call.argv)),
+        cwd=os.getcwd().encode(errors="replace").decode(),
+        started=time.time(),
+        config=config,
+        variables={n: storable(os.environ[n]) for n in KEPT_VARIABLES if n in os.environ},
+    )

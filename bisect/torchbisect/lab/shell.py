@@ -1,0 +1,41 @@
+"""Which of the user's own variables can change a repro's outcome."""
+
+import re
+from collections.abc import Iterable, Mapping
+
+from torchbisect_workers.redact import looks_secret
+from torchbisect_workers.variables import is_inherited
+
+_TUNING = (
+    *("TORCH", "PYTORCH", "ATEN_", "TRITON_", "NCCL_", "GLOO_", "OMP_", "MKL_", "ONEDNN_"),
+    *("CUBLAS", "CUDNN", "CUDA_LAUNCH_", "NVIDIA_TF32"),
+)
+# These describe one machine, so they count there and are never sent to another.
+_OF_THE_MACHINE = re.compile(r"LD_.*|MALLOC_.*|CC|CXX|.*_HOME|.*_SOCKET_IFNAME")
+_NEVER = re.compile(
+    r"PATH|HOME|USER|LOGNAME|SHELL|SHLVL|TERM|TMPDIR|HOSTNAME|COLUMNS|LINES|XDG_.*|SSH_.*"
+    r"|.*_VISIBLE_DEVICES"
+)
+_MENTION = re.compile(rb"""["'$]\{?([A-Z][A-Z0-9_]+)\b""")
+
+
+def mentioned(texts: Iterable[bytes]) -> set[str]:
+    return {name.decode() for text in texts for name in _MENTION.findall(text)}
+
+
+def passed_on(
+    shell: Mapping[str, str], pass_env: Iterable[str], named: set[str], *, same_machine: bool
+) -> dict[str, str]:
+    """What `pass_env` names, what tunes torch, and what the repro's own files mention."""
+    passed = {name: shell[name] for name in pass_env if name in shell}
+    for name, value in shell.items():
+        if is_inherited(name, value) and not _NEVER.fullmatch(name):
+            local = _OF_THE_MACHINE.fullmatch(name)
+            if same_machine if local else name.startswith(_TUNING) or name in named:
+                passed[name] = value
+    return passed
+
+
+def without_secrets(variables: Mapping[str, str]) -> dict[str, str]:
+    """For keys: a token may be renewed without changing an outcome, and must not be stored."""
+    return {name: "" if looks_secret(name, value) else value for name, value in variables.items()}

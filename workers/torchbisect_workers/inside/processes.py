@@ -1,0 +1,111 @@
+"""The processes below this one, read from /proc."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import signal
+import time
+
+_SET_CHILD_SUBREAPER = 36
+_PAGE = os.sysconf("SC_PAGE_SIZE")
+
+
+def adopt_orphans() -> None:
+    """Whatever a descendant does, `setsid` and double forks included, it stays a descendant."""
+    ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def read(path: str) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            return file.read()
+    except OSError:
+        return b""
+
+
+def _stat(pid: int) -> list[bytes]:
+    """The fields after the name: state, parent and so on."""
+    return read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+
+
+def descendants(spared: frozenset[int] = frozenset()) -> list[int]:
+    children: dict[int, list[int]] = {}
+    for name in os.listdir("/proc"):
+        if name.isdigit() and int(name) not in spared and (fields := _stat(int(name))):
+            children.setdefault(int(fields[1]), []).append(int(name))
+    found = children.pop(os.getpid(), [])
+    for pid in found:
+        found.extend(children.pop(pid, []))
+    return found
+
+
+def is_gone(pid: int) -> bool:
+    return _stat(pid)[:1] in ([], [b"Z"], [b"X"])
+
+
+def is_working(pid: int) -> bool:
+    return _stat(pid)[:1] in ([b"R"], [b"D"])
+
+
+def is_python(pid: int) -> bool:
+    try:
+        return os.path.basename(os.readlink(f"/proc/{pid}/exe")).startswith("python")
+    except OSError:
+        return False
+
+
+def rank_of(pid: int) -> int | None:
+    for entry in read(f"/proc/{pid}/environ").split(b"\0"):
+        if entry.startswith(b"RANK=") and entry[5:].isdigit():
+            return int(entry[5:])
+    return None
+
+
+def private_bytes(pid: int) -> int:
+    """Resident memory without mapped files, which the kernel can drop."""
+    fields = read(f"/proc/{pid}/statm").split()
+    return (int(fields[1]) - int(fields[2])) * _PAGE if fields else 0
+
+
+def send(pid: int, number: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.kill(pid, number)
+
+
+def kill_descendants() -> None:
+    deadline = time.monotonic() + 30  # a process stuck in a driver cannot be killed
+    while time.monotonic() < deadline:
+        try:
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+        except ChildProcessError:
+            return
+        for pid in descendants():
+            send(pid, signal.SIGKILL)
+        time.sleep(0.005)
+
+
+def _numbers(path: str) -> dict[bytes, int]:
+    rows = (line.split() for line in read(path).splitlines())
+    return {row[0].rstrip(b":"): int(row[1]) for row in rows if len(row) > 1}
+
+
+def memory() -> tuple[int, int]:
+    """Total and available bytes, within this container's limit if it has one."""
+    info = _numbers("/proc/meminfo")
+    total, available = info[b"MemTotal"] << 10, info[b"MemAvailable"] << 10
+    for folder, limit_file, used_name in (
+        ("/sys/fs/cgroup", "memory.max", b"anon"),
+        ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", b"total_rss"),
+    ):
+        limit = read(f"{folder}/{limit_file}").strip()
+        if limit.isdigit() and int(limit) < total:
+            total = int(limit)
+            available = min(available, total - _numbers(f"{folder}/memory.stat").get(used_name, 0))
+    return total, available
+
+
+def kernel_memory_kills() -> int:
+    return _numbers("/proc/vmstat").get(b"oom_kill", 0)

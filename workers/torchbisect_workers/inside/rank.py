@@ -1,0 +1,73 @@
+"""Runs a repro's script as `python script.py` would, and records how this rank ends.
+
+Every probe imports this, so it imports almost nothing itself.
+"""
+
+from __future__ import annotations
+
+import builtins
+import os
+import sys
+
+# Dropping the first main module would clear the globals of code that is still running.
+_KEPT = [sys.modules["__main__"]]
+
+
+def tell(scratch: str, *words: object) -> None:
+    """Send the keeper one event. Short writes to a pipe are never interleaved."""
+    events = os.open(os.path.join(scratch, "events"), os.O_WRONLY | os.O_NONBLOCK)
+    os.write(events, " ".join(map(str, words)).encode() + b"\n")
+    os.close(events)
+
+
+def redirect(scratch: str, name: str) -> None:
+    pipe = os.open(os.path.join(scratch, f"{name}.pipe"), os.O_WRONLY)
+    os.dup2(pipe, 1)
+    os.dup2(pipe, 2)
+    os.close(pipe)
+
+
+def run_script(scratch: str, rank: int, script: str, args: list[str]) -> None:
+    """Never returns: SystemExit unwinds to a full shutdown, where a crash still counts."""
+    module = type(sys)("__main__")
+    loader = sys.modules["_frozen_importlib_external"].SourceFileLoader("__main__", script)
+    module.__dict__.update(__file__=script, __builtins__=builtins, __loader__=loader)
+    module.__dict__.update(__cached__=None, __annotations__={})
+    sys.modules["__main__"] = module
+    sys.argv[:] = [script, *args]
+    sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
+    pid = os.getpid()
+    try:
+        exec(compile(loader.get_data(script), script, "exec", dont_inherit=True), module.__dict__)
+    except SystemExit:
+        raise
+    except BaseException as error:
+        error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+        if os.getpid() == pid:
+            _record(scratch, rank, error)
+        sys.excepthook(type(error), error, error.__traceback__)
+        raise SystemExit(1) from None
+    raise SystemExit(0)
+
+
+def _record(scratch: str, rank: int, error: BaseException) -> None:
+    import traceback
+
+    text = "".join(traceback.format_exception(type(error), error, error.__traceback__))
+    with open(os.path.join(scratch, f"rank{rank}.exception"), "wb") as file:
+        file.write(text.encode(errors="replace"))
+    tell(scratch, "raised", rank)
+
+
+def main(scratch: str, script: str, *args: str) -> None:
+    rank = int(os.environ.get("RANK", "0"))
+    pid = os.fork()
+    if pid == 0:
+        redirect(scratch, f"rank{rank}")
+        tell(scratch, "started", rank, os.getpid())
+        run_script(scratch, rank, script, list(args))
+    # torchrun gives exit code 1 for every failure, and kills the other ranks at once.
+    # So the true end goes to the keeper, and torchrun sees a success.
+    _, status, usage = os.wait4(pid, 0)
+    tell(scratch, "ended", rank, os.waitstatus_to_exitcode(status), usage.ru_maxrss)
+    os._exit(0)

@@ -1,0 +1,165 @@
+"""The warm process: it holds an imported torch, and forks a keeper and ranks for each probe.
+
+It lives while a client is connected, its socket is in place and its environment exists.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import select
+import shutil
+import signal
+import socket
+import sys
+from typing import Any
+
+from torchbisect_workers.inside import keeper, processes, rank
+from torchbisect_workers.inside.preload import Preloaded
+
+IMPORT_SECONDS = 600
+_STORES: list[object] = []  # a store serves for as long as it is referenced
+
+
+def rank_variables(number: int, size: int, port: int, hosted: bool) -> dict[str, str]:
+    """What torchrun sets on one node."""
+    values = {
+        **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), number),
+        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), size),
+        "GROUP_RANK": 0,
+        "GROUP_WORLD_SIZE": 1,
+        "ROLE_NAME": "default",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": port,
+        "TORCHELASTIC_RESTART_COUNT": 0,
+        "TORCHELASTIC_MAX_RESTARTS": 0,
+        "TORCHELASTIC_RUN_ID": "none",
+        "TORCHELASTIC_USE_AGENT_STORE": hosted,
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", 1),
+    }
+    return {name: str(value) for name, value in values.items()}
+
+
+def _store_class() -> Any:
+    """torch's TCPStore, if it can serve on a socket that is already open."""
+    store = getattr(sys.modules.get("torch.distributed"), "TCPStore", None)
+    return store if "master_listen_fd" in (store.__init__.__doc__ or "") else None
+
+
+def _host_store(listener: socket.socket) -> None:
+    """Serve the rendezvous as torchrun's agent does, so that no rank waits to retry."""
+    address = listener.getsockname()
+    options = {"is_master": True, "wait_for_workers": False, "master_listen_fd": listener.detach()}
+    if "use_libuv" in _store_class().__init__.__doc__:
+        options["use_libuv"] = False  # some releases' libuv server takes no open socket
+    _STORES.append(_store_class()(*address, **options))
+
+
+def _start_ranks(watcher: keeper.Keeper, torch: Preloaded) -> None:
+    order, scratch = watcher.order, watcher.scratch
+    hosted = order["torchrun"] and _store_class() is not None
+    listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
+    port = listener.getsockname()[1]
+    if not hosted:
+        listener.close()
+
+    def give_up() -> None:
+        rank.tell(scratch, "refused", 0)
+        os._exit(1)
+
+    for number in watcher.ranks:
+        pid = watcher.fork()
+        if pid == 0:
+            listener.close()
+            rank.redirect(scratch, f"rank{number}")
+            variables = dict(order["variables"])
+            if order["torchrun"]:
+                variables.update(rank_variables(number, len(watcher.ranks), port, hosted))
+            torch.become(variables, give_up)
+            rank.run_script(scratch, number, order["script"], order["args"])
+        watcher.pids[number] = pid
+    if hosted:
+        _host_store(listener)
+
+
+class Server:
+    def __init__(self, listener: socket.socket, torch: Preloaded, needed: list[str]) -> None:
+        self.listener, self.torch = listener, torch
+        self.needed = {path: _identity(path) for path in needed}
+        self.clients: list[socket.socket] = []
+        self.keepers: set[int] = set()
+
+    def serve(self) -> None:
+        while True:
+            for ready in select.select([self.listener, *self.clients], [], [], 0.5)[0]:
+                if ready is self.listener:
+                    self.clients.append(self.listener.accept()[0])
+                else:
+                    self._take(ready)
+            self._reap()
+            if self.keepers or select.select([self.listener, *self.clients], [], [], 0)[0]:
+                continue
+            if not self.clients or any(_identity(p) != was for p, was in self.needed.items()):
+                return
+
+    def _take(self, client: socket.socket) -> None:
+        self.clients.remove(client)
+        line = client.detach()
+        try:
+            order = keeper.receive(line)
+            objection = order and self.torch.objection(order)
+            if order:
+                verdict = {"ending": "refused", "reason": objection} if objection else {}
+                keeper.answer(line, verdict)
+        except OSError:
+            order = None
+        if order and not objection:
+            pid = os.fork()
+            if pid == 0:
+                for other in (self.listener, *self.clients):
+                    other.close()
+                keeper.keep(line, order, lambda watcher: _start_ranks(watcher, self.torch))
+            self.keepers.add(pid)
+        os.close(line)
+
+    def _reap(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while True:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+                if pid == 0:
+                    return
+                self.keepers.discard(pid)
+                if status:  # a keeper was killed, and its ranks have passed to this process
+                    for orphan in processes.descendants(spared=frozenset(self.keepers)):
+                        processes.send(orphan, signal.SIGKILL)
+
+
+def _identity(path: str) -> int | None:
+    try:
+        return os.stat(path).st_ino
+    except OSError:
+        return None
+
+
+def main(descriptor: str, plan_json: str) -> None:
+    if os.fork():  # the worker that started this may end while others still need it
+        os._exit(0)
+    plan = json.loads(plan_json)
+    listener = socket.socket(fileno=int(descriptor))
+    listener.set_inheritable(False)
+    path, bound = listener.getsockname(), _identity(listener.getsockname())
+    processes.adopt_orphans()
+    signal.alarm(IMPORT_SECONDS)
+    torch = Preloaded(plan["groups"])
+    signal.alarm(0)
+    if processes.descendants():
+        torch.problem = "importing torch started other processes"
+    Server(listener, torch, [path, plan["ready"]]).serve()
+    processes.kill_descendants()
+    shutil.rmtree(plan["scratch"], ignore_errors=True)
+    with contextlib.suppress(OSError):
+        if _identity(path) == bound:
+            os.unlink(path)
+        os.rmdir(os.path.dirname(path))
+    os._exit(0)

@@ -1,0 +1,1 @@
+"""Runs one probe on this node, in an environment that is ready."""

@@ -1,0 +1,199 @@
+"""One probe from its order to its end: variables, launch, and the logs that are kept."""
+
+import os
+import shutil
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from torchbisect_workers import variables as rules
+from torchbisect_workers.envs import Environment
+from torchbisect_workers.errors import InfraError
+from torchbisect_workers.launch import cold, warm
+from torchbisect_workers.launch.line import Line, Message
+from torchbisect_workers.machine import size_setting
+from torchbisect_workers.orders import Host, ProbeOrder, Span, WarmPlan
+from torchbisect_workers.redact import looks_secret, redact
+from torchbisect_workers.types import OUT_MARK, ProbeEnd, RankEnd
+
+PORT_TRIES = 3
+IMPORT_SECONDS = 600
+KEPT_TEXT = 200_000  # of one traceback
+NEARLY_FULL = 4 << 20
+
+
+@dataclass(frozen=True)
+class Launch:
+    order: ProbeOrder
+    host: Host
+    env: Environment
+    root: Path  # of the repro's files
+    folder: Path  # for logs and outputs
+    accelerators: Sequence[str] = ()
+    span: Span | None = None
+    stop: Callable[[], bool] = lambda: False
+
+    @property
+    def work(self) -> Path:
+        return self.host.cache / "work" / self.order.session
+
+    @property
+    def scratch(self) -> Path:
+        return self.work / f"{self.order.id}-{self.span.position if self.span else 0}"
+
+    def base_variables(self) -> dict[str, str]:
+        env, shell = self.env, self.host.variables
+        return {
+            **({} if self.span else rules.loopback_variables()),
+            **rules.base_variables(shell, env.bin.parent, env.bin, env.scratch),
+            **rules.device_variables(self.order.needs.device, self.accelerators),
+            **self.order.passed,
+        }
+
+    def warm_up(self) -> None:
+        """Start the imports now, for a probe that is yet to be scheduled."""
+        if self.order.warm:
+            with suppress(OSError):
+                variables = self.base_variables()
+                warm.connect(self.order, self.order.warm, self.env, variables, self.work).close()
+
+    def run(self) -> ProbeEnd:
+        try:
+            why_cold = ""
+            if self.order.warm and not self.span:
+                end = self._run_warm(self.order.warm)
+                if isinstance(end, ProbeEnd):
+                    return end
+                why_cold = end
+            end = self._run_cold()
+            if why_cold:
+                (self.folder / "cold.txt").write_text(f"Launched cold: {self._masked(why_cold)}\n")
+            return end
+        finally:
+            shutil.rmtree(self.scratch, ignore_errors=True)
+
+    def _run_warm(self, plan: WarmPlan) -> ProbeEnd | str:
+        """The end, or the reason to launch cold."""
+        message = {**self._fresh_message(), "unimported": plan.unimported}
+        try:
+            variables = self.base_variables()
+            with warm.connect(self.order, plan, self.env, variables, self.work) as connection:
+                line = Line(connection)
+                line.send(message)
+                report = line.receive(min(IMPORT_SECONDS, max(self.order.timeout, 120)))
+                if report == {}:
+                    report = line.receive(self.order.timeout + cold.CLEAN_UP_SECONDS)
+        except OSError as error:
+            return f"the warm process cannot be reached: {error}"
+        if report is None:
+            return "the warm process died"
+        if report["ending"] in ("refused", "broken"):
+            return str(report.get("reason", "the script sets a variable that imports read"))
+        if any(code < 0 for _, code in report["codes"]) and report["ending"] == "exited":
+            return "a rank crashed, and a fork can be the cause of that"
+        return replace(self._end(message, report), launcher="warm")
+
+    def _run_cold(self) -> ProbeEnd:
+        for _ in range(PORT_TRIES):
+            message = self._fresh_message()
+            if self.order.script:
+                message["steps"] = [cold.script_words(self.env.python, message, self.span)]
+            report = cold.launch(message, self.stop)
+            if report is None:
+                raise InfraError("the process that watched the probe was killed")
+            if report["ending"] == "broken":
+                raise InfraError(f"cannot launch the probe: {report['reason']}")
+            if not (self.order.script and not report["started"] and self._lost_port(message)):
+                return self._end(message, report)
+        raise InfraError("other programs keep taking torchrun's port")
+
+    def _lost_port(self, message: Message) -> bool:
+        return "address already in use" in self._text(f"{message['log']}.log").lower()
+
+    def _fresh_message(self) -> Message:
+        order, out = self.order, self.folder / "out"
+        for folder in (self.scratch, out):
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir(parents=True)
+        commands = [[word.replace(OUT_MARK, str(out)) for word in c] for c in order.commands]
+        each = order.needs.ranks // (self.span.nodes if self.span else 1)
+        first = each * self.span.position if self.span else 0
+        workdir = os.path.normpath(self.root / order.workdir)
+        return {
+            "scratch": str(self.scratch),
+            "workdir": workdir,
+            "script": order.script and str(self.root / order.script),
+            "args": commands[0] if order.script and commands else [],
+            "steps": [] if order.script else commands,
+            "log": f"launcher{first or ''}" if order.script else "command",
+            "ranks": list(range(first, first + each)) if order.script else [],
+            "torchrun": order.torchrun,
+            "spans": self.span is not None,
+            "timeout": order.timeout,
+            "memory": size_setting(self.host.variables, "TORCHBISECT_MEMORY_LIMIT", 0),
+            "variables": {
+                **self.base_variables(),
+                **rules.cache_variables(self.scratch),
+                **{
+                    name: text.replace(OUT_MARK, str(out)) for name, text in order.variables.items()
+                },
+                "BISECT_DEVICE": order.needs.device,
+                "BISECT_OUT": str(out),
+                "PWD": workdir,
+            },
+        }
+
+    def _end(self, message: Message, report: Message) -> ProbeEnd:
+        log = f"{message['log']}.log"
+        if report["ending"] == "unrunnable":
+            raise InfraError(self._text(log).strip().rpartition("\n")[2])
+        if report["ending"] == "crowded":
+            raise InfraError("the node ran out of memory, most of which other programs held")
+        if self.order.script and report["started"]:
+            ranks = self._script_ranks(message, report)
+        else:
+            stacks = (RankEnd(n, None, log, stack=self._masked(s)) for n, s in report["stacks"])
+            ranks = [RankEnd(None, report["step_code"], log), *stacks]
+        if any(rank.code for rank in ranks):
+            self._check_room()
+        named = {rank.log for rank in ranks}
+        for path in self.scratch.glob("*.log"):
+            if path.name in named or path.stat().st_size:
+                (self.folder / path.name).write_text(self._text(path.name), encoding="utf-8")
+        with suppress(OSError):
+            (self.folder / "out").rmdir()
+        return ProbeEnd(
+            report["ending"], tuple(ranks), report["seconds"], report["peak_kib"] / 1024
+        )
+
+    def _script_ranks(self, message: Message, report: Message) -> list[RankEnd]:
+        codes, stacks, ranks = dict(report["codes"]), dict(report["stacks"]), []
+        if report["step_code"] is not None and len(codes) < len(message["ranks"]):
+            raise InfraError(f"the launcher ended before its ranks, with {report['step_code']}")
+        for number in message["ranks"]:
+            exception = self._text(f"rank{number}.exception")
+            if len(exception) > KEPT_TEXT:
+                exception = f"{exception[: KEPT_TEXT // 2]}\n...\n{exception[-KEPT_TEXT // 2 :]}"
+            # A rank that raised and then hung in its shutdown has failed all the same.
+            code = codes.get(number, 1 if exception else None)
+            stack = self._masked(stacks.get(number, ""))
+            ranks.append(RankEnd(number, code, f"rank{number}.log", exception, stack))
+        return ranks
+
+    def _check_room(self) -> None:
+        for folder in (self.scratch, self.folder):
+            if shutil.disk_usage(folder).free < NEARLY_FULL:
+                raise InfraError(
+                    f"the disk that holds {folder} is full, so the failure is no proof"
+                )
+
+    def _text(self, name: str) -> str:
+        try:
+            return self._masked((self.scratch / name).read_bytes().decode(errors="replace"))
+        except FileNotFoundError:
+            return ""
+
+    def _masked(self, text: str) -> str:
+        shown = {**self.order.variables, **self.order.passed}.items()
+        return redact(text, (v for name, v in shown if len(v) >= 6 and looks_secret(name, v)))

@@ -1,0 +1,133 @@
+"""What a node is and has."""
+
+import math
+import os
+import platform
+import re
+import shutil
+import socket
+import subprocess
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import platformdirs
+
+from torchbisect_workers import __version__
+from torchbisect_workers.types import digest_of
+
+_NAME = "torchbisect"
+DEFAULT_CACHE_SIZE = 25 * 10**9
+# Each prints one line per accelerator, with its model and, where it can, its driver.
+_LISTERS = {
+    "cuda": ("nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"),
+    "hpu": ("hl-smi", "--query-aip=name,driver_version", "--format=csv,noheader"),
+    "rocm": ("rocm_agent_enumerator", "-t", "GPU"),
+    "xpu": ("xpu-smi", "discovery", "--dump", "2"),
+}
+_NO_DEVICE = ("gfx000", "Device Name")
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    cpus: int
+    processor: str
+    system: str
+    device: str = "cpu"  # the kind of its accelerators
+    accelerators: int = 0
+    model: str = ""  # of the accelerators, with the driver
+    id: str = "local"
+    free_bytes: int = 0  # in its cache folder
+    has_compiler: bool = True
+    environments: tuple[str, ...] = ()
+
+    def machine(self, device: str) -> str:
+        """Outcomes are shared only between nodes that agree on this."""
+        return f"{self.processor if device == 'cpu' else self.model}; {self.system}"
+
+
+def this_node(cache: Path) -> Node:
+    device, models = _accelerators()
+    return Node(
+        name=socket.gethostname(),
+        cpus=_cpus(),
+        processor=_processor(),
+        system=_system(),
+        device=device,
+        accelerators=len(models),
+        model=" + ".join(sorted(set(models))),
+        has_compiler=shutil.which(os.environ.get("CXX", "g++")) is not None,
+        free_bytes=shutil.disk_usage(next(p for p in (cache, *cache.parents) if p.exists())).free,
+    )
+
+
+def cache_folder(variables: Mapping[str, str]) -> Path:
+    given = variables.get("TORCHBISECT_CACHE")
+    return Path(given).expanduser().absolute() if given else platformdirs.user_cache_path(_NAME)
+
+
+def home_folder(variables: Mapping[str, str]) -> Path:
+    given = variables.get("TORCHBISECT_HOME")
+    return Path(given).expanduser().absolute() if given else platformdirs.user_data_path(_NAME)
+
+
+def size_setting(variables: Mapping[str, str], name: str, default: int) -> int:
+    """A size such as 25GB or 512 MiB. A bare number counts gigabytes."""
+    text = variables.get(name, "").strip()
+    if not text:
+        return default
+    found = re.fullmatch(r"(\d{1,12}(?:\.\d+)?) *(?:([kmgt])(i?)b?)?", text, re.IGNORECASE)
+    if not found:
+        raise ValueError(f"{name}={text!r} is not a size. Write it like 25GB or 500MB.")
+    power = "kmgt".index((found[2] or "g").lower()) + 1
+    return int(float(found[1]) * (1024 if found[3] else 1000) ** power)
+
+
+def installed_version() -> str:
+    """Two installs of different commits can carry one number, so the sources count too."""
+    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    return f"{__version__} ({digest_of([path.read_bytes() for path in sources])[:8]})"
+
+
+def _text(path: str) -> str:
+    try:
+        return Path(path).read_text(errors="replace")
+    except OSError:
+        return ""
+
+
+def _cpus() -> int:
+    cores = len(os.sched_getaffinity(0))
+    quota = re.fullmatch(r"(\d+) (\d+)\s*", _text("/sys/fs/cgroup/cpu.max"))
+    return min(cores, math.ceil(int(quota[1]) / int(quota[2]))) if quota else cores
+
+
+def _processor() -> str:
+    found = re.search(r"^(?:model name|CPU part)\s*: (.*)", _text("/proc/cpuinfo"), re.MULTILINE)
+    return " ".join(found[1].split()) if found else platform.machine()
+
+
+def _system() -> str:
+    try:
+        release = platform.freedesktop_os_release()
+    except OSError:
+        release = {}
+    words = (release.get("ID", "linux"), release.get("VERSION_ID", ""), platform.machine())
+    return " ".join(filter(None, words))
+
+
+def _accelerators() -> tuple[str, list[str]]:
+    for device, command in _LISTERS.items():
+        if shutil.which(command[0]):
+            try:
+                listed = subprocess.run(
+                    command, capture_output=True, text=True, timeout=30, check=True
+                ).stdout
+            except (OSError, subprocess.SubprocessError):
+                continue
+            driver = _text("/sys/module/amdgpu/version").strip() if device == "rocm" else ""
+            lines = (line.strip() for line in listed.splitlines())
+            if models := [f"{n} {driver}".strip() for n in lines if n and n not in _NO_DEVICE]:
+                return device, models
+    return "cpu", []

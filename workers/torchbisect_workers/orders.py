@@ -1,0 +1,73 @@
+"""A probe as it travels to a node, and what comes back."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from torchbisect_workers.types import EnvSpec, ProbeEnd, Words
+
+
+@dataclass(frozen=True)
+class WarmPlan:
+    groups: tuple[str, ...]  # of torch's lazy imports, as inside/preload.py names them
+    unimported: tuple[str, ...]  # dotted names that the script uses but never imports
+
+
+@dataclass(frozen=True)
+class Host:
+    """A node's own settings. The controller gives them when the node is its own machine."""
+
+    cache: Path
+    cache_size: int
+    variables: dict[str, str] = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Needs:
+    ranks: int = 1
+    device: str = "cpu"
+    machine: str | None = None  # only nodes of this kind; None is any
+    alone: bool = False
+    may_span: bool = False  # a command launches its own ranks, so it cannot
+
+
+@dataclass(frozen=True)
+class ProbeOrder:
+    id: str
+    session: str  # warm processes serve one command only
+    env: EnvSpec
+    needs: Needs
+    timeout: float
+    torchrun: bool
+    workdir: str  # these two are relative to the root of the repro's files
+    script: str | None
+    commands: tuple[Words, ...]  # for a script, at most one: its arguments
+    variables: dict[str, str]  # the cell's
+    passed: dict[str, str] = field(repr=False)  # from the user's shell; may hold secrets
+    warm: WarmPlan | None = None
+    root: Path | None = None  # on the controller's own machine: the files in place...
+    folder: Path | None = None  # ...and where logs go
+    bundle: str | None = None  # elsewhere: the blob that holds the files
+
+    @property
+    def blobs(self) -> tuple[str, ...]:
+        return (*self.env.blobs, self.bundle) if self.bundle else self.env.blobs
+
+
+@dataclass(frozen=True)
+class Span:
+    """One node's share of a cell that no node holds alone."""
+
+    nodes: int
+    position: int
+    address: str
+    port: int
+
+
+@dataclass(frozen=True)
+class ProbeReply:
+    end: ProbeEnd
+    torch_version: str
+    commit: str | None
+    variant: str | None
+    node: str
+    archives: tuple[bytes, ...] = field(default=(), repr=False)  # the folder, from other machines

@@ -1,0 +1,77 @@
+"""Starts an embedded Ray that stays on loopback, or joins a cluster."""
+
+import logging
+import os
+import socket
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from torchbisect_workers.errors import InfraError
+from torchbisect_workers.machine import Node
+
+
+def loopback_variables(private: Path) -> dict[str, str]:
+    """To set before Ray is imported.
+
+    Without a bootstrap file in HOME, Ray asks cloud metadata addresses what it runs on, even with
+    usage stats off. Unless clusters are disabled, it swaps 127.0.0.1 for the outward address.
+    """
+    (private / "ray_bootstrap_config.yaml").write_text("{}\n")
+    return {
+        "HOME": str(private),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    }
+
+
+def resource_of(device: str) -> str:
+    return "HPU" if device == "hpu" else "GPU"
+
+
+def start_embedded(private: Path, node: Node) -> None:
+    for name in [name for name in os.environ if name.startswith("RAY_")]:
+        del os.environ[name]  # they describe the user's own cluster
+    user_base = os.environ.get("PYTHONUSERBASE", os.path.expanduser("~/.local"))
+    os.environ.update(loopback_variables(private), PYTHONUSERBASE=user_base)
+    import ray
+
+    ray.init(
+        address="local",
+        include_dashboard=False,
+        num_cpus=node.cpus,
+        # Elsewhere Ray counts accelerators itself, which honours CUDA_VISIBLE_DEVICES and its like.
+        num_gpus=None if node.accelerators else 0,
+        object_store_memory=100 << 20,  # nothing large passes through it on one machine
+        log_to_driver=False,
+        logging_level=logging.ERROR,
+        _temp_dir=str(private),
+    )
+
+
+def join_cluster(address: str) -> None:
+    os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
+    if address != "auto":
+        _knock(address)
+    import ray
+
+    try:
+        ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+    except Exception as error:
+        text = " ".join(str(error).split())
+        hint = "Run `bisect` on one of its nodes, with the same Ray and Python as they have."
+        if "auth" in f"{type(error).__name__} {text}".lower():
+            hint = "Put the cluster's token in RAY_AUTH_TOKEN, or name it in RAY_AUTH_TOKEN_PATH."
+        raise InfraError(f"cannot join the Ray cluster at {address}: {text[:400]} {hint}") from None
+
+
+def _knock(address: str) -> None:
+    """Ray would retry a wrong address for minutes."""
+    try:
+        parts = urlsplit(address if "://" in address else f"//{address}")
+        socket.create_connection((parts.hostname, parts.port or 6379), timeout=10).close()
+    except (OSError, ValueError) as error:
+        raise InfraError(
+            f"no Ray cluster answers at {address} ({error}). Give --ray-address the HOST:PORT that"
+            " `ray start --head` printed."
+        ) from None

@@ -1,0 +1,75 @@
+"""The process that speaks to Ray. When its socket to the controller closes, everything ends."""
+
+import os
+import queue
+import shutil
+import sys
+import tempfile
+import threading
+import time
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NoReturn
+
+from torchbisect_workers.errors import InfraError
+from torchbisect_workers.inside import processes
+from torchbisect_workers.pool import connect
+from torchbisect_workers.pool.messages import Down, Setup
+
+LEAVE_SECONDS = 3
+
+
+class Driver:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._setup: Setup = connection.recv()
+        self._inbox: queue.Queue[Any] = queue.Queue()
+        self._leaving = threading.Lock()
+        # Ray's sockets live here, and a socket's path holds only 107 bytes.
+        self._private = Path(tempfile.mkdtemp(prefix="tb-", dir="/tmp"))
+
+    def run(self) -> NoReturn:
+        os.chdir(self._private)
+        processes.adopt_orphans()
+        threading.Thread(target=self._listen, daemon=True).start()
+        try:
+            if self._setup.node:
+                connect.start_embedded(self._private, self._setup.node)
+            else:
+                connect.join_cluster(str(self._setup.address))
+            import ray
+
+            from torchbisect_workers.pool.scheduler import Scheduler
+
+            Scheduler(self._setup, self._inbox, self._connection.send).run()
+            ray.shutdown()
+        except Exception as error:
+            reason = str(error) if isinstance(error, InfraError) else f"Ray failed: {error!r}"
+            with suppress(OSError):
+                self._connection.send(Down(reason))
+        self._leave()
+
+    def _listen(self) -> None:
+        with suppress(EOFError, OSError):
+            while True:
+                self._inbox.put(self._connection.recv())
+        if self._setup.address:
+            self._inbox.put(None)
+            time.sleep(LEAVE_SECONDS)
+        self._leave()
+
+    def _leave(self) -> NoReturn:
+        # An embedded Ray holds nothing of value, and its orderly shutdown would take a second.
+        self._leaving.acquire()
+        processes.kill_descendants()
+        session = self._setup.session
+        work = self._setup.cache / "work" / session
+        for folder in (self._private, work, Path(f"/tmp/torchbisect-{session}")):
+            shutil.rmtree(folder, ignore_errors=True)
+        os._exit(0)
+
+
+if __name__ == "__main__":
+    os.set_inheritable(int(sys.argv[1]), False)
+    Driver(Connection(int(sys.argv[1]))).run()

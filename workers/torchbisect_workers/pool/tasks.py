@@ -1,0 +1,153 @@
+"""What a Ray worker runs. Trouble is returned, not raised, so that it keeps its type."""
+
+import os
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from torchbisect_workers import machine, transfer
+from torchbisect_workers.blobs import Blobs
+from torchbisect_workers.cores import cores
+from torchbisect_workers.envs import Cache, Environment
+from torchbisect_workers.errors import InfraError
+from torchbisect_workers.launch.cold import free_port
+from torchbisect_workers.launch.probe import Launch
+from torchbisect_workers.orders import Host, ProbeOrder, ProbeReply, Span
+from torchbisect_workers.pool.connect import resource_of
+from torchbisect_workers.pool.messages import Call, Work
+from torchbisect_workers.types import Wheel
+
+# For each blob, references to its pieces. A node fetches only the blobs that it lacks.
+Offered = Mapping[str, Sequence[Any]]
+PIECE = 64 << 20
+
+
+@dataclass(frozen=True)
+class Answer:
+    node_id: str
+    value: object
+    blobs: Offered | None = None
+
+
+def describe() -> machine.Node:
+    host = _own_host()
+    entries = Cache(host.cache, host.cache_size).entries()
+    node = machine.this_node(host.cache)
+    return replace(node, name=_node_name(), environments=tuple(entry.key for entry in entries))
+
+
+def perform(work: Work, host: Host | None, offered: Offered, span: Span | None = None) -> Answer:
+    node_id = ray.get_runtime_context().get_node_id()
+    try:
+        with _explained():
+            own = host or _own_host()
+            fetch(Blobs(own.cache), offered)
+            if isinstance(work, ProbeOrder):
+                return Answer(node_id, _probe(work, own, span))
+            value = _call(work, own)
+            is_blob = isinstance(value, Wheel) and value.url is None and host is None
+            made = [value.sha256] if isinstance(value, Wheel) and is_blob and value.sha256 else []
+            return Answer(node_id, value, {d: offer(Blobs(own.cache), d) for d in made})
+    except InfraError as error:
+        return Answer(node_id, error)
+
+
+def get_ready(order: ProbeOrder, offered: Offered) -> Answer:
+    """Install first on every node of a span, or one would wait at the rendezvous for another."""
+    node_id = ray.get_runtime_context().get_node_id()
+    try:
+        with _explained():
+            host = _own_host()
+            fetch(Blobs(host.cache), offered)
+            with cores(host.cache), _environment(order, host):
+                address = ray.util.get_node_ip_address()
+                return Answer(node_id, (address, free_port(address)))
+    except InfraError as error:
+        return Answer(node_id, error)
+
+
+def stop(order: ProbeOrder) -> None:
+    """Unlike a cancel, this lets the probe report what its ranks did."""
+    marker = _stop_marker(order, _own_host())
+    marker.parent.mkdir(parents=True, exist_ok=True)
+    marker.touch()
+
+
+def offer(blobs: Blobs, digest: str) -> list[Any]:
+    with blobs.path(digest).open("rb") as file:
+        return [ray.put(piece) for piece in iter(lambda: file.read(PIECE), b"")]
+
+
+def fetch(blobs: Blobs, offered: Offered) -> None:
+    for digest, pieces in offered.items():
+        if not blobs.has(digest) and blobs.put_chunks(map(ray.get, pieces)) != digest:
+            raise InfraError("a file was damaged on its way between nodes")
+
+
+def _call(call: Call, host: Host) -> object:
+    # git and compilers need the user's own HOME, not the embedded Ray's.
+    before = dict(os.environ)
+    os.environ.update(host.variables)
+    try:
+        with cores(host.cache):
+            return call.function(host.cache, *call.args)
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
+
+
+def _probe(order: ProbeOrder, host: Host, span: Span | None) -> ProbeReply:
+    folder = order.folder or host.cache / "work" / order.session / f"{order.id}-returned"
+    assigned = ray.get_runtime_context().get_accelerator_ids()
+    accelerators = [str(id) for id in assigned.get(resource_of(order.needs.device), [])]
+    marker = _stop_marker(order, host)
+    try:
+        with cores(host.cache, alone=order.needs.alone), _environment(order, host) as (env, root):
+            end = Launch(order, host, env, root, folder, accelerators, span, marker.exists).run()
+        archives = () if order.folder else (transfer.pack_folder(folder),)
+        return ProbeReply(end, env.torch_version, env.commit, env.variant, _node_name(), archives)
+    finally:
+        if not order.folder:
+            shutil.rmtree(folder, ignore_errors=True)
+            marker.unlink(missing_ok=True)
+
+
+@contextmanager
+def _environment(order: ProbeOrder, host: Host) -> Iterator[tuple[Environment, Path]]:
+    root = order.root or transfer.unpacked_files(host.cache, str(order.bundle))
+    workdir = root / order.workdir
+    workdir.mkdir(parents=True, exist_ok=True)
+    variables = {**host.variables, **order.passed}
+    with Cache(host.cache, host.cache_size).use(order.env, workdir, variables) as env:
+        yield env, root
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InfraError(f"on {_node_name()}: {error}") from None
+
+
+def _stop_marker(order: ProbeOrder, host: Host) -> Path:
+    return host.cache / "work" / order.session / f"{order.id}-stop"
+
+
+def _node_name() -> str:
+    return f"{os.uname().nodename}:{ray.get_runtime_context().get_node_id()[:6]}"
+
+
+def _own_host() -> Host:
+    variables = dict(os.environ)
+    variables.pop("OMP_NUM_THREADS", None)  # Ray sets it to the task's CPUs, not each rank's
+    try:
+        size = machine.size_setting(variables, "TORCHBISECT_CACHE_SIZE", machine.DEFAULT_CACHE_SIZE)
+    except ValueError as error:
+        raise InfraError(f"on {_node_name()}: {error}") from None
+    return Host(machine.cache_folder(variables), size, variables)

@@ -1,0 +1,70 @@
+"""The environment variables that a probe sees."""
+
+import os
+import socket
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from torchbisect_workers.redact import looks_secret
+
+_WITHHELD_PREFIXES = ("PYTHON", "RAY_", "TORCHBISECT_", "BISECT_", "TORCHELASTIC_", "PET_", "SPT_")
+_WITHHELD = frozenset(
+    {
+        *("VIRTUAL_ENV", "VIRTUAL_ENV_PROMPT", "__PYVENV_LAUNCHER__", "_", "PWD", "OLDPWD"),
+        *("RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK", "ROLE_NAME", "MASTER_ADDR"),
+        *("MASTER_PORT", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE", "ROLE_WORLD_SIZE"),
+        *("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR"),
+        # With these, a repro could write the job's summary or its later steps' variables.
+        *("GITHUB_ENV", "GITHUB_PATH", "GITHUB_OUTPUT", "GITHUB_STATE", "GITHUB_STEP_SUMMARY"),
+    }
+)
+VISIBLE_DEVICES = {
+    "cuda": "CUDA_VISIBLE_DEVICES",
+    "rocm": "HIP_VISIBLE_DEVICES",
+    "xpu": "ZE_AFFINITY_MASK",
+    "hpu": "HABANA_VISIBLE_MODULES",
+}
+
+
+def is_inherited(name: str, value: str) -> bool:
+    withheld = name in _WITHHELD or name.startswith(_WITHHELD_PREFIXES)
+    return not withheld and not looks_secret(name, value)
+
+
+def base_variables(
+    shell: Mapping[str, str], environment: Path, bin_folder: Path, kept: Path
+) -> dict[str, str]:
+    """What every probe in one environment starts from. `kept` outlives the probe."""
+    variables = {name: value for name, value in shell.items() if is_inherited(name, value)}
+    variables.setdefault("OMP_NUM_THREADS", "1")
+    variables.update(
+        PATH=os.pathsep.join([str(bin_folder), shell.get("PATH", os.defpath)]),
+        PYTHONNOUSERSITE="1",
+        PYTHONUNBUFFERED="1",
+        PYTHONFAULTHANDLER="1",
+        PYTHON_COLORS="0",
+        TORCH_EXTENSIONS_DIR=str(kept / "extensions"),
+    )
+    if (environment / "pyvenv.cfg").exists():
+        variables["VIRTUAL_ENV"] = str(environment)
+    return variables
+
+
+def device_variables(device: str, assigned: Sequence[str]) -> dict[str, str]:
+    """A probe sees only its own accelerators. Ray would show a CPU task all of them."""
+    if device == "cpu":
+        return {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
+    return {VISIBLE_DEVICES[device]: ",".join(assigned)}
+
+
+def loopback_variables() -> dict[str, str]:
+    names = [name for _, name in socket.if_nameindex()]
+    return {"GLOO_SOCKET_IFNAME": "lo"} if "lo" in names else {}
+
+
+def cache_variables(scratch: Path) -> dict[str, str]:
+    # Inductor's cache key ignores the native libraries, so nothing may be shared between builds.
+    return {
+        "TORCHINDUCTOR_CACHE_DIR": str(scratch / "inductor"),
+        "TRITON_CACHE_DIR": str(scratch / "triton"),
+    }
