@@ -111,7 +111,7 @@ class Catalog(Protocol):
     def commit_of(self, build: Build) -> str | None:
         """The wheel's `git_version`, read without downloading it all."""
 
-    def wheel_for(self, requirement: Requirement, build: Build) -> Wheel:
+    def wheel_for(self, requirement: Requirement, build: Build, as_of: str | None = None) -> Wheel:
         """The wheel of a requirement that follows torch or has its own index."""
 
     def with_credentials(self, url: str) -> str:
