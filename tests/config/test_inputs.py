@@ -7,6 +7,7 @@ import pytest
 
 from torchbisect import config
 from torchbisect.config import limits
+from torchbisect.settings import Selection
 
 PROJECT = "command: x\nproject: ."
 
@@ -132,3 +133,19 @@ def test_requirements_come_from_pep_723_then_the_config_then_the_flag(folder):
     assert [each.spec for each in plan.repro.requires] == ["a", "b<2", "c<3"]
     folder.write("a.py", "\n# /// script\n# dependencies = [a]\n# ///\n")
     assert "a.py:2: the `/// script` block is not valid TOML" in folder.refusal("script: a.py")
+
+
+def test_what_a_run_wrote_into_the_project_is_no_input_until_it_is_edited(folder, tmp_path):
+    def run(*written):
+        plans = config.plan(config.load(None), Selection(), tmp_path / "home")
+        with config.noting_leftovers(tmp_path / "home", plans):
+            for name, text in written:
+                folder.write(name, text)
+        return plans[0].repro.inputs.files
+
+    folder.plan(PROJECT)
+    assert run(("assets/vocab.json", "1")) == ("a.py",)
+    assert run(("assets/vocab.json", "22"), ("mine.py", "")) == ("a.py",)
+    assert run() == ("a.py", "mine.py")
+    folder.write("assets/vocab.json", "edited")
+    assert run() == run() == ("a.py", "assets/vocab.json", "mine.py")

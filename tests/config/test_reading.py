@@ -92,7 +92,7 @@ def test_every_key_of_a_full_config_reaches_the_plan(folder):
         FULL.encode("utf-32"),
         FULL.encode("cp1252"),
         FULL.replace("\n", " \t\n").encode(),
-        FULL.replace("\n  ", "\n\xa0\xa0").encode(),
+        FULL.replace(" ", "\xa0").encode(),
         f"---\n{FULL}\t\n---\n".encode(),
     ],
     ids=range(11),

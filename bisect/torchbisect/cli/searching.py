@@ -1,5 +1,6 @@
 """`bisect start` and `bisect run`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -48,11 +49,17 @@ class _Work:
             repros, call.command, flags.cells, flags.builds, flags.locks, flags.probes.timeout
         )
         self.config = config.load(flags.cells.config)
-        self.plans = config.plan(self.config, _with_python_of(named_builds, selection, flags))
+        selection = _with_python_of(named_builds, selection, flags)
+        self.plans = config.plan(self.config, selection, settings.home)
+        self._home = settings.home
         self.session = Session(call, settings, options, self.config.name)
         self._call, self._repros, self._flags, self._options = call, repros, flags, options
         left_out = [LeftOut(p.repro.name, *entry) for p in self.plans for entry in p.left_out]
         self.session.run = replace(self.session.run, left_out=tuple(left_out), notes=())
+
+    def conduct(self, work: Callable[[], None]) -> int:
+        with config.noting_leftovers(self._home, self.plans):
+            return self.session.conduct(work, self._flags.json)
 
     def repeatable(self, finding: Finding) -> Finding:
         if finding.repeat:
@@ -88,7 +95,7 @@ def start(call: Invocation, repro: str | None, question: QuestionFlags, flags: F
             exit_code=search.exit_code(findings),
         )
 
-    return session.conduct(investigate, flags.json)
+    return work.conduct(investigate)
 
 
 def run(
@@ -131,7 +138,7 @@ def run(
             exit_code=schedule.exit_code(report, fail_on),
         )
 
-    return session.conduct(run_matrix, flags.json)
+    return work.conduct(run_matrix)
 
 
 def _with_python_of(builds: list[str], selection: Selection, flags: Flags) -> Selection:

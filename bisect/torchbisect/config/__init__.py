@@ -1,6 +1,7 @@
 """From matrix.yaml and the flags to plans: `load`, then `plan`."""
 
 from torchbisect.config.inputs import inputs_stamp
+from torchbisect.config.leftovers import noting_leftovers
 from torchbisect.config.loading import Config, bundled_path, descriptions, failure_patterns, load
 from torchbisect.config.planning import plan
 from torchbisect.config.schema import json_schema
@@ -13,5 +14,6 @@ __all__ = [
     "inputs_stamp",
     "json_schema",
     "load",
+    "noting_leftovers",
     "plan",
 ]

@@ -5,13 +5,31 @@ import re
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from torchbisect.config import limits
 from torchbisect.config.document import Place
-from torchbisect.config.schema import FileSection
+from torchbisect.config.schema import FileSection, ReproSection, Section
 from torchbisect.config.wording import shown, suggest
 from torchbisect.errors import UsageError
 
+_OTHER_WORDS = {
+    "cmd": "command",
+    "commands": "command",
+    "run": "command",
+    "matrix": "axes",
+    "dependencies": "requires",
+    "requirements": "requires",
+    "environment": "env",
+    "world_size": "ranks",
+    "nproc": "ranks",
+    "reason": "why",
+    "versions": "torch",
+}
+
 
 def checked(root: Place) -> FileSection:
+    repros = root.at("repros")
+    if isinstance(repros.node, dict) and len(repros.node) > limits.REPROS:
+        raise repros.error(f"more repros than the limit of {limits.REPROS:,}. Split the config.")
     try:
         return FileSection.model_validate(root.node)
     except ValidationError as error:
@@ -21,9 +39,21 @@ def checked(root: Place) -> FileSection:
 def _usage_error(root: Place, fault: ErrorDetails) -> UsageError:
     path = [step for step in fault["loc"] if step != "[key]"]
     if fault["type"] == "unknown_key":
-        return root.at(*path, fault["ctx"]["key"]).error(fault["msg"])
+        key, section = fault["ctx"]["key"], fault["ctx"]["in"]
+        return root.at(*path, key).error(f"unknown key {shown(key)}. {_advice(key, section)}")
     keys = [step for step in path if isinstance(step, str)]
     return root.at(*path).error(f"{keys[-1][:100] if keys else 'the config'}: {_cause(fault)}")
+
+
+def _advice(key: str, section: type[Section]) -> str:
+    if key in ReproSection.model_fields:
+        return "It belongs directly under a repro's name: check the indentation."
+    if key in FileSection.model_fields:
+        return "It belongs at the top level: check the indentation."
+    if ":" in key:
+        return "Put a space after the colon."
+    other = _OTHER_WORDS.get(key, "")
+    return suggest(other if other in section.model_fields else key, section.model_fields)
 
 
 def _cause(fault: ErrorDetails) -> str:

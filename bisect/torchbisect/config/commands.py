@@ -3,8 +3,10 @@
 import re
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from pathlib import PurePosixPath
 
+from torchbisect.config import limits
 from torchbisect.config.axes import Axes, variable_of
 from torchbisect.config.wording import shown
 from torchbisect.records import Cell
@@ -20,6 +22,8 @@ _SHELLS = ("sh", "bash", "dash", "zsh", "ksh")
 
 def split(text: str) -> list[Words]:
     """The words of each line, as a shell would split them. Raises ValueError."""
+    if len(text) > limits.COMMAND:
+        raise ValueError(f"longer than the limit of {limits.COMMAND:,} characters. Use a script.")
     # YAML folds a pasted line that ends in a backslash to " \ ".
     joined = _QUOTED.sub(_without_continuation, text)
     bare = _QUOTED.sub(lambda found: "_" * len(found[0]), joined)
@@ -39,6 +43,7 @@ def _without_continuation(found: re.Match[str]) -> str:
     return "" if folded or found[0] == "\\\n" or found[0].startswith("#") else found[0]
 
 
+@lru_cache(maxsize=1024)
 def words_of(text: str) -> Words:
     return tuple(word for line in split(text) for word in line)
 

@@ -96,8 +96,7 @@ def parse(text: str, source: str) -> Place:
     if found := _UNPRINTABLE.search(text):
         place = Place(source, line=text.count("\n", 0, found.start()) + 1)
         raise place.error(f"has the control character {found[0]!r}. Save it as plain UTF-8 text.")
-    # Indentation copied from a web page is often made of no-break spaces.
-    text = re.sub(r"(?m)^[ \xa0]+", lambda indent: " " * len(indent[0]), text)
+    text = text.replace("\xa0", " ")  # text copied from a web page has no-break spaces
     text = re.sub(r"(?m)^[ \t]+$", "", text)
     try:
         return _Builder(yaml.parse(text, Loader=_LOADER), source).document()
@@ -114,6 +113,8 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, source: str) -> UsageE
         return Place(source, line=numbers[0]).error(_TOO_DEEP)
     if "\t" in line:
         fix = "Indent with spaces, not tabs."
+    elif line.startswith("```"):
+        fix = "Remove the ``` lines that came with the paste."
     elif "escape" in (error.problem or ""):
         fix = "Put text with backslashes in single quotes."
     elif "flow" in context or "quoted" in context:
@@ -218,9 +219,10 @@ class _Builder:
             if not isinstance(key, str):
                 raise self._error(event, "a key must be text. Quote text that starts with { or [.")
             if isinstance(key, _Merge):
-                merged += value if isinstance(value, Items) else [value]
-                if not all(isinstance(each, Mapping) for each in merged):
-                    raise self._error(event, "`<<` merges mappings only. Write `<<: *anchor`.")
+                for each in value if isinstance(value, Items) else [value]:
+                    if not isinstance(each, Mapping):
+                        raise self._error(event, "`<<` merges mappings only. Write `<<: *anchor`.")
+                    merged.append(each)
             elif key in mapping:
                 first = mapping.lines[key]
                 raise self._error(

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from torchbisect.config import commands
+from torchbisect.config import commands, limits
 from torchbisect.config.axes import CASE, DEGREES, Axes, check_axis, check_together, variable_of
 from torchbisect.config.document import Place
 from torchbisect.config.schema import FileSection, Launch, ReproSection
@@ -49,6 +49,11 @@ def entry_of(name: str, file: FileSection, root: Place, path: Path, scope: str) 
     defaults = ("python", "device", "variant", "timeout")
     section = own.model_copy(update={k: getattr(own, k) or getattr(file, k) for k in defaults})
     axes = _axes(file, section, root, place)
+    shared = (*section.command, *section.env.values(), section.args or "")
+    if len(section.cases) * sum(len(text) + 1 for text in shared) > limits.CHARACTERS:
+        raise place.at("cases").error(
+            f"with what they inherit, the cases pass the limit of {limits.CHARACTERS:,} characters."
+        )
     templates: dict[str | None, Template] = {
         case: _template(section, place, launch, place.at("cases", case))
         for case, launch in section.cases.items()
@@ -77,7 +82,8 @@ def _axes(file: FileSection, section: ReproSection, root: Place, place: Place) -
         where = (place if axis in section.axes else root).at("axes", axis)
         check_axis(axis, labels, where)
         for label, text in labels.items():
-            _check_label(text or "", axes, where.at(label))
+            if text:
+                _check_label(text, axes, where.at(label))
     if section.cases:
         if CASE in axes:
             raise place.at("axes", CASE).error("`cases` already makes the axis `case`. Rename it.")
@@ -152,9 +158,9 @@ def check_placeholders(template: Template, axes: Axes) -> None:
     for name, text in template.env.items():
         _check_names([text], axes, template.place.at("env", name))
     for word in (word for words in (*template.commands, template.args) for word in words):
-        for text in axes.get(word[1:-1], {}).values() if word[:1] == "{" else ():
+        for label_text in axes.get(word[1:-1], {}).values() if word[:1] == "{" else ():
             try:
-                commands.words_of(text or "")
+                commands.words_of(label_text or "")
             except ValueError as error:
                 raise template.place.at("axes", word[1:-1]).error(str(error)) from None
 

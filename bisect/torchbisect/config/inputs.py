@@ -25,7 +25,7 @@ _SETTLED_NS = 2 * 10**9  # a file this old cannot change again within one tick o
 _hashes: dict[str, tuple[tuple[int, ...], str]] = {}
 
 
-def project_files(folder: Path) -> Iterator[str]:
+def project_files(folder: Path, leftovers: Collection[str] = ()) -> Iterator[str]:
     """Tracked files and untracked ones that git does not ignore; outside git, all files."""
     tracked = checkout.listed(folder, "--cached")
     others = checkout.listed(folder, "--others", "--exclude-standard")
@@ -37,6 +37,7 @@ def project_files(folder: Path) -> Iterator[str]:
         for name in others
         if not _LITTER.search(name)
         and not _OUTPUT.search(name)
+        and os.path.join(folder, name) not in leftovers
         and not _in_foreign_folder(str(folder), os.path.dirname(name), foreign)
     )
     streams = _own_streams()
@@ -49,7 +50,7 @@ def project_files(folder: Path) -> Iterator[str]:
         if stat.S_ISREG(status.st_mode) and (status.st_dev, status.st_ino) not in streams:
             yield path
         elif os.path.exists(os.path.join(path, ".git")) and not os.path.islink(path):
-            yield from project_files(Path(path))
+            yield from project_files(Path(path), leftovers)
 
 
 def _own_streams() -> set[tuple[int, int]]:

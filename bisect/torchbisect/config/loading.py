@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from torchbisect.config import checkout, document
+from torchbisect.config import checkout, document, limits
 from torchbisect.config.checking import checked
 from torchbisect.config.entries import Entry, entry_of
 from torchbisect.config.wording import nearest
@@ -40,6 +40,10 @@ def load(path: Path | str | None = None) -> Config:
         raise root.error("has no repros. Add `repros:`; `bisect init` writes an example.")
     if not file.torch or not all(file.torch):
         raise root.at("torch").error("torch: a build is missing. List some, such as [latest].")
+    if len(file.repros) * sum(map(len, file.axes.values())) > limits.NODES:
+        raise root.at("axes").error(
+            f"counted once for each repro, these pass the limit of {limits.NODES:,} values."
+        )
     name = file.name or (BUNDLED if full == bundled_path() else checkout.identity(full))
     entries = {repro: entry_of(repro, file, root, full, name) for repro in file.repros}
     return Config(full, name, tuple(file.torch), entries)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from torchbisect.config import checkout, imports, inputs
+from torchbisect.config import checkout, imports, inputs, leftovers
 from torchbisect.config.document import Place
 from torchbisect.config.entries import Entry
 from torchbisect.config.loading import missing_file_advice
@@ -28,16 +28,18 @@ class Located:
     project_commit: str | None
 
 
-def locate(entry: Entry) -> Located:
+def locate(entry: Entry, home: Path | None) -> Located:
     try:
-        return _locate(entry)
+        return _locate(entry, home)
     except OSError as error:
         raise entry.place.error(f"cannot read {error.filename}: {error.strerror}.") from None
 
 
-def _locate(entry: Entry) -> Located:
+def _locate(entry: Entry, home: Path | None) -> Located:
     section = entry.section
-    workdir, project, files = _project(entry) if section.project else (entry.folder, None, set())
+    workdir, project, files = (
+        _project(entry, home) if section.project else (entry.folder, None, set())
+    )
     script = _script(entry)
     launcher = _launcher(script, workdir) if script else ()
     _check_programs(entry, workdir)
@@ -102,7 +104,7 @@ def _launcher(script: Path, workdir: Path) -> Words:
     return ("bash", path) if script.suffix in (".sh", ".bash") else ()
 
 
-def _project(entry: Entry) -> tuple[Path, ProjectSpec, set[str]]:
+def _project(entry: Entry, home: Path | None) -> tuple[Path, ProjectSpec, set[str]]:
     assert entry.section.project
     place = entry.place.at("project")
     folder = _path(entry, entry.section.project.path)
@@ -114,8 +116,9 @@ def _project(entry: Entry) -> tuple[Path, ProjectSpec, set[str]]:
         raise place.error(
             f"{folder} has no pyproject.toml or setup.py to install. Write `install: none`."
         )
+    listed = inputs.project_files(folder, leftovers.untouched(home, folder))
     # What the config says is in each probe's key already; a new `known` entry is no edit.
-    files = inputs.within_limits(inputs.project_files(folder), place) - {str(entry.config_path)}
+    files = inputs.within_limits(listed, place) - {str(entry.config_path)}
     return folder, ProjectSpec(inputs.digest(files, folder), install), files
 
 

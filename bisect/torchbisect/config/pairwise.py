@@ -34,21 +34,33 @@ class Space:
             key = (index, tuple(map(part.get, group)))
             if key not in self._solved:
                 own = {axis: part[axis] for axis in group if axis in part}
-                self._solved[key] = self._fits(own) and self._completes(own, group)
+                self._solved[key] = self._fits(own) and (
+                    self._completes_at_once(own, group) or self._completes(own, group)
+                )
             if not self._solved[key]:
                 return False
         return True
 
     def _fits(self, part: Cell) -> bool:
-        self._checks += 1
-        if self._checks > limits.CONSTRAINT_CHECKS:
-            raise TooHardError
         if self._exclusions.match(part):
             return False
         return not (all(axis in part for axis in self._mesh_axes) and self._mesh.problem(part))
 
+    def _completes_at_once(self, part: Cell, group: Sequence[str]) -> bool:
+        """Taking the first value that fits is nearly always enough."""
+        for axis in group:
+            if axis not in part:
+                tries = ({**part, axis: value} for value in self.axes[axis])
+                if (longer := next(filter(self._fits, tries), None)) is None:
+                    return False
+                part = longer
+        return True
+
     def _completes(self, part: Cell, group: Sequence[str]) -> bool:
         """Backtracking, with the most constrained axis first."""
+        self._checks += sum(len(self.axes[axis]) for axis in group if axis not in part)
+        if self._checks > limits.CONSTRAINT_CHECKS:
+            raise TooHardError
         choices = [
             [more for value in self.axes[axis] if self._fits(more := {**part, axis: value})]
             for axis in group

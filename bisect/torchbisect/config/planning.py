@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import TypeVar
 
 from torchbisect.config import limits, requirements, values
@@ -25,7 +26,8 @@ T = TypeVar("T")
 V = TypeVar("V")
 
 
-def plan(config: Config, selection: Selection) -> list[Plan]:
+def plan(config: Config, selection: Selection, home: Path | None = None) -> list[Plan]:
+    """With `home`, what earlier runs left in a project is not taken for its source."""
     selection = _checked(selection)
     sets = parse_sets(selection)
     matrices = [Matrix.of(entry, selection, sets) for entry in select(config, selection, sets)]
@@ -33,7 +35,7 @@ def plan(config: Config, selection: Selection) -> list[Plan]:
     for matrix in matrices:
         matrix.check_size(room)
         room -= matrix.most_cells()
-    plans = [_plan(matrix, selection) for matrix in matrices if all(matrix.axes.values())]
+    plans = [_plan(matrix, selection, home) for matrix in matrices if all(matrix.axes.values())]
     if not any(each.jobs for each in plans):
         raise _no_cells(matrices[0].entry, plans, bool(sets))
     return plans
@@ -65,9 +67,9 @@ def _checked(selection: Selection) -> Selection:
     )
 
 
-def _plan(matrix: Matrix, selection: Selection) -> Plan:
+def _plan(matrix: Matrix, selection: Selection, home: Path | None) -> Plan:
     cells, left_out = matrix.expand()
-    located = locate(matrix.entry)
+    located = locate(matrix.entry, home)
     repro = _repro(matrix, located, selection)
     jobs = _Jobs(matrix, repro, located.launcher, selection.timeout)
     return Plan(repro, tuple(map(jobs.job, cells)), tuple(left_out))

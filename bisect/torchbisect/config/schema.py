@@ -16,23 +16,9 @@ from pydantic_core import PydanticCustomError, core_schema
 
 from torchbisect.config import values
 from torchbisect.config.document import Null
-from torchbisect.config.wording import shown, suggest
 
 T = TypeVar("T")
 _SCALAR = {"type": ["string", "number", "boolean", "null"]}
-_OTHER_WORDS = {
-    "cmd": "command",
-    "commands": "command",
-    "run": "command",
-    "matrix": "axes",
-    "dependencies": "requires",
-    "requirements": "requires",
-    "environment": "env",
-    "world_size": "ranks",
-    "nproc": "ranks",
-    "reason": "why",
-    "versions": "torch",
-}
 
 
 def _listed(value: object) -> object:
@@ -112,20 +98,8 @@ class Section(BaseModel):
         data = {key: value for key, value in data.items() if not key.startswith("x-")}
         for key in data:
             if key not in cls.model_fields:
-                text = f"unknown key {shown(key)}. {cls._advice(key)}"
-                raise PydanticCustomError("unknown_key", "{text}", {"text": text, "key": key})
+                raise PydanticCustomError("unknown_key", "unknown key", {"key": key, "in": cls})
         return {key: value for key, value in data.items() if not isinstance(value, Null)}
-
-    @classmethod
-    def _advice(cls, key: str) -> str:
-        if key in ReproSection.model_fields:
-            return "It belongs directly under a repro's name: check the indentation."
-        if key in FileSection.model_fields:
-            return "It belongs at the top level: check the indentation."
-        if ":" in key:
-            return "Put a space after the colon."
-        other = _OTHER_WORDS.get(key, "")
-        return suggest(other if other in cls.model_fields else key, cls.model_fields)
 
 
 class ProjectSection(Section):

@@ -83,7 +83,7 @@ def _script(path: Path, sets: Sets) -> Entry:
         raise UsageError(f"{path.name} is no script. Give a config as --config {path}.")
     place = Place(str(path))
     section = ReproSection(script=str(path))
-    templates = {None: Template(place)}
+    templates: dict[str | None, Template] = {None: Template(place)}
     return Entry(
         path.stem, checkout.identity(path), Path.cwd(), place, section, _free_axes(sets), templates
     )

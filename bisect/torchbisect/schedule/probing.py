@@ -43,7 +43,10 @@ def _ordered(sheets: Sequence[Sheet]) -> Iterator[tuple[Sheet, Spot]]:
             spots = [(column, row) for row in range(len(sheet.plan.jobs))]
             # Under a budget the longest untested go first, or each new nightly would starve them.
             tested = {spot: _last_tested(sheet, spot) if hurried else 0.0 for spot in spots}
-            key = (not lab.is_installed(sheet.plan.repro, build), column, min(tested.values()))
+            # Asking what is installed may reach a cluster, which a stored run has no need of.
+            stored = lab.stored(Probe(sheet.plan.jobs[0], build)) is not None
+            at_hand = stored or lab.is_installed(sheet.plan.repro, build)
+            key = (not at_hand, column, min(tested.values()))
             columns.append((key, sheet, sorted(spots, key=tested.__getitem__)))
     for _, sheet, spots in sorted(columns, key=lambda each: each[0]):
         yield from ((sheet, spot) for spot in spots)

@@ -1,6 +1,6 @@
 """`--bisect`: searches each new failure once, from the last build where its cell passed."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -8,8 +8,8 @@ import msgspec
 
 from torchbisect import search, signatures
 from torchbisect.errors import InfraError, OutOfBudgetError, UsageError
-from torchbisect.plans import Probe
-from torchbisect.records import Build, Finding, Result, Signature, cell_text
+from torchbisect.plans import Job, Probe
+from torchbisect.records import Build, Finding, Outcome, Result, Signature
 from torchbisect.schedule import blame, changes
 from torchbisect.schedule.sheet import Group, Sheet, Spot, job_digest
 from torchbisect.store import Store
@@ -78,17 +78,22 @@ class Searches:
         try:
             findings = self._search(group, passes)
         except OutOfBudgetError:
-            self.unfinished.update(passes)
-            self.notes.append(f"{title}: the budget ran out; the next run goes on with its search")
+            self._postpone(passes, title)
         except InfraError as error:
             self.notes.append(
                 f"{title} could not be bisected, and the next run tries again: {error}"
             )
         else:
             self.findings += findings
-            if not any(map(_was_prevented, findings)):
+            if search.ran_out(findings):
+                self._postpone(passes, title)
+            elif not any(map(_was_prevented, findings)):
                 answer = f"run {run_id}: {'; '.join(map(_answer, findings))}"
                 searched.append(Searched(replace(group.signatures[0], traceback=""), marks, answer))
+
+    def _postpone(self, spots: Iterable[Spot], title: str) -> None:
+        self.unfinished.update(spots)
+        self.notes.append(f"{title}: the budget ran out; the next run goes on with its search")
 
     def _note_no_start(self, group: Group, title: str) -> None:
         if any(self._results[spot].change != "still" for spot in group.spots):
@@ -129,30 +134,31 @@ class Searches:
             fails_when=sheet.rule(group.spots),
             cells=tuple(sheet.plan.jobs[row].cell for each, row in group.spots if each == column),
         )
-        reason = ""
-        by_label = {then.outcome.build.label: then for then in reversed(passes[cheapest])}
-        labels = dict.fromkeys(then.outcome.build.label for then in passes[cheapest])
-        for then in [by_label[label] for label in labels][:OLD_BUILDS_TRIED]:
+        then, good, now = self._run_again(job, passes[cheapest])
+        if now.status == "fail":
+            packages = blame.package_changes(*map(sheet.context.lab.packages, (then.outcome, now)))
+            return [blame.not_torch(finding, then, now, job_digest(job), packages)]
+        if good.label == bad.label:
+            why = f"{bad.label} failed, then passed again: it is flaky, so use `bisect start`"
+            return [replace(finding, stopped_because=why)]
+        jobs = [sheet.plan.jobs[row] for _, row in spots]
+        return search.investigate_failure(sheet.context, sheet.plan, jobs, signature, good, bad)
+
+    def _run_again(self, job: Job, passes: list[Result]) -> tuple[Result, Build, Outcome]:
+        """The nearest pass whose build can still be tested, and what that does today."""
+        context = self._sheet.context
+        reasons: dict[str, str] = {}
+        for then in passes:
+            label = then.outcome.build.label
+            if label in reasons or len(reasons) == OLD_BUILDS_TRIED:
+                continue
             good = self._listed(then.outcome.build)
-            sheet.context.progress.say(f"running {good.label} again in {cell_text(job.cell)}")
-            [now] = sheet.context.lab.run([Probe(job, good, fresh=True, cold=True)])
-            if now.status == "fail":
-                packages = blame.package_changes(
-                    *map(sheet.context.lab.packages, (then.outcome, now))
-                )
-                return [blame.not_torch(finding, then, now, job_digest(job), packages)]
-            if now.status == "pass" and good.label == bad.label:
-                why = (
-                    f"{bad.label} failed, then passed again: it is flaky; `bisect start` repeats it"
-                )
-                return [replace(finding, stopped_because=why)]
-            if now.status == "pass":
-                jobs = [sheet.plan.jobs[row] for _, row in spots]
-                return search.investigate_failure(
-                    sheet.context, sheet.plan, jobs, signature, good, bad
-                )
-            reason = reason or f"{good.label}, which passed before, cannot be run now: {now.reason}"
-        raise InfraError(reason)
+            context.progress.say(f"running {label} again, where {job.repro.name} last passed")
+            [now] = context.lab.run([Probe(job, good, fresh=True, cold=True)])
+            if now.status in ("pass", "fail"):
+                return then, good, now
+            reasons[label] = f"{label}, which passed before, cannot be tested now: {now.reason}"
+        raise InfraError(next(iter(reasons.values())))
 
     def _cost(self, spot: Spot) -> float:
         return self._sheet.outcomes[spot].seconds * (self._sheet.plan.jobs[spot[1]].ranks or 1)
