@@ -24,8 +24,8 @@ from torchbisect.plans import Repro
 from torchbisect.records import Build
 from torchbisect.settings import Settings
 from torchbisect_workers.envs import lockfile
-from torchbisect_workers.envs.cache import cache_trouble
 from torchbisect_workers.envs.interpreters import Description, describe
+from torchbisect_workers.envs.trouble import explained
 from torchbisect_workers.redact import without_credentials
 from torchbisect_workers.types import EnvSpec, Wheel, digest_of
 
@@ -65,10 +65,8 @@ class Locks:
 
     def spec(self, repro: Repro, build: Build, catalog: Catalog) -> EnvSpec:
         """Raises UntestableError for this build's trouble, UsageError for the repro's."""
-        try:
+        with explained(self._settings.cache):
             return self._spec(repro, build, catalog, resolve=True)
-        except OSError as error:
-            raise cache_trouble(self._settings.cache, error) from error
 
     def stored_spec(self, repro: Repro, build: Build, catalog: Catalog) -> EnvSpec | None:
         """What `spec` would give, if that takes neither the network nor a process."""

@@ -8,13 +8,15 @@ from urllib.parse import unquote
 
 from torchbisect.errors import UsageError
 from torchbisect.interfaces import Catalog
-from torchbisect.locks.wanted import without
+from torchbisect.locks.wanted import name_of, without
 from torchbisect.plans import Repro, Requirement
 from torchbisect.records import Build
 from torchbisect.settings import Settings
 from torchbisect_workers.envs.installers import LOGIN_ONLY
 from torchbisect_workers.redact import without_credentials
 
+# A project's pin on one of these is a pin on torch by another name.
+_COMPILED_AGAINST_TORCH = ("torchvision", "torchaudio")
 LOGIN = re.compile(r"(?<=http://)[^/\s@]+@|(?<=https://)[^/\s@]+@")  # ssh://git@ is no secret
 
 
@@ -31,6 +33,9 @@ class Needs:
         """`requires` has the last word on a package that the project depends on too."""
         own = [one for one in repro.requires if one.name != "torch"]
         inherited = without(project, {"torch", *(one.name for one in own)})
+        tied = [name for name in _COMPILED_AGAINST_TORCH if name in map(name_of, inherited)]
+        own += [Requirement(name, name, follows_torch=True) for name in tied]
+        inherited = without(inherited, tied)
         return cls(
             repro.name,
             lines=tuple(sorted({*inherited, *(one.spec for one in own if not one.follows_torch)})),

@@ -1,8 +1,10 @@
-"""pip-compile, with two things that uv has and pip lacks. Run as a script by the build's Python.
+"""pip-compile, with overrides, a date for local files and pip's own constraints.
 
-The first argument lists packages for which other packages' requirements are ignored.
+The build's Python runs it as a script. The first argument lists the packages on which other
+packages' requirements are ignored, the second is the input file, and the rest are pip-compile's.
 """
 
+import shlex
 import sys
 from typing import Any
 
@@ -37,10 +39,20 @@ def date_local_files_by_the_index() -> None:
     PackageFinder.find_all_candidates = find_all_candidates  # type: ignore[method-assign]
 
 
+def add_configured_constraints(path: str) -> None:
+    """pip-compile ignores them, and pip-sync would then refuse the lock."""
+    from pip._internal.commands import create_command
+
+    options, _ = create_command("install").parse_args([])
+    with open(path, "a", encoding="utf-8") as file:
+        file.writelines(f"--constraint {shlex.quote(name)}\n" for name in options.constraints)
+
+
 def main() -> None:
     from piptools.scripts.compile import cli
 
     overridden, *arguments = sys.argv[1:]
+    add_configured_constraints(arguments[0])
     ignore_requirements_on(set(overridden.split(",")))
     if any(argument.startswith("--uploaded-prior-to") for argument in arguments):
         date_local_files_by_the_index()

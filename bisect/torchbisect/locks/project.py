@@ -12,6 +12,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from torchbisect.errors import InfraError, UsageError
 from torchbisect.settings import Settings
 from torchbisect_workers.envs import project
+from torchbisect_workers.envs.commands import Done
 from torchbisect_workers.envs.installers import NETWORK, workbench
 from torchbisect_workers.envs.pythons import uv
 
@@ -54,14 +55,14 @@ def dependencies(settings: Settings, folder: Path) -> list[str]:
 def _from_backend(settings: Settings, folder: Path) -> list[str]:
     installer = "uv" if settings.installer == "uv" else "pip"
     indexes = [settings.index] if "://" in settings.index else []
-    with workbench(settings.cache.absolute(), os.environ, indexes) as bench:
+    with workbench(settings.cache.resolve(), os.environ, indexes) as bench:
         words = [sys.executable, "-c", _ASK_BACKEND, str(folder.absolute()), installer]
         done = bench.fetch(words, (), UV=uv(), **project.tidy_build(bench))
         if done.ok:
             return list(json.loads((bench.folder / "requires.json").read_text()))
     reason = "\n".join(line for line in done.output.splitlines() if not line.startswith("  "))
     raise (InfraError if done.says(NETWORK) else UsageError)(
-        f"The project in {folder} does not build:\n{type(done)(done.code, reason).tail()}\n"
+        f"The project in {folder} does not build:\n{Done(done.code, reason).tail()}\n"
         "Mend its packaging, or say `install: none` and list what it needs under `requires`."
     )
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from torchbisect.errors import UntestableError
 from torchbisect.locks.needs import LOGIN
-from torchbisect.locks.wanted import Request, name_of, without
+from torchbisect.locks.wanted import Request, without
 from torchbisect_workers.envs import lockfile
 from torchbisect_workers.envs.commands import Done
 from torchbisect_workers.envs.installers import NETWORK, Workbench, workbench
@@ -37,8 +37,7 @@ class Resolver:
 
     def resolve(self, request: Request) -> dict[str, str]:
         """Each package's line of the lock."""
-        forced = [line for line in request.overrides.values() if line]
-        lines = [*without(request.requirements, request.overrides), *forced]
+        lines = [*without(request.requirements, request.overrides), *request.forced()]
         if not lines:
             return {}
         with workbench(self.cache, self.variables, self.indexes) as bench:
@@ -67,10 +66,14 @@ class Resolver:
         return bench.write(name, lockfile.for_this_machine(text, self.cache))
 
     def _uv(self, bench: Workbench, request: Request) -> Done:
-        lines = [line or f"{name} ; python_version<'0'" for name, line in request.overrides.items()]
+        left_out = [name for name, line in request.overrides.items() if not line]
+        lines = [*request.forced(), *(f"{name} ; python_version<'0'" for name in left_out)]
         words: list[str | Path] = [uv(), "pip", "compile", "requirements.in", "--quiet"]
         words += ["--output-file=requirements.txt", "--no-header", "--no-annotate", "--no-sources"]
-        words += ["--python", sys.executable, f"--python-version={self.python}"]
+        if self.python.endswith("t"):  # only a real free-threaded Python gives its wheel tags
+            words += ["--python", find_python(self.python, bench.variables)]
+        else:
+            words += ["--python", sys.executable, f"--python-version={self.python}"]
         words += ["--overrides", self._write(bench, "overrides.txt", lines).name]
         if request.as_of:
             words.append(f"--exclude-newer={_end_of(request.as_of)}")
@@ -79,7 +82,7 @@ class Resolver:
     def _pip_tools(self, bench: Workbench, request: Request) -> Done:
         python = find_python(self.python, bench.variables)
         script = bench.write("compile.py", Path(__file__).with_name("pip_compile.py").read_text())
-        words: list[str | Path] = [python, script, ",".join(map(name_of, request.overrides))]
+        words: list[str | Path] = [python, script, ",".join(request.overrides)]
         words += ["requirements.in", "--output-file=requirements.txt", "--no-config", "--quiet"]
         words += ["--allow-unsafe", "--strip-extras", "--no-header", "--no-annotate"]
         words += ["--no-emit-options", *bench.pip_indexes()]

@@ -22,7 +22,7 @@ from torchbisect_workers.types import Wheel
 
 def hold(settings: Settings, needs: Needs, build: Build, catalog: Catalog) -> str:
     """The versions that every build gets, resolved as if torch asked for nothing."""
-    wheels = [catalog.wheel_for(requirement, build) for requirement in needs.indexed]
+    wheels = [catalog.wheel_for(one, build, needs.as_of) for one in needs.indexed]
     wheels += [_stored(settings, path) for path in filter(None, map(local_wheel, needs.lines))]
     forced = {lockfile.wheel_name(wheel.filename): lockfile.wheel_line(wheel) for wheel in wheels}
     request = Request(needs.lines, {**forced, "torch": None}, as_of=needs.as_of)
@@ -78,6 +78,7 @@ def lock(settings: Settings, needs: Needs, held: str, build: Build, catalog: Cat
 
     def attempt(loose: Iterable[str]) -> dict[str, str]:
         own = wanted.held_fixed(needs.lines, held, {"numpy", "setuptools", *loose})
+        own += tuple(one.spec for one in needs.followers)  # for their extras
         return _first(resolver, [replace(request, requirements=(*own, *more)) for more in choices])
 
     try:
@@ -102,7 +103,7 @@ def _first(resolver: Resolver, requests: Sequence[Request]) -> dict[str, str]:
 
 
 def _resolver(settings: Settings, build: Build, urls: Sequence[str]) -> Resolver:
-    return Resolver(settings.cache.absolute(), settings.installer, build.python, os.environ, urls)
+    return Resolver(settings.cache.resolve(), settings.installer, build.python, os.environ, urls)
 
 
 def _stored(settings: Settings, path: Path) -> Wheel:

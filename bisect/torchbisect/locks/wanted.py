@@ -26,6 +26,16 @@ class Request:
     preferred: str = ""  # a lock whose versions are kept where they fit
     as_of: str | None = None
 
+    def forced(self) -> list[str]:
+        """The overrides' lines, with the extras that the requirements ask of them."""
+        matches = filter(None, map(_PARTS.match, self.requirements))
+        extras = {name_of(match[1]): match[2] for match in matches if match[2]}
+        return [
+            re.sub(r"^[\w.-]+(\[[^]]*\])?", name + extras[name], line) if name in extras else line
+            for name, line in self.overrides.items()
+            if line
+        ]
+
 
 def name_of(requirement: str) -> str:
     match = _PARTS.match(requirement)

@@ -6,11 +6,10 @@ env-locks/KEY.make    exclusive while it is made
 env-logs/KEY.log      what the installers and `setup` printed
 """
 
-import errno
 import os
 import shutil
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -25,9 +24,11 @@ from torchbisect_workers.envs.environment import (
     write_whole,
 )
 from torchbisect_workers.envs.files import children, readable, remove
-from torchbisect_workers.envs.installers import INSTALLING, disk_full
+from torchbisect_workers.envs.installers import INSTALLING
 from torchbisect_workers.envs.locking import locked, try_locked
 from torchbisect_workers.envs.maker import Maker
+from torchbisect_workers.envs.overlay import inherit_bytecode
+from torchbisect_workers.envs.trouble import DiskFullError, explained
 from torchbisect_workers.errors import InfraError, UntestableError
 from torchbisect_workers.types import EnvSpec, digest_of
 
@@ -50,7 +51,7 @@ class Entry:
 
 class Cache:
     def __init__(self, root: Path, budget: int) -> None:
-        self.root = root.absolute()
+        self.root = root.resolve()
         self.budget = budget
         self._envs = self.root / "envs"
 
@@ -65,50 +66,44 @@ class Cache:
     ) -> Iterator[Environment]:
         """Make the environment if need be, and keep it from eviction until the block ends."""
         with ExitStack() as stack:
-            with self._explained():
+            with explained(self.root):
                 key = _key(spec, workdir)
                 using = stack.enter_context(locked(self._lock(key, "use"), shared=True))
                 ready = read_ready(self._envs / key)
                 ready = ready or self._make_once(key, spec, workdir.absolute(), variables, using)
-                os.utime(using)
-            stack.callback(os.utime, using)
+                _touch(using)
+            stack.callback(_touch, using)
             yield ready.environment()
 
     def entries(self) -> list[Entry]:
         """The most recently used first."""
-        with self._explained():
+        with explained(self.root):
             return [self._entry(folder, ready) for folder, ready in self._by_age()][::-1]
 
     def size(self) -> int:
         """Of environments and downloads, with shared files counted once."""
-        with self._explained():
+        with explained(self.root):
             return self._size(slack=0)
 
     def has_room_for(self, spec: EnvSpec) -> bool:
         if self.has(spec):
             return True
-        with self._explained():
+        with explained(self.root):
             base = replace(spec, overlay=None)
             needed = 0 if self.has(base) else usage.needed(base, usage.archives(self.root))
             return needed <= self._free() and self._size() + needed <= self.budget
 
     def prune(self, everything: bool = False) -> list[Entry]:
         """Evict down to the budget, or all that is not in use. Returns what went."""
-        with self._explained():
+        with explained(self.root):
             entries = self.entries()[::-1]
             self._drop_half_made()
-            self._sweep(wait=True)
-            gone = []
-            for entry in entries:
-                if not everything and self._size() <= self.budget:
-                    break
-                if self._evict(entry.key):
-                    gone.append(entry)
-                    self._sweep(wait=True)
-            if everything:
-                self._sweep(wait=True, everything=True)
-                self._drop_half_made(logs=True)
-            return gone
+            gone = self._evict_until(-1 if everything else self.budget)
+            self._sweep(wait=True, everything=everything)
+            for log in children(self.root / "env-logs") if everything else ():
+                if self._evict(log.stem, half_made=True):
+                    log.unlink(missing_ok=True)
+            return [entry for entry in entries if entry.key in gone]
 
     def _make_once(
         self, key: str, spec: EnvSpec, workdir: Path, variables: Mapping[str, str], using: int
@@ -125,18 +120,19 @@ class Cache:
             log.parent.mkdir(parents=True, exist_ok=True)
             log.unlink(missing_ok=True)
             try:
-                ready = self._make(
-                    Maker(self.root, folder, log, spec, workdir, variables, (using, making))
-                )
-                (folder / SCRATCH).mkdir(exist_ok=True)
-                write_whole(folder / READY, ready)
+                with explained(self.root):
+                    holding = (using, making)
+                    maker = Maker(self.root, folder, log, spec, workdir, variables, holding)
+                    ready = self._make(maker)
+                    (folder / SCRATCH).mkdir(exist_ok=True)
+                    write_whole(folder / READY, ready)
             except BaseException as error:
                 self._clear(folder)
                 if isinstance(error, UntestableError):
                     with suppress(OSError):
                         self._lock(key, "make").write_text(f"{time.time_ns()} {error}", "utf-8")
-                else:
-                    self._sweep(wait=False)  # after a full disk, give back what was unpacked
+                if isinstance(error, DiskFullError):
+                    self._sweep(wait=False)  # give back what was unpacked
                 raise
         if spec.overlay is not None:
             self._bound_overlays()
@@ -151,7 +147,11 @@ class Cache:
                 raise UntestableError(f"Files can be laid over a wheel, not {spec.interpreter}.")
             plain = replace(spec, overlay=None, label=spec.torch_version.partition("+")[0])
             with self.use(plain, maker.workdir, maker.variables) as base:
-                return maker.overlay(base)
+                ready = maker.overlay(base)
+            kin = [one for _, one in self._by_age() if one.overlay and one.commit == ready.commit]
+            for sibling in kin[-1:]:
+                inherit_bytecode(Path(ready.site_packages), Path(sibling.site_packages))
+            return ready
         if spec.interpreter:
             ready = maker.adopt(spec.interpreter)
         else:
@@ -166,31 +166,37 @@ class Cache:
 
     def _make_room(self, spec: EnvSpec | None = None) -> None:
         """Evict the least recently used until `spec` fits. The budget yields to what is in use."""
-
-        def needed() -> int:
-            return usage.needed(spec, usage.archives(self.root)) if spec else 0
-
-        def fits() -> bool:
-            size = needed()
-            return size <= self._free() and self._size() + size <= self.budget
-
         self._drop_half_made()
-        if fits():
+        needed = usage.needed(spec, usage.archives(self.root)) if spec else 0
+        if needed <= self._free() and self._size() + needed <= self.budget:
             return
+        wanted = usage.wanted(spec) if spec else set()
         # One at a time, or two installs would each evict for the same excess.
         with locked(self._lock("cache", "room")):
-            self._sweep(wait=needed() > self._free())
-            for folder, _ in self._by_age():
-                if fits():
-                    return
-                if self._evict(folder.name):
-                    self._sweep(wait=True)
-        if spec and (size := needed()) > (free := self._free()):
+            self._evict_until(self.budget - needed, wanted)
+            # Only a lack of space is worth waiting until other installs end.
+            self._sweep(wait=needed > self._free(), keep=wanted)
+            hopeless = needed > self._free() + self._size()
+            for folder, _ in () if hopeless else self._by_age():
+                if needed > self._free() and self._evict(folder.name):
+                    self._sweep(wait=True, keep=wanted)
+        if spec and needed > (free := self._free()):
             raise InfraError(
-                f"Installing {spec.label} takes about {readable(size)}, but the disk of "
+                f"Installing {spec.label} takes about {readable(needed)}, but the disk of "
                 f"{self.root} has {readable(free)} free. Free some space, or point "
                 "TORCHBISECT_CACHE at a larger disk."
             )
+
+    def _evict_until(self, limit: int, keep: Collection[usage.Package] = ()) -> set[str]:
+        """Until the cache is within the limit once it is swept. Returns the keys that went."""
+        gone = set()
+        for folder, _ in self._by_age():
+            staying = [one for one in usage.archives(self.root) if one.stays(keep)]
+            if usage.total(self._footprints(), staying) + usage.pages(self.root) <= limit:
+                break
+            if self._evict(folder.name):
+                gone.add(folder.name)
+        return gone
 
     def _bound_overlays(self) -> None:
         overlays = [folder for folder, ready in self._by_age() if ready.overlay]
@@ -209,18 +215,18 @@ class Cache:
             self._lock(key, "use").unlink()
         return True
 
-    def _drop_half_made(self, *, logs: bool = False) -> None:
+    def _drop_half_made(self) -> None:
         for folder in children(self._envs):
             if not read_ready(folder):
                 self._evict(folder.name, half_made=True)
-        for log in children(self.root / "env-logs") if logs else ():
-            if self._evict(log.stem, half_made=True):
-                log.unlink(missing_ok=True)
 
-    def _sweep(self, *, wait: bool, everything: bool = False) -> None:
+    def _sweep(
+        self, *, wait: bool, everything: bool = False, keep: Collection[usage.Package] = ()
+    ) -> None:
+        """If it does not wait, the install that is in its way sweeps when it ends."""
         with (locked if wait else try_locked)(self.root / INSTALLING) as taken:
             if taken:
-                usage.sweep(self.root, everything=everything)
+                usage.sweep(self.root, keep, everything=everything)
 
     @staticmethod
     def _clear(folder: Path) -> None:
@@ -249,12 +255,15 @@ class Cache:
             overlay=ready.overlay,
         )
 
-    def _size(self, slack: float = _MEASURE_EVERY) -> int:
-        footprints = [
+    def _footprints(self, slack: float = _MEASURE_EVERY) -> list[usage.Footprint]:
+        return [
             usage.footprint(folder, self._last_used(folder.name) - slack)
             for folder, _ in self._by_age()
         ]
-        return usage.total(footprints, usage.archives(self.root)) + usage.downloads(self.root)
+
+    def _size(self, slack: float = _MEASURE_EVERY) -> int:
+        installed = usage.total(self._footprints(slack), usage.archives(self.root))
+        return installed + usage.pages(self.root) + usage.leftovers(self.root)
 
     def _free(self) -> int:
         return shutil.disk_usage(next(filter(Path.exists, (self.root, *self.root.parents)))).free
@@ -271,21 +280,12 @@ class Cache:
     def _log(self, key: str) -> Path:
         return self.root / "env-logs" / f"{key}.log"
 
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise cache_trouble(self.root, error) from error
 
-
-def cache_trouble(root: Path, error: OSError) -> InfraError:
-    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        return disk_full(root, f"  {error}")
-    return InfraError(
-        f"Cannot use the cache {root}: {error}. Point TORCHBISECT_CACHE at a folder that you can "
-        "write to."
-    )
+def _touch(descriptor: int) -> None:
+    try:
+        os.utime(descriptor, ns=(time.time_ns(),) * 2)  # the kernel's own "now" is too coarse
+    except PermissionError:  # another user made the file
+        os.utime(descriptor)
 
 
 def _bound_to_workdir(spec: EnvSpec) -> bool:

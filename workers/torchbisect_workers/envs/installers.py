@@ -13,7 +13,7 @@ from urllib.parse import unquote, urlsplit
 from torchbisect_workers.envs.commands import Done, run
 from torchbisect_workers.envs.locking import locked
 from torchbisect_workers.envs.pythons import own_packages
-from torchbisect_workers.errors import InfraError
+from torchbisect_workers.envs.trouble import check_disk
 from torchbisect_workers.redact import without_credentials
 
 UV_CACHE, PIP_CACHE = "uv", "pip"
@@ -22,7 +22,6 @@ INSTALLING = f"{UV_CACHE}/.lock"
 LOGIN_ONLY = "#login"  # ends a URL among the indexes that only carries a host's credentials
 BACK_OFF = (0.5, 2.0)  # on top of the installers' own retries of each request
 
-DISK_FULL = r"No space left on device|Disk quota exceeded|File too large|File size limit exceeded"
 _STALLED = r"timed out|timeout"
 NETWORK = (
     r"Failed to fetch|error sending request|Request failed after|Retrying \(Retry"
@@ -68,8 +67,7 @@ class Workbench:
 
     def run(self, words: Sequence[str | Path], **more: str) -> Done:
         done = run(words, {**self.variables, **more}, self.folder, holding=self.holding)
-        if not done.ok and done.says(DISK_FULL):
-            raise disk_full(self.cache, done.tail(4))
+        check_disk(done, self.cache)
         return done
 
     def fetch(self, words: Sequence[str | Path], afresh: Sequence[str], **more: str) -> Done:
@@ -100,13 +98,6 @@ class Workbench:
                 for item in (path, *path.parent.glob(f"{path.stem}-*.dist-info")):
                     (lent / item.name).symlink_to(item)
         return {"PYTHONPATH": str(lent)}
-
-
-def disk_full(cache: Path, detail: str) -> InfraError:
-    return InfraError(
-        f"The disk is full (the cache is {cache}). Free some space, run `bisect env prune`, or "
-        f"point TORCHBISECT_CACHE at a larger disk.\n{detail}"
-    )
 
 
 @contextmanager

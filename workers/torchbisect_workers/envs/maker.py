@@ -13,10 +13,11 @@ from torchbisect_workers.envs import lockfile, project
 from torchbisect_workers.envs.commands import Done, run
 from torchbisect_workers.envs.environment import Environment, Ready
 from torchbisect_workers.envs.files import children, remove
-from torchbisect_workers.envs.installers import DISK_FULL, Workbench, disk_full, workbench
+from torchbisect_workers.envs.installers import Workbench, workbench
 from torchbisect_workers.envs.interpreters import Description, describe
 from torchbisect_workers.envs.overlay import lay
 from torchbisect_workers.envs.pythons import find_python, lend_pip, site_packages, uv
+from torchbisect_workers.envs.trouble import check_disk
 from torchbisect_workers.errors import UntestableError
 from torchbisect_workers.inside.describe import read_version
 from torchbisect_workers.redact import redact
@@ -153,8 +154,7 @@ class Maker:
         doing = redact(doing)
         with suppress(OSError), self.log.open("a", encoding="utf-8") as log:
             log.write(f"== {doing}\n{done.output}")
-        if not done.ok and done.says(DISK_FULL):
-            raise disk_full(self.cache, done.tail(4))
+        check_disk(done, self.cache)
         if not done.ok:
             raise UntestableError(f"{doing} failed:\n{done.tail()}\nThe log is {self.log}")
 

@@ -10,7 +10,7 @@ from torchbisect_workers.envs.commands import run
 from torchbisect_workers.envs.files import link_tree
 from torchbisect_workers.errors import InfraError
 
-RUNNING = "{}.{}".format(*sys.version_info)
+RUNNING = "{}.{}".format(*sys.version_info) + ("t" if "t" in sys.abiflags else "")
 _PIP_SCRIPT = '#!/bin/sh\nexec "$(dirname -- "$0")/python" -m pip "$@"\n'
 
 
@@ -25,7 +25,7 @@ def find_python(version: str, variables: Mapping[str, str]) -> Path:
         return Path(sys.executable)
     # pyenv's shims only answer for the selected versions.
     pyenv = Path(variables.get("PYENV_ROOT") or Path(variables.get("HOME", "/"), ".pyenv"))
-    hidden = sorted(pyenv.glob(f"versions/{version}.*/bin"), reverse=True)
+    hidden = sorted(pyenv.glob(f"versions/{version.rstrip('t')}.*/bin"), reverse=True)
     path = os.pathsep.join([variables.get("PATH", os.defpath), *map(str, hidden)])
     words = [uv(), "python", "find", "--quiet", "--no-project", "--system", "--no-cache", version]
     done = run(words, {**variables, "PATH": path}, Path("/"), timeout=120)

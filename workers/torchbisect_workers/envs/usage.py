@@ -9,7 +9,7 @@ import os
 import re
 import stat
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,8 +22,12 @@ from torchbisect_workers.envs.files import bytes_of, children, remove, size_of, 
 from torchbisect_workers.envs.installers import INSTALLING, PIP_CACHE, UV_CACHE
 from torchbisect_workers.types import EnvSpec
 
+Package = tuple[str, str]  # name and version
+
 FOOTPRINT = "footprint.json"
 _LEDGER = "archive-sizes.json"
+_LEFT_OVER = (".tmp", "builds-")
+_NOT_PAGES = (*_LEFT_OVER, "archive-")
 _BLOB_LIFE = 7 * 24 * 3600
 _GRACE = 3600  # a running command may be about to install what it has just put there
 _HEAVY = re.compile(r"nvidia-|cuda-|intel-|onemkl-|rocm-|(pytorch-)?triton")
@@ -45,10 +49,13 @@ class Archive:
     """An unpacked wheel in uv's cache."""
 
     path: Path
-    package: tuple[str, str]  # name and version
+    package: Package
     inode: int
     linked: bool  # some environment has it
     size: int
+
+    def stays(self, keep: Collection[Package]) -> bool:
+        return self.linked or self.package in keep
 
 
 def footprint(folder: Path, changed: float) -> Footprint:
@@ -109,11 +116,24 @@ def total(footprints: Iterable[Footprint], unpacked: Iterable[Archive]) -> int:
     return rest + sum(packages.values())
 
 
-def downloads(cache: Path) -> int:
-    """Index pages, pip's downloads, local wheels, and what killed installs left."""
-    unpacked = [path.name for path in (cache / UV_CACHE).glob("archive-v*")]
-    uv = size_of(cache / UV_CACHE, leave_out=unpacked)
-    return uv + size_of(cache / PIP_CACHE) + size_of(cache / "blobs")
+def pages(cache: Path) -> int:
+    """What a sweep leaves beside unpacked wheels: index pages, built packages and blobs."""
+    others = [p.name for p in children(cache / UV_CACHE) if p.name.startswith(_NOT_PAGES)]
+    return size_of(cache / UV_CACHE, leave_out=others) + size_of(cache / "blobs")
+
+
+def leftovers(cache: Path) -> int:
+    return sum(map(size_of, _leftovers(cache)))
+
+
+def _leftovers(cache: Path) -> list[Path]:
+    """pip's downloads, which no environment shares, and what killed installs left."""
+    inside = children(cache / UV_CACHE)
+    return [cache / PIP_CACHE, *(path for path in inside if path.name.startswith(_LEFT_OVER))]
+
+
+def wanted(spec: EnvSpec) -> set[Package]:
+    return set(lockfile.versions(spec.lock).items())
 
 
 def needed(spec: EnvSpec, unpacked: Iterable[Archive]) -> int:
@@ -121,28 +141,26 @@ def needed(spec: EnvSpec, unpacked: Iterable[Archive]) -> int:
     if spec.interpreter or spec.overlay:
         return 0
     unpacked = list(unpacked)
-    wanted = set(lockfile.versions(spec.lock).items())
+    lacking = wanted(spec)
     seen = [archive.size // 3 for archive in unpacked if archive.package[0] == "torch"]
-    cuda = any(name.startswith("nvidia-") for name, _ in wanted)
+    cuda = any(name.startswith("nvidia-") for name, _ in lacking)
     wheel = spec.size or max(seen, default=_USUAL_CUDA_WHEEL if cuda else 0)
     if spec.installer == "uv":
-        wanted -= {archive.package for archive in unpacked}
-    heavy = sum(1 for name, _ in wanted if _HEAVY.match(name))
-    size = wheel * (3 * any(name == "torch" for name, _ in wanted) + 0.3 * heavy)
+        lacking -= {archive.package for archive in unpacked}
+    heavy = sum(1 for name, _ in lacking if _HEAVY.match(name))
+    size = wheel * (3 * any(name == "torch" for name, _ in lacking) + 0.3 * heavy)
     return int(size if spec.installer == "uv" else 1.5 * size)  # pip keeps the wheels too
 
 
-def sweep(cache: Path, *, everything: bool = False) -> None:
+def sweep(cache: Path, keep: Collection[Package], *, everything: bool) -> None:
     """Remove downloads that no environment links to. The caller keeps installs out."""
     for archive in archives(cache):
-        if everything or not archive.linked:
+        if everything or not archive.stays(keep):
             # Moved aside first, or uv would install from what a kill left of it.
             archive.path.rename(cache / UV_CACHE / f".tmp-{archive.path.name}")
-    for path in children(cache / UV_CACHE):
-        left_over = path.name.startswith((".tmp", "builds-"))
-        if left_over or (everything and path != cache / INSTALLING):
+    for path in _leftovers(cache) + (children(cache / UV_CACHE) if everything else []):
+        if path != cache / INSTALLING:
             remove(path)
-    remove(cache / PIP_CACHE)
     _sweep_blobs(cache, time.time() - (_GRACE if everything else _BLOB_LIFE))
 
 
@@ -151,8 +169,11 @@ def _sweep_blobs(cache: Path, before: float) -> None:
         with suppress(FileNotFoundError):
             if named.stat().st_mtime < before:
                 remove(named)
+    # A wheel that was built from source took hours. Its record under built/ names its blob.
+    built = b"".join(path.read_bytes() for path in cache.glob("built/*/*") if path.is_file())
     for blob in children(cache / "blobs"):
         with suppress(FileNotFoundError):
             status = blob.stat()
-            if max(status.st_mtime, status.st_atime) < before and status.st_nlink == 1:
+            unused = max(status.st_mtime, status.st_atime) < before and status.st_nlink == 1
+            if unused and blob.name.encode() not in built:
                 os.unlink(blob)

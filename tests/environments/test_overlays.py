@@ -1,0 +1,100 @@
+from dataclasses import replace
+
+import pytest
+
+from torchbisect.errors import UntestableError
+from torchbisect_workers.blobs import Blobs
+from torchbisect_workers.envs import cache
+from torchbisect_workers.types import Overlay
+
+FILES = {
+    "torch/ops.py": "VALUE = 1\n",
+    "torch/same.py": "VALUE = 'same'\n",
+    "torch/gone.py": "",
+    "torch/old/__init__.py": "",
+    "torch/old/deep/__init__.py": "",
+    "torch/template.jinja": "old",
+}
+
+
+@pytest.fixture
+def plain(world):
+    world.release("2.8.0", FILES)
+    return world.spec("2.8.0")
+
+
+def laid(world, spec, files):
+    put = Blobs(world.cache).put
+    files = tuple(
+        (name, None if text is None else put(text.encode())) for name, text in files.items()
+    )
+    return replace(spec, label="abc123", overlay=Overlay(files))
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_an_overlay_has_its_own_files_and_leaves_the_base_alone(world, plain):
+    base = world.make(plain)
+    world.says(base, "import torch.ops, torch.same, torch.gone, torch.old.deep")
+    before = contents(base.path)
+    changes = {
+        "torch/ops.py": "VALUE = 2\n",
+        "torch/new/__init__.py": "",
+        "torch/template.jinja": "new",
+        **dict.fromkeys(["torch/gone.py", "torch/old/__init__.py", "torch/old/deep/__init__.py"]),
+        "torch/never_there.py": None,
+    }
+
+    overlay = world.make(laid(world, plain, changes))
+
+    kept = {path.name.split(".")[0] for path in overlay.site_packages.glob("torch/*/*.pyc")}
+    assert kept == {"__init__", "version", "same"}
+    same = next(overlay.site_packages.glob("torch/__pycache__/same.*"))
+    code = """
+import importlib.util, torch.ops, torch.new, torch.same
+print(torch.ops.VALUE, *map(importlib.util.find_spec, ["torch.gone", "torch.old"]))
+"""
+    assert world.says(overlay, code) == "2 None None"
+    assert same.samefile(base.path / same.relative_to(overlay.path))
+    assert (overlay.site_packages / "torch/template.jinja").read_text() == "new"
+    script = world.write("value.py", "import torch.ops; print(torch.ops.VALUE)")
+    assert world.output(overlay.bin / "torchrun", "--nproc-per-node=1", script) == "2"
+    assert overlay.scratch != base.scratch
+    assert contents(base.path) == before
+
+
+def test_an_overlay_makes_its_base_and_outlives_it(world, plain):
+    with world.use(laid(world, plain, {"torch/ops.py": "VALUE = 2\n"})) as overlay:
+        found = [(entry.label, entry.overlay) for entry in world.envs.entries()]
+        assert found == [("abc123", True), ("2.8.0", False)]
+        world.envs.prune(everything=True)
+        assert world.says(overlay, "import torch.same as m; print(m.VALUE)") == "same"
+
+
+def test_overlays_hand_on_the_bytecode_that_the_base_lacks(world, plain):
+    first = world.make(laid(world, plain, {"torch/ops.py": "VALUE = 2\n"}))
+    world.says(first, "import torch.ops, torch.same")
+    second = world.make(laid(world, plain, {"torch/gone.py": None}))
+    kept = {path.name.split(".")[0] for path in second.site_packages.glob("torch/*/*.pyc")}
+    assert kept == {"__init__", "version", "same"}
+    assert world.says(second, "import torch.ops; print(torch.ops.VALUE)") == "1"
+
+
+def test_a_path_cannot_leave_site_packages(world, plain):
+    outside = world.write("outside.py", "untouched")
+    (world.make(plain).site_packages / "link").symlink_to(world.folder)
+    for name in ("../../../pyvenv.cfg", str(outside), "link/outside.py", "."):
+        with pytest.raises(UntestableError, match="outside site-packages"):
+            world.make(laid(world, plain, {name: "changed"}))
+    assert outside.read_text() == "untouched"
+
+
+def test_only_the_latest_overlays_are_kept(world, plain, monkeypatch):
+    monkeypatch.setattr(cache, "MOST_OVERLAYS", 2)
+    specs = [laid(world, plain, {"torch/ops.py": f"VALUE = {n}"}) for n in range(4)]
+    with world.use(specs[0]):
+        for spec in specs[1:]:
+            world.make(spec)
+    assert [world.envs.has(spec) for spec in (plain, *specs)] == [True, True, False, True, True]
