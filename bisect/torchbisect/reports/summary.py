@@ -154,7 +154,7 @@ class Summary:
             ).items()
         ]
         notes: list[Phrase] = [(note,) for note in run.notes]
-        if run.state != "finished":
+        if run.state not in ("finished", "running"):
             notes.append((Code(f"bisect resume {run.id}"), " goes on from here"))
         sections += [Section("Left out", capped(left_out, 5)), Section("Notes", capped(notes, 20))]
         return [section for section in sections if section.items]
@@ -228,7 +228,8 @@ class Summary:
         cells = sum(len(table.lines) for table in self.tables)
         reused = sum(result.outcome.cached for result in run.results)
         parts = [count(cells, "cell") if cells else "", f"{count(run.probes, 'probe')} run"]
-        parts += [f"{count(reused, 'result')} reused" if reused else "", duration(run.seconds)]
+        parts += [f"{count(reused, 'result')} reused" if reused else ""]
+        parts += [duration(run.seconds) if run.seconds else ""]
         return ("Run ", Code(run.id), f": {', '.join(filter(None, parts))}")
 
 
