@@ -74,7 +74,7 @@ def path(
     # Without a repro, a command that needs nothing stands for "torch alone".
     repros, command = ([name], ()) if name else ([], (Path(sys.executable).name,))
     selection = checking.selection(repros, command, CellFlags(), builds, locks)
-    repro = config.plan(config.load(config_path), selection)[0].repro
+    repro = config.plan(config.load(config_path), selection, settings.home)[0].repro
     with closing(Workbench(settings, SearchOptions(), Store(settings.home), "env")) as bench:
         context = bench.context(repro)
         build = narrow.runnable(context, repro, context.catalog.resolve(spec))
