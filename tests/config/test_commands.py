@@ -81,3 +81,8 @@ def test_a_shell_script_by_path_runs_as_a_command(folder, text, mode):
     [plan] = folder.plans(repros=("-check it.sh",))
     assert plan.repro.script is None
     assert subprocess.run(plan.jobs[0].commands[0]).returncode == 125
+
+
+def test_set_can_name_any_value_of_the_config(folder):
+    text = "script: a.py\naxes: {shape: ['2,3', '', '4']}"
+    assert folder.cells(text, sets=("shape=2,3", "shape=")) == ["2,3", ""]

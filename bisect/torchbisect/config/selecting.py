@@ -20,12 +20,15 @@ Sets = dict[str, list[str]]
 _SET = Place("--set")
 
 
-def parse_sets(selection: Selection) -> Sets:
+def parse_sets(config: Config, selection: Selection) -> Sets:
     sets: Sets = {}
     for text in selection.sets:
         axis, equals, rest = (part.strip() for part in text.partition("="))
         labels = [label.strip() for label in rest.split(",")]
-        if not equals or not all(labels) or not text.isprintable():
+        whole = text.partition("=")[2]
+        if equals and any(whole in e.axes.get(axis, ()) for e in config.entries.values()):
+            labels = [whole]  # a value of the config may be empty, or hold a comma
+        elif not equals or not all(labels) or not text.isprintable():
             raise _SET.error(f"{shown(text)} is not AXIS=VALUE[,VALUE]. Write, say, tp=1,2.")
         try:
             values.name(axis)
@@ -50,7 +53,7 @@ def select(config: Config, selection: Selection, sets: Sets) -> list[Entry]:
         names = dict.fromkeys(selection.repros or config.entries)
         entries = _named_apart([_entry(config, name, sets) for name in names])
     if selection.cases:
-        entries = [entry for entry in entries if entry.section.cases]
+        entries = [entry for entry in entries if CASE in entry.axes]
         if not entries:
             raise UsageError("--case: the chosen repros have no `cases`. Use --set for an axis.")
     _check_sets(entries, sets, Place("--case") if selection.cases else _SET)
