@@ -2,7 +2,11 @@
 
 import codecs
 import re
+import zlib
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import lru_cache
+from itertools import chain
 from typing import BinaryIO, NamedTuple
 
 CHUNK = 1 << 20
@@ -58,14 +62,32 @@ def blocks(stream: BinaryIO) -> Iterator[str]:
 
 
 def _decoded(stream: BinaryIO) -> Iterator[str]:
-    data = stream.read(CHUNK)
-    while 0 < len(data) < 64 and (more := stream.read(CHUNK)):
-        data += more
-    decoder = codecs.getincrementaldecoder(_encoding(data[:4096]))("replace")
-    while data:
-        yield decoder.decode(data)
-        data = stream.read(CHUNK)
+    head, chunks = _peek(iter(lambda: stream.read(CHUNK), b""))
+    if head.startswith(b"\x1f\x8b"):
+        head, chunks = _peek(_gunzipped(chunks))
+    decoder = codecs.getincrementaldecoder(_encoding(head[:4096]))("replace")
+    yield from map(decoder.decode, chunks)
     yield decoder.decode(b"", True)
+
+
+def _peek(chunks: Iterator[bytes]) -> tuple[bytes, Iterator[bytes]]:
+    head = b""
+    while len(head) < 64 and (chunk := next(chunks, None)) is not None:
+        head += chunk
+    return head, chain([head], chunks)
+
+
+def _gunzipped(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    """As much as can be read: a damaged archive is a log that was cut off."""
+    unzipper = zlib.decompressobj(wbits=31)
+    with suppress(zlib.error):
+        for data in chunks:
+            while data:
+                yield unzipper.decompress(data, CHUNK)
+                data = unzipper.unconsumed_tail or unzipper.unused_data
+                if unzipper.eof:
+                    unzipper = zlib.decompressobj(wbits=31)
+        yield unzipper.flush()
 
 
 def _encoding(head: bytes) -> str:
@@ -95,8 +117,11 @@ def plain(text: str) -> str:
 
 def parse_line(raw: str) -> Line:
     """Take off what launchers, CI systems and mail programs put before a line."""
+    return _parse_short(raw) if len(raw) < 300 else _parse(raw[:LONGEST_LINE])
+
+
+def _parse(text: str) -> Line:
     rank, source, quotes = None, "", 0
-    text = raw[:LONGEST_LINE]
     if found := _RANK.search(text, 0, 400):
         # torchrun's prefix has the local rank. torch's own comes after it, with the global one.
         while found:
@@ -111,3 +136,7 @@ def parse_line(raw: str) -> Line:
     if record := _GLOG.match(text):
         return Line(text[record.end() :].rstrip(), rank, source, record[1], quotes)
     return Line(text.rstrip(), rank, source, "", quotes)
+
+
+# Ranks and retries print the same lines over and over.
+_parse_short = lru_cache(maxsize=4096)(_parse)

@@ -37,7 +37,8 @@ def build_system(world, real_build_tools):
     world.package("torch", "2.7.0")
     world.package("tables", "1.0", requires=["torch==2.7.0"])
     world.write("src/trainer/__init__.py", "STEP = 1\n")
-    return '[build-system]\nrequires = ["setuptools", "wheel"]\nbuild-backend = "setuptools.build_meta"\n'
+    backend = 'build-backend = "setuptools.build_meta"'
+    return f'[build-system]\nrequires = ["setuptools", "wheel"]\n{backend}\n'
 
 
 def listing(folder):

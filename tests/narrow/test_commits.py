@@ -6,6 +6,7 @@ import pytest
 
 from standins.simulated import World, shows_bug
 from torchbisect.records import Signature
+from torchbisect.search.findings import ran_out
 
 PYTHON_BUG = {"torch/ops.py": "BUG"}
 NATIVE_BUG = {"torch/csrc/kernel.cpp": "BUG"}
@@ -221,7 +222,7 @@ def test_a_spent_budget_keeps_what_is_known(world, budget):
     before, after, bad, _ = native_history(world)
     world.budget = budget
     finding = world.deepen(before, after, from_source="always")
-    assert "--budget" in finding.stopped_because
+    assert ran_out([finding])
     assert finding.culprit is None
     assert bad in [commit.commit for commit in finding.commits]
     assert not finding.candidates or bad in finding.candidates

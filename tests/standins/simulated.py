@@ -56,7 +56,8 @@ class World:
     def filler(self, count=1, folder="torch", suffix="py", branch="main"):
         """Innocent commits."""
         shas = []
-        for self._fillers in range(self._fillers + 1, self._fillers + 1 + count):
+        for _ in range(count):
+            self._fillers += 1
             change = {f"{folder}/filler{self._fillers}.{suffix}": f"# {self._fillers}\n"}
             shas.append(self.history.land(f"Tidy {self._fillers}", change, branch))
         return shas

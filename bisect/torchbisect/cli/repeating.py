@@ -29,8 +29,8 @@ def repeat_command(
     for name in (*_CARRIED, *_DEFAULTS):
         flag = "--with" if name == "requirements" else f"--{name.replace('_', '-')}"
         given = values.get(name)
-        for value in given if isinstance(given, list) else [given]:
-            words += [] if value in (None, _DEFAULTS.get(name)) else [flag, str(value)]
+        for each in given if isinstance(given, list) else [given]:
+            words += [] if each in (None, _DEFAULTS.get(name)) else [flag, str(each)]
     return shlex.join([*words, *(["--", *command] if command else [])])
 
 

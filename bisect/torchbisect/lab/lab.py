@@ -37,8 +37,8 @@ class RayLab:
         events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self.station = Station(settings, store, events.put)
         self.provider = Provider(settings, store, catalog_for, watcher)
-        self._desk = Desk(settings, store, run_id, self.station, self.provider)
-        parts = (self.station, self.provider, self._desk, watcher)
+        self.desk = Desk(settings, store, run_id, self.station, self.provider)
+        parts = (self.station, self.provider, self.desk, watcher)
         logs = settings.home / "logs" / run_id
         self._runner = Runner(settings, logs, events, parts, self._settle)
         self._running: dict[Slot, Ticket] = {}
@@ -55,7 +55,7 @@ class RayLab:
         unknown = []
         for slot, ticket in tickets.items():
             if slot not in self._outcomes and slot not in self._running:
-                if known := self._desk.known(ticket):
+                if known := self.desk.known(ticket):
                     self._settle(ticket, known)
                 else:
                     unknown.append(ticket)
@@ -98,11 +98,11 @@ class RayLab:
 
     def stored(self, probe: Probe) -> Outcome | None:
         tickets = {ticket.slot: ticket for ticket in self._tickets(probe)}
-        found = [self._outcomes.get(s) or self._desk.known(t) for s, t in tickets.items()]
+        found = [self._outcomes.get(s) or self.desk.known(t) for s, t in tickets.items()]
         return _combined(probe.job, list(filter(None, found))) if all(found) else None
 
     def width(self, job: Job) -> int:
-        needs = self._desk.needs(job, self.station.device(job.repro.target.device))
+        needs = self.desk.needs(job, self.station.device(job.repro.target.device))
         placement = self.station.place(needs)
         return 1 if isinstance(placement, str) else placement.width
 
@@ -133,9 +133,9 @@ class RayLab:
         self.station.close()
 
     def _tickets(self, probe: Probe) -> Iterator[Ticket]:
-        yield self._desk.ticket(probe)
+        yield self.desk.ticket(probe)
         if probe.job.baseline:
-            yield self._desk.ticket(replace(probe, job=probe.job.baseline))
+            yield self.desk.ticket(replace(probe, job=probe.job.baseline))
 
     def _step(self) -> None:
         try:

@@ -23,7 +23,7 @@ class Sources:
         self._repro, self._blobs = repro, blobs
         self._stamp = inputs_stamp(repro.inputs)
         self.workdir = os.path.relpath(repro.workdir, repro.inputs.root)
-        self.script = repro.script and os.path.relpath(repro.script, repro.inputs.root)
+        self.script = os.path.relpath(repro.script, repro.inputs.root) if repro.script else None
 
     @cached_property
     def warm(self) -> WarmPlan | None:

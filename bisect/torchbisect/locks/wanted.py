@@ -60,7 +60,7 @@ def additions(version: str, own: Sequence[str]) -> list[tuple[str, ...]]:
     """The numpy and setuptools that suit this torch, then what may do in their place."""
     if tuple(map(int, re.findall(r"\d+", version)[:2])) >= _OLD_TORCH:
         return [("numpy", "setuptools")]
-    choices = [(_OLD_NUMPY, _OLD_SETUPTOOLS), (_OLD_NUMPY, "setuptools")]
+    choices: list[tuple[str, ...]] = [(_OLD_NUMPY, _OLD_SETUPTOOLS), (_OLD_NUMPY, "setuptools")]
     # A repro that itself asks for numpy 2 gets it.
     return choices + [("numpy", "setuptools")] * ("numpy" in map(name_of, own))
 

@@ -21,14 +21,14 @@ def deepen(context: Context, boundary: Boundary, finding: Finding) -> Finding:
     if finding.kind not in ("regression", "fix", "changed") or not before or not after:
         return finding
     inquiry = Inquiry(context, boundary, finding, {"before": before, "after": after})
-    if finding.stopped_because:
-        inquiry.note(finding.stopped_because)
     try:
         reason = deepen_package(inquiry) if context.options.package else _deepen_torch(inquiry)
     except OutOfBudgetError:
-        reason = "--budget ran out; `bisect resume` goes on from here"
+        reason = "the time budget ran out; `bisect resume` goes on from here"
     except InfraError as error:
         reason = str(error)
+    if finding.stopped_because and inquiry.finding.level == finding.level:
+        inquiry.note(finding.stopped_because)  # what the search said of its pair still holds
     return replace(inquiry.finding, stopped_because=reason)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any, get_args
 
 from torchbisect.interfaces import Boundary, Context, Located, Prepare, Side
@@ -62,7 +63,8 @@ class Inquiry:
         return located
 
     def outcome(self, build: Build) -> Outcome | None:
-        probes = (Probe(self.boundary.job, build, cold=cold) for cold in (True, False))
+        ways = product((True, False), (False, True))
+        probes = (Probe(self.boundary.job, build, cold=cold, alone=alone) for cold, alone in ways)
         return next(filter(None, map(self.context.lab.stored, probes)), None)
 
     def packages(self, build: Build) -> dict[str, str]:

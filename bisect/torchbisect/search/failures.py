@@ -10,7 +10,7 @@ from torchbisect.search.bisection import runs_to_clear
 from torchbisect.search.groups import Group
 from torchbisect.search.hunt import Caught, Hunt
 from torchbisect.search.line import Line
-from torchbisect.search.posterior import Count
+from torchbisect.search.posterior import NO_RUNS
 from torchbisect.search.targets import Failure, headline, lacks_api, timed_out
 
 REPEATS = 30  # probes in all for noticing a flaky failure that passed at the bad end
@@ -65,13 +65,16 @@ class Failures:
     def repeat(self, index: int) -> list[Group]:
         """Run the cells that passed again, once cold: a flaky failure may have been missed."""
         jobs = [job for job in self.jobs if self._passes(job, index)]
-        clear = runs_to_clear(Count(), self.options.confidence)
+        clear = runs_to_clear(NO_RUNS, self.options.confidence)
         wanted = min(clear, self.options.max_probes, max(2, REPEATS // max(1, len(jobs))))
-        for count in range(2, wanted + 1):
-            for job in jobs:
-                if len(self.line.trials(job, index)) < count:
-                    self.line.start(job, index, cold=count == 2)
-            self.line.ledger.finish()
+        line = self.line
+        while not line.ledger.out_of_time:
+            runs = {job: len(line.trials(job, index)) for job in jobs}
+            if not (short := [job for job in jobs if runs[job] < wanted]):
+                break
+            for job in short:
+                line.start(job, index, cold=runs[job] == 1)
+            line.ledger.finish()
             if found := self._groups(jobs, index):
                 return found
         return []

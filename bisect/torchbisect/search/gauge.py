@@ -99,10 +99,11 @@ class Gauge:
 
     def core(self) -> Numbers:
         line, metric, every = self.line, self.way.metric, range(self.line.size)
+        free = sum(trial.outcome.cached for index in every for trial in self._usable(index))
         return Numbers(
             line.gaps(every),
             line.context.options.confidence,
-            line.context.options.max_probes,
+            line.context.options.max_probes + free,
             metric.rtol or 0.0,
             metric.compare == "exact",
             self.direction,

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 from torchbisect.plans import Job, Probe
 from torchbisect.records import FindingKind, Signature
-from torchbisect.search.bisection import Answer, Ask, Bisection, Seen, Told
+from torchbisect.search.bisection import Answer, Bisection
+from torchbisect.search.evidence import Ask, Seen, Told
 from torchbisect.search.ledger import Trial
 from torchbisect.search.line import Line
-from torchbisect.search.posterior import Count
+from torchbisect.search.posterior import NO_RUNS, Count
 from torchbisect.search.targets import Failure, lacks_api, timed_out
 
 SLOW_PROBE = 120  # seconds, from which installing both possible next builds pays
@@ -54,7 +55,7 @@ class Hunt:
         span: Sequence[int],
         *,
         open_ended: bool = False,
-        known: Count = Count(),  # noqa: B008 (immutable)
+        known: Count = NO_RUNS,
         rivals: Sequence[Signature] | None = None,
         spent: int = 0,
     ) -> None:
@@ -77,7 +78,7 @@ class Hunt:
         while rivals := self._failures_just_before(core.answer):
             self._rivals += rivals
             core = self._drive()
-        if core.distrusts_fast:
+        if core.evidence.distrusts_fast:
             self.line.ledger.cold_only.add(self.job)
         answer = core.answer
         sound, broken = (
@@ -117,7 +118,7 @@ class Hunt:
                 self._pending.pop(probe, None)
 
     def _choose(self, core: Bisection) -> list[Ask]:
-        if core.answer.settled:
+        if core.settled:
             return []
         width = self.line.context.lab.width(self.job)
         cheap = {at for at, i in enumerate(self.span) if self.line.is_installed(self.job, i)}
@@ -170,11 +171,13 @@ class Hunt:
 
     def _core(self) -> Bisection:
         options = self.line.context.options
+        everything = (trial for at in range(len(self.span)) for trial in self._trials(at))
+        free = sum(trial.outcome.cached for trial in everything)
         unavailable = (at for at, index in enumerate(self.span) if self.line.unavailable(index))
         return Bisection(
             self._gaps,
             options.confidence,
-            self._budget,
+            self._budget + free,
             self.open_ended,
             frozenset(unavailable),
             self.known,

@@ -105,14 +105,18 @@ class Ledger:
         """Take in all that earlier commands stored, so that resuming repeats nothing."""
         while True:
             wanted = dict.fromkeys(self.probe(job, build, cold=c, alone=a) for c, a in _WAYS)
-            stored = (
-                p for p in wanted if (o := self.context.lab.stored(p)) and o.status != "error"
-            )
-            probe = next(stored, None)
+            probe = next(filter(self._is_worth_recalling, wanted), None)
             if probe is None or not self.start(probe):
                 return
             while probe in self._pending:
                 self.collect()
+
+    def _is_worth_recalling(self, probe: Probe) -> bool:
+        """A cell that fits no node is a skip for every attempt, and one of those is enough."""
+        outcome = self.context.lab.stored(probe)
+        if outcome is None or outcome.status == "error":
+            return False
+        return outcome.status != "skip" or not self.trials(probe.job, probe.build)
 
     def _record(self, trial: Trial) -> None:
         probe, outcome = trial

@@ -110,8 +110,8 @@ class Line:
         build = self._ready.get(index)
         if build is None:
             listed = self.window.builds[index]
-            has_files = listed.wheel or listed.interpreter
-            build = listed if has_files and listed.kind != "commit" else None
+            published = self.window.level in ("release", "nightly") and listed.kind != "commit"
+            build = listed if published and (listed.wheel or listed.interpreter) else None
         return None if build is None or build.unavailable else build
 
 

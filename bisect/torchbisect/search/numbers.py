@@ -110,8 +110,7 @@ class Numbers:
 
     @cached_property
     def _untried(self) -> list[int]:
-        tried = sorted({*self._runs, *self.unavailable})
-        dead = {*tried, *order.bands(tried, self._untestable, self.unavailable)}
+        dead = {*self._runs, *self.unavailable, *order.bands(sorted(self._runs), self._untestable)}
         return [build for build in range(self.size) if build not in dead]
 
     @cached_property

@@ -49,15 +49,13 @@ def chance_testable(build: int, tried: Sequence[int], untestable: Collection[int
     return math.sqrt(1 - 0.98 * risk)
 
 
-def bands(
-    tried: Sequence[int], untestable: Collection[int], unavailable: Collection[int]
-) -> set[int]:
+def bands(tried: Sequence[int], untestable: Collection[int]) -> set[int]:
     """The builds inside runs of untestable ones that have been sampled enough to give up on."""
     runs: list[list[int]] = [[]]
     for build in tried:
         if build not in untestable:
             runs.append([])
-        elif build not in unavailable:  # a missing wheel says nothing about its neighbours
+        else:
             runs[-1].append(build)
     return {
         build

@@ -10,7 +10,7 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 STEADY = 0.65  # the prior that a broken build fails every time
-FLAKY_RATES = (0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1)
+FLAKY = {0.85: 0.15, 0.7: 0.2, 0.55: 0.3, 0.4: 0.22, 0.25: 0.1, 0.1: 0.03}  # rate: its share
 STRAY = 0.02  # the prior that sound builds show the failure too, at a tenth of the rate
 RETURN = 0.05  # the prior that the failure had come and gone once before
 
@@ -18,6 +18,9 @@ RETURN = 0.05  # the prior that the failure had come and gone once before
 class Count(NamedTuple):
     shown: int = 0
     absent: int = 0
+
+
+NO_RUNS = Count()
 
 
 def total(counts: Sequence[Count]) -> Count:
@@ -31,7 +34,7 @@ class Model:
     sound: float
 
 
-_RATES = [(STEADY, 1.0), *(((1 - STEADY) / len(FLAKY_RATES), rate) for rate in FLAKY_RATES)]
+_RATES = [(STEADY, 1.0), *(((1 - STEADY) * share, rate) for rate, share in FLAKY.items())]
 MODELS = [
     model
     for prior, rate in _RATES

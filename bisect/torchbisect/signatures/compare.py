@@ -11,6 +11,7 @@ from torchbisect.signatures.identity import (
     DYNAMO_WRAPPER,
     Traits,
     anchor,
+    exit_code,
     needs_place,
     phase,
     traits,
@@ -30,7 +31,9 @@ def same(a: Signature, b: Signature) -> bool:
         return _same_hang(a.frames, b.frames)
     if a.kind == "exception":
         return _same_exception(a, b) or _wraps(a, b) or _wraps(b, a)
-    return a.type == b.type and _same_end(traits(a), traits(b))
+    if a.kind == "exit":
+        return exit_code(a) == exit_code(b) and _same_last_words(traits(a), traits(b))
+    return a.type == b.type and _same_crash_site(a, b) and _same_last_words(traits(a), traits(b))
 
 
 def group(signatures: Sequence[Signature]) -> list[list[int]]:
@@ -61,10 +64,15 @@ def distinct(signatures: Iterable[Signature]) -> list[Signature]:
 
 
 def matches(regex: str, signature: Signature) -> bool:
+    return matched(regex, signature) is not None
+
+
+def matched(regex: str, signature: Signature) -> str | None:
+    """What the regex finds in `Type: message`, or in one of the wrappers."""
     texts = [f"{signature.type}: {signature.message}", *signature.wrappers]
     if signature.module:
         texts.append(f"{signature.module}.{texts[0]}")
-    return any(re.search(regex, text) for text in texts)
+    return next((found[0] for text in texts if (found := re.search(regex, text))), None)
 
 
 def _canonical(signature: Signature) -> tuple[object, ...]:
@@ -79,10 +87,16 @@ def _same_hang(a: tuple[Frame, ...], b: tuple[Frame, ...]) -> bool:
     return phase(a) == phase(b) and (anchor(a) == anchor(b) or not anchor(a) or not anchor(b))
 
 
-def _same_end(a: Traits, b: Traits) -> bool:
-    """A signal or an exit code: the same unless the stack or the last words say otherwise."""
-    if a.place and b.place and a.place.function != b.place.function:
-        return False
+def _same_crash_site(a: Signature, b: Signature) -> bool:
+    x, y = traits(a).place, traits(b).place
+    if not x or not y or x.function == y.function:
+        return True
+    # Damaged memory shows at a different depth each time, under one line of the user's.
+    first, second = ([(f.function, f.line) for f in s.frames if is_users(f)][-1:] for s in (a, b))
+    return bool(first) and first == second
+
+
+def _same_last_words(a: Traits, b: Traits) -> bool:
     if not a.words or not b.words or a.words == b.words:
         return True
     return likeness(a.words, b.words) >= 0.6 and not swapped(a.words, b.words, 4)
@@ -102,6 +116,8 @@ def _wraps(outer: Signature, other: Signature) -> bool:
 
 def _same_exception(a: Signature, b: Signature) -> bool:
     x, y = traits(a), traits(b)
+    if _gained_an_explanation(a, b) or _gained_an_explanation(b, a):
+        return True
     if a.type != b.type and a.type not in _UNTYPED and b.type not in _UNTYPED:
         # torch sometimes makes a type more precise and keeps the text.
         by_user = any(t.raised_there and t.place and is_users(t.place) for t in (x, y))
@@ -115,6 +131,16 @@ def _same_exception(a: Signature, b: Signature) -> bool:
     if x.headline == y.headline:
         return not needs_place(a) or _near(x, y)
     return _reworded(a, b)
+
+
+def _gained_an_explanation(old: Signature, new: Signature) -> bool:
+    """Dynamo moved its terse texts into a new form, and with that changed some of their types."""
+    x, y = traits(old), traits(new)
+    if "Explanation:" in old.message or "Explanation:" not in new.message:
+        return False
+    lead = wording.words(x.headline.partition(". ")[0])
+    on_one_line = bool(x.compiled_line) and x.compiled_line == y.compiled_line
+    return on_one_line and len(set(lead)) >= 2 and share(lead, y.opening) >= 0.75
 
 
 def _same_check(x: Traits, y: Traits) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from torchbisect.records import Frame, Signature
 from torchbisect.signatures.compare import distinct
-from torchbisect.signatures.frames import FRAME, frame_at, is_users, telling
+from torchbisect.signatures.frames import FRAME, frame_at, is_users, location, telling
 from torchbisect.signatures.identity import identified, phase
 from torchbisect_workers.types import RankEnd
 
@@ -20,7 +20,7 @@ SIGNAL_NAMES = {
     "Floating point exception": "SIGFPE",
     "Floating-point exception": "SIGFPE",
 }
-_THREAD = re.compile(r"\s*(Current thread|Thread|Stack)\b.*most recent call first")
+_THREAD = re.compile(r"\s*(Current thread|Thread|Stack) .*most recent call first")
 # Processes that only start, serve or wait for those that do the work.
 _BYSTANDER = re.compile(
     r"torch/distributed/(?:launcher/api|elastic/agent/)|torch/_inductor/compile_worker/"
@@ -89,6 +89,8 @@ def _distance(frames: tuple[Frame, ...]) -> int:
     """How far a process is from being the cause."""
     stack = telling(frames)
     if not stack or any(_BYSTANDER.match(frame.file) for frame in frames[-12:]):
+        return 3
+    if location(stack[-1]) == ("torch/multiprocessing/spawn.py", "join"):
         return 3
     if _WAITING_FOR_CHILD.match(frames[-1].file):
         return 2

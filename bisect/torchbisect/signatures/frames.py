@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from torchbisect.records import Frame
+from torchbisect_workers.redact import redact
 
 FRAME = re.compile(r'\s*File "([^"]{1,1000})", line (\d{1,9}|\?\?\?)(?:,? in (.{1,200}))?$')
 
@@ -28,15 +29,15 @@ _GENERIC_FUNCTIONS = re.compile(
 )
 
 
+@lru_cache(maxsize=4096)
 def frame_at(path: str, function: str, line: str = "0", code: str = "") -> Frame | None:
     """None for the frames of whatever started the script."""
     file = _short(path)
     if file is None:
         return None
-    return Frame(file, function, code, int(line) if line.isdigit() else 0)
+    return Frame(file, function, redact(code), int(line) if line.isdigit() else 0)
 
 
-@lru_cache(maxsize=2048)
 def _short(path: str) -> str | None:
     path = path.replace("\\", "/")
     if _OURS.search(path):
@@ -56,10 +57,13 @@ def is_users(frame: Frame) -> bool:
     return "/" not in frame.file and not frame.file.startswith("<")
 
 
+@lru_cache(maxsize=4096)
+def _is_generic_place(file: str, function: str) -> bool:
+    return bool(_GENERIC_FILES.match(file) or _GENERIC_FUNCTIONS.match(function))
+
+
 def is_generic(frame: Frame) -> bool:
-    if is_users(frame):
-        return False
-    return bool(_GENERIC_FILES.match(frame.file) or _GENERIC_FUNCTIONS.match(frame.function))
+    return not is_users(frame) and _is_generic_place(frame.file, frame.function)
 
 
 def telling(frames: Sequence[Frame]) -> list[Frame]:

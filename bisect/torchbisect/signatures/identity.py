@@ -4,10 +4,11 @@ import hashlib
 import re
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import pairwise
 
 from torchbisect.records import Frame, Signature
 from torchbisect.signatures import wording
-from torchbisect.signatures.frames import FRAME, is_generic, is_users, location, telling
+from torchbisect.signatures.frames import FRAME, frame_at, is_generic, is_users, location, telling
 from torchbisect.signatures.victims import victim_of
 from torchbisect_workers.redact import redact
 
@@ -25,8 +26,8 @@ _HELPER = re.compile(r"(?!test).*(?:check|assert|verify|expect|compare|ensure|re
 _ENTRY_POINTS = ("<module>", "main", "_main", "run", "worker")
 _PHASES = (
     ("importing", re.compile(r"<frozen importlib")),
-    ("compiling", re.compile(r"torch/(?:_dynamo/convert_frame|_inductor/compile_fx)\.py")),
-    ("compiling", re.compile(r"torch/_dynamo/(?:symbolic_convert\.py|variables/)")),
+    ("compiling", re.compile(r"torch/_dynamo/(?:convert_frame|symbolic_convert|variables/)")),
+    ("compiling", re.compile(r"torch/_inductor/(?:compile_fx|graph|scheduler|codegen/)")),
 )
 _COLLECTIVE = re.compile(
     r"torch/distributed/(?:distributed_c10d|_functional_collectives|rendezvous)"
@@ -54,7 +55,6 @@ def identified(signature: Signature) -> Signature:
         message=redact(signature.message),
         traceback=redact(signature.traceback),
         wrappers=tuple(map(redact, signature.wrappers)),
-        frames=tuple(map(_redacted, signature.frames)),
     )
     return replace(signature, id=digest(signature.kind, *_key(signature)))
 
@@ -63,22 +63,23 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:12]
 
 
-def _redacted(frame: Frame) -> Frame:
-    code = redact(frame.code)
-    return frame if code == frame.code else replace(frame, code=code)
-
-
 def _key(signature: Signature) -> tuple[object, ...]:
     if signature.kind == "timeout":
         return phase(signature.frames), anchor(signature.frames)
     if fate := victim_of(signature.type, signature.message):
         return (fate,)
     found = traits(signature)
+    if signature.kind == "exit":
+        return exit_code(signature), found.headline
     wrapped = any(DYNAMO_WRAPPER in wrapper.partition(": ")[0] for wrapper in signature.wrappers)
-    type_ = DYNAMO_WRAPPER if wrapped else signature.type
+    type_ = DYNAMO_WRAPPER if wrapped else signature.type.replace("TorchRuntime", "Runtime")
     if wrapped or type_ == DYNAMO_WRAPPER or needs_place(signature):
         return type_, found.headline, found.place and location(found.place), found.statement
     return type_, found.headline
+
+
+def exit_code(signature: Signature) -> str:
+    return signature.message.partition(":")[0]
 
 
 def needs_place(signature: Signature) -> bool:
@@ -91,7 +92,10 @@ def needs_place(signature: Signature) -> bool:
 
 def traits(signature: Signature) -> Traits:
     innermost = signature.frames[-1].line if signature.frames else 0
-    return _traits(signature.type, signature.message[:8000], signature.frames, innermost)
+    message = (
+        signature.message.partition(": ")[2] if signature.kind == "exit" else signature.message
+    )
+    return _traits(signature.type, message[:8000], signature.frames, innermost)
 
 
 @lru_cache(maxsize=256)
@@ -104,6 +108,7 @@ def _traits(type_: str, message: str, frames: tuple[Frame, ...], _line: int) -> 
     place = stack[-1] if stack else frames[-1] if frames else None
     raises = bool(place and re.match(r"raise\b|assert\b", place.code))
     own_check = type_ in _ASSERTIONS and place is not None and is_users(place)
+    compiled = compiled_frame(message)
     return Traits(
         headline=headline,
         words=words,
@@ -114,7 +119,7 @@ def _traits(type_: str, message: str, frames: tuple[Frame, ...], _line: int) -> 
         raised_there=place is not None and raises and not is_generic(place),
         own_check=own_check,
         statement=_statement(stack, bool(words)) if own_check or not words else (),
-        compiled_line=_compiled_line(message),
+        compiled_line=compiled.code if compiled else "",
     )
 
 
@@ -134,10 +139,13 @@ def _statement(stack: list[Frame], has_message: bool) -> tuple[str, ...]:
     return tuple(lines)
 
 
-def _compiled_line(message: str) -> str:
+def compiled_frame(message: str) -> Frame | None:
+    """The line that Dynamo says it was tracing."""
     lines = message.partition("from user code:")[2].split("\n")
-    codes = [lines[at + 1] for at, line in enumerate(lines[:-1]) if FRAME.match(line)]
-    return codes[-1].strip() if codes else ""
+    for line, code in reversed(list(pairwise(lines))):
+        if found := FRAME.match(line):
+            return frame_at(found[1], found[3] or "<module>", found[2], code.strip()[:200])
+    return None
 
 
 def phase(frames: tuple[Frame, ...]) -> str:

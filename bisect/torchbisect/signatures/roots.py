@@ -76,7 +76,8 @@ def victims(seen: Sightings) -> list[Signature]:
 
 def exit_signature(code: int, last_line: str, rank: int | None) -> Signature:
     ranks = () if rank is None else (rank,)
-    return identified(Signature("", "exit", f"Exit{code}", last_line, ranks))
+    message = f"exit code {code}: {last_line}" if last_line else f"exit code {code}"
+    return identified(Signature("", "exit", "Exit", message, ranks))
 
 
 def _crashes(seen: Sightings, alone: bool) -> list[Signature]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from torchbisect.logtext import LONGEST_LINE, Line, parse_line
+from torchbisect.records import Signature
 from torchbisect.signatures import dumps, launchers
 from torchbisect.signatures.frames import FRAME
 from torchbisect.signatures.pytest_output import TEST_HEADING, PytestReader
@@ -43,6 +44,7 @@ _QUIET_LEVEL = re.compile(r"\b(?:WARN(?:ING)?|INFO|DEBUG)\b|Warning: ")
 _LAST_WORDS = re.compile(r"what\(\): +(.+)|(Watchdog caught collective operation timeout.*)")
 _SHELL_CRASH = re.compile(rf"({'|'.join(dumps.SIGNAL_NAMES)}) +\(core dumped\)")
 _MOST_OPEN = 128
+_FLOOD = 100_000  # lines
 _PATIENCE = 2000  # lines of others, after which a writer is taken to have finished
 
 
@@ -65,6 +67,7 @@ class Scanner:
         self._in_pytest = False
         self._next_origin: tuple[Origin, int] = ("uncaught", 0)  # and the line it holds until
         self._summary_rank: int | None = None
+        self._recent: dict[int, list[Signature]] = {}
         self._count = 0
         self._attentive_until = 0
 
@@ -231,9 +234,21 @@ class Scanner:
             return
         reader = done.reader
         if any(raised.type for raised in reader.raised):
-            self.sightings.add(signatures_of(reader.raised, reader.text), done.rank, done.origin)
+            self.sightings.add(self._signatures(reader), done.rank, done.origin)
         elif reader.headed:
-            self.sightings.add(signatures_of(reader.raised, reader.text), done.rank, "cut off")
+            self.sightings.add(self._signatures(reader), done.rank, "cut off")
+
+    def _signatures(self, reader: TracebackReader) -> list[Signature]:
+        """In a flood, tracebacks that differ only in their numbers are worked out once."""
+        text = reader.text
+        if self._count < _FLOOD:
+            return signatures_of(reader.raised, text)
+        key = hash(text.encode().translate(None, b"0123456789"))
+        if key not in self._recent:
+            if len(self._recent) >= 64:
+                self._recent.clear()
+            self._recent[key] = signatures_of(reader.raised, text)
+        return self._recent[key]
 
     def _close_test(self) -> None:
         if self._test:

@@ -2,7 +2,7 @@
 
 import re
 from collections import deque
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Literal
 
 from torchbisect.records import Frame
@@ -27,7 +27,8 @@ _CARRIER = re.compile(
     r"(?:ProcessRaisedException|RemoteTraceback|SubprocException|RayTaskError|CheckpointException)$"
 )
 _OTHER_OUTPUT = re.compile(
-    r"\s*(?:={20,}|```|~~~$|</?details>|#{1,4} [A-Z]|cc @|\+ \w|\$ |\(\S+\) .{0,200}[$#](?: |$)"
+    r"(?:\s*={20,}$|\s*```|~~~$|</?details>|#{1,4} [A-Z]|cc @|\+ \w|\$ "
+    r"|\(\S+\) .{0,200}[$#](?: |$)|=+ .* =+$"
     r"|\S{1,60}@\S{1,200}[$#](?: |$)|\[?\d{4}-\d\d-\d\d[ T]\d\d|\[\w+\] \d{4}-"
     r"|\S{1,300}:\d+: \w*Warning"
     r"|.{0,100}\d%\||(?:INFO|WARNING|ERROR|DEBUG)\b|(?:wandb|srun|slurmstepd|make(?:\[\d\])?): "
@@ -70,7 +71,7 @@ class TracebackReader:
         self._link: Link | None = "first"  # of an exception that has been announced
         self._grouped = False
         self._indent = 0  # of the last `File` line
-        self._wants_code = False
+        self._wants_code: tuple[str, str, str] | None = None  # the frame whose source is next
         self._stray = 0
         self._text: deque[str] = deque()
         self._text_size = 0
@@ -133,7 +134,7 @@ class TracebackReader:
             del self.raised[_MOST_EXCEPTIONS // 2]
         self.raised.append(Raised(link))
         self._state, self._link, self._indent, self._stray = "frames", None, 0, 0
-        self._wants_code = False
+        self._wants_code = None
 
     def _between(self, line: str, bare: str) -> bool:
         if not bare:
@@ -147,16 +148,16 @@ class TracebackReader:
     def _frames(self, line: str, bare: str) -> bool:
         frames, indent = self.raised[-1].frames, len(line) - len(line.lstrip())
         if found := FRAME.match(line):
-            frame = frame_at(found[1], found[3] or "<module>", found[2])
-            if frame:
+            place = (found[1], found[3] or "<module>", found[2])
+            if frame := frame_at(*place):
                 frames.append(frame)
-            self._indent, self._wants_code, self._stray = indent, frame is not None, 0
+            self._indent, self._wants_code, self._stray = indent, place if frame else None, 0
             return True
         if indent <= self._indent and self._exception(bare, indent < self._indent):
             return True
         if self._wants_code and bare and indent >= self._indent:
-            frames[-1] = replace(frames[-1], code=bare[:200])
-            self._wants_code = False
+            frames[-1] = frame_at(*self._wants_code, bare[:200]) or frames[-1]
+            self._wants_code = None
         self._stray += 1
         return self._whole or self._stray < (_MOST_STRAY_LINES if self.headed else 6)
 

@@ -23,6 +23,7 @@ _VARYING = [
         (r"(?<![\w.])(?=[a-f]*\d)(?=\d*[a-f])[0-9a-f]{7,}\b", "#"),
         (r"\b(?=[a-z]*\d)(?=\d*[a-z])[a-z0-9]{24,}\b|\btmp\w{8}\b", "#"),
         (r"\b(?:Fake|Functional)?[Tt]ensor\((?:[^()]|\([^()]*\))*\)", "<tensor>"),
+        (r"\b\d+\.\d+\.\d+(?:(?:a|b|rc|\.dev|\.post)\d+)*(?:\+[\w.]+)?", "#"),
         (r"\b(?:cuda|xpu|hpu|cpu):\d+", "<device>"),
         (rf"\b(?:[su]|zuf)\d+\b|{_NUMBER}", "#"),
         (r"# ?(?:[KMGT]i?B|bytes?)\b", "# bytes"),

@@ -11,7 +11,8 @@ _MOST_HITS = 300  # of one pattern in one block, so that a flood of them costs l
 _VERSION = r"v?(\d\.\d{1,2}(?:\.\d{1,2})?(?:(?:a|b|rc|\.dev|\.post)\d+){0,2}(?:\+\w[\w.]{0,60}\w)?)"
 # Starts with a literal, which lets the regex engine skip ahead.
 _TORCH = re.compile(
-    r"orch(?<=[Tt]orch)(?P<joint>(?:\.__version__|[ _-][Vv]ersion|\nVersion)?[ \t:=|'\"`*(-]{0,60}(?:is )?)"
+    r"orch(?<=[Tt]orch)(?P<joint>(?:\.__version__|[ _-][Vv]ersion|\nVersion)?"
+    r"[ \t:=|'\"`*(-]{0,60}(?:is )?)"
     rf"{_VERSION}(?![\w+]|\.\d)"
 )
 _BEFORE_TORCH = re.compile(r"(?:^|[^\w-]|(?<!\w)-)(?:py)?t$", re.IGNORECASE)
@@ -76,7 +77,7 @@ class Clues:
     def feed(self, block: str) -> None:
         for found in islice(_TORCH.finditer(block), _MOST_HITS):
             before = block[max(found.start() - 200, 0) : found.start()].rpartition("\n")[2]
-            reliability = _reliability(before, found["joint"])
+            reliability = _reliability(before, found["joint"], found[2])
             if reliability > self._reliability:
                 self.version, self._reliability = found[2], reliability
         spans = {span for word in _SETTING_WORDS for span in _lines_with(block, word)}
@@ -91,7 +92,9 @@ class Clues:
             self._compiled = not found["off"]
 
 
-def _reliability(before: str, joint: str) -> int:
+def _reliability(before: str, joint: str, version: str) -> int:
+    if joint == "-" and (version.count(".") < 2 or before.lower().endswith("pyt")):
+        return 0  # an environment's name, such as pytorch-3.12
     if not joint or not _BEFORE_TORCH.search(before) or _NOT_RUNNING.search(before):
         return 0
     if "version" in joint.lower():  # collect_env, `pip show`

@@ -6,6 +6,7 @@ from typing import Any
 
 from torchbisect.records import Signature, cell_text
 from torchbisect.signatures.frames import telling
+from torchbisect.signatures.identity import compiled_frame
 from torchbisect.signatures.unwrap import CUT_OFF
 from torchbisect.signatures.victims import is_victim
 from torchbisect.triage.reading import PLACEHOLDER, STDIN_NAMES, Triage
@@ -65,6 +66,8 @@ def _failure(signature: Signature) -> list[tuple[str, str]]:
     rows = [("Failure", _title(signature))]
     if stack := telling(signature.frames):
         rows.append(("Where", f"{stack[-1].file}, in {stack[-1].function}"))
+    if traced := compiled_frame(signature.message):
+        rows.append(("Tracing", f"{traced.file}, in {traced.function}: {traced.code[:200]}"))
     if signature.wrappers:
         rows.append(("Inside", ", ".join(text.partition(": ")[0] for text in signature.wrappers)))
     rows.append(("Ranks", _spans(signature.ranks) or "not given"))

@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 from torchbisect.logtext import blocks
 from torchbisect.records import Cell, Signature
-from torchbisect.signatures.compare import distinct, matches, same
+from torchbisect.signatures.compare import distinct, matched, same
 from torchbisect.signatures.roots import own, pasted_roots
 from torchbisect.signatures.scan import Scanner
 from torchbisect.signatures.unwrap import CUT_OFF
@@ -75,18 +75,17 @@ def _repros(
 ) -> dict[str, int]:
     """Each repro that shows one of the failures, with the first that it shows."""
     hits = [
-        (at, False, name)
+        (at, -len(text), name)  # the more of the message a regex spells out, the better
         for at, failure in enumerate(failures)
         for name, regexes in patterns.items()
-        if any(matches(regex, failure) for regex in regexes)
+        for regex in regexes
+        if (text := matched(regex, failure)) is not None
     ]
     compared = set()
     for name, known in stored:
         if (name, known.id) not in compared:
             compared.add((name, known.id))
-            hits += [
-                (at, True, name) for at, failure in enumerate(failures) if same(failure, known)
-            ]
+            hits += [(at, 0, name) for at, failure in enumerate(failures) if same(failure, known)]
     shown_by: dict[str, int] = {}
     for at, _, name in sorted(hits, key=lambda hit: hit[:2]):
         shown_by.setdefault(name, at)

@@ -43,7 +43,7 @@ def rank_variables(number: int, size: int, port: int, hosted: bool) -> dict[str,
 
 def _store_class() -> Any:
     """torch's TCPStore, if it can serve on a socket that is already open."""
-    store = getattr(sys.modules.get("torch.distributed"), "TCPStore", None)
+    store: Any = getattr(sys.modules.get("torch.distributed"), "TCPStore", None)
     return store if "master_listen_fd" in (store.__init__.__doc__ or "") else None
 
 

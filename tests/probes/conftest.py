@@ -1,0 +1,80 @@
+"""Launches probes as a node does, in a real environment, without Ray in between."""
+
+import os
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from standins.site import Site
+from torchbisect.lab.warmth import warm_plan
+from torchbisect.signatures import judge
+from torchbisect_workers.envs.environment import read_ready
+from torchbisect_workers.launch import warm
+from torchbisect_workers.launch.probe import Launch
+from torchbisect_workers.orders import Host, Needs, ProbeOrder
+from torchbisect_workers.types import EnvSpec
+
+FILES = {
+    "torch/_dynamo/__init__.py": "import os\nLEVEL = os.environ.get('DYNAMO_LEVEL')\n",
+    "torch/utils/__init__.py": "",
+    "torch/utils/checkpoint.py": "def checkpoint(): pass\n",
+}
+
+
+@pytest.fixture(scope="session")
+def environment(tmp_path_factory):
+    with Site(tmp_path_factory.mktemp("node")) as site:
+        site.release("2.8.0", FILES)
+        folder = site.bisect("env", "path", "2.8.0", code=0).stdout.strip()
+    return read_ready(Path(folder)).environment()
+
+
+class Node:
+    def __init__(self, environment, folder):
+        self.environment, self.root = environment, folder / "a repro, ü"
+        self.cache, self.session = folder / "cache", os.urandom(6).hex()
+        self.root.mkdir()
+        self.count = 0
+
+    def launch(self, source=None, *, commands=(), ranks=None, warm=False, timeout=100, **more):
+        """`more` may hold the cell's `variables`, those `passed` on, and the node's `shell`."""
+        source = source and textwrap.dedent(source)
+        if source:
+            (self.root / "repro.py").write_text(source)
+        self.count += 1
+        self.folder = self.cache.with_name(f"probe{self.count}")
+        order = ProbeOrder(
+            id=str(self.count),
+            session=self.session,
+            env=EnvSpec("2.8.0", "3", "2.8.0"),
+            needs=Needs(ranks or 1),
+            timeout=timeout,
+            torchrun=ranks is not None,
+            workdir=".",
+            script=source and "repro.py",
+            commands=commands,
+            variables=more.get("variables", {}),
+            passed=more.get("passed", {}),
+            warm=warm_plan([source.encode()]) if warm else None,
+        )
+        host = Host(self.cache, 10**9, {"PATH": os.environ["PATH"], **more.get("shell", {})})
+        return Launch(order, host, self.environment, self.root, self.folder)
+
+    def run(self, *args, **options):
+        self.end = self.launch(*args, **options).run()
+        return judge(self.end, self.folder)
+
+    def log(self, name="rank0"):
+        return (self.folder / f"{name}.log").read_text()
+
+
+@pytest.fixture
+def node(environment, tmp_path):
+    yield Node(environment, tmp_path)
+    warm.release_all()
+
+
+@pytest.fixture(params=[True, False], ids=["warm", "cold"])
+def is_warm(request):
+    return request.param

@@ -1,0 +1,100 @@
+import os
+import signal
+
+import psutil
+import pytest
+
+from standins.watching import eventually, is_alive
+from torchbisect.lab.warmth import warm_plan
+from torchbisect_workers.launch import warm
+
+SERVER = "import os, torch; print(open(f'/proc/{os.getppid()}/stat').read().split()[3])"
+
+
+def test_one_warm_process_serves_many_probes_with_fresh_state(node):
+    source = """
+    import random, torch
+    assert not hasattr(torch, "touched")
+    torch.touched = True
+    print(random.random())
+    """
+    draws = set()
+    for _ in range(2):
+        assert node.run(source, warm=True).status == "pass"
+        draws.add(node.log())
+    servers = {node.run(SERVER, warm=True) and node.log() for _ in range(2)}
+    assert (len(draws), len(servers)) == (2, 1)
+
+
+@pytest.mark.parametrize(
+    ("source", "variables", "why"),
+    [
+        ("import torch._dynamo as d; assert d.LEVEL == '2'", {"DYNAMO_LEVEL": "2"}, "DYNAMO_LEVEL"),
+        ("import torch", {"TORCH_LOGS": "+dynamo"}, "TORCH_LOGS"),
+        (
+            "import os; os.environ['DYNAMO_LEVEL'] = '2'\n"
+            "import torch._dynamo as d; assert d.LEVEL == '2'",
+            {},
+            "sets a variable",
+        ),
+    ],
+)
+def test_variables_that_imports_read_mean_a_cold_launch(node, source, variables, why):
+    assert node.run(source, warm=True, variables=variables).status == "pass"
+    assert node.end.launcher == "cold"
+    assert why in (node.folder / "cold.txt").read_text()
+
+
+def test_other_variables_stay_warm(node):
+    source = "import os, torch; os.environ['MINE'] = os.environ['STEPS']"
+    assert node.run(source, warm=True, variables={"STEPS": "3"}).status == "pass"
+    assert node.end.launcher == "warm"
+
+
+def test_a_missing_import_fails_warm_as_it_does_cold(node, is_warm):
+    verdict = node.run("import torch; torch.utils.checkpoint.checkpoint()", warm=is_warm)
+    assert verdict.signatures[0].type == "AttributeError"
+
+
+def test_a_local_module_hides_a_loaded_one_warm_as_it_does_cold(node, is_warm):
+    (node.root / "shutil.py").write_text("MINE = True")
+    assert node.run("import torch, shutil; shutil.MINE", warm=is_warm).status == "pass"
+
+
+def test_a_dead_warm_process_is_replaced(node):
+    node.run(SERVER, warm=True)
+    first = int(node.log())
+    os.kill(first, signal.SIGKILL)
+    eventually(lambda: not is_alive(first))
+    assert node.run(SERVER, warm=True).status == "pass"
+    assert int(node.log()) != first
+
+
+def test_a_warm_process_ends_with_its_last_client(node):
+    node.run(SERVER, warm=True)
+    server = int(node.log())
+    assert "server" in psutil.Process(server).cmdline()
+    warm.release_all()
+    eventually(lambda: not is_alive(server))
+
+
+def test_warm_processes_are_bounded_by_memory(node, monkeypatch):
+    monkeypatch.setattr(warm, "BYTES_EACH", 1 << 50)
+    node.run(SERVER, warm=True)
+    first = int(node.log())
+    node.run(SERVER + "; import torch._dynamo", warm=True)
+    eventually(lambda: not is_alive(first))
+    assert is_alive(int(node.log()))
+
+
+@pytest.mark.parametrize(
+    "source",
+    ["print(1)", "import sys; sys.path.insert(0, 'fork'); import torch", "import torch; ("],
+)
+def test_scripts_that_cannot_gain_or_may_differ_get_no_plan(source):
+    assert warm_plan([source.encode()]) is None
+
+
+def test_only_what_a_script_uses_is_preloaded():
+    assert warm_plan([b"import torch; torch.ones(1)"]).groups == ()
+    assert "compile" in warm_plan([b"import torch as t; t.compile(print)"]).groups
