@@ -114,8 +114,8 @@ class Catalog(Protocol):
     def wheel_for(self, requirement: Requirement, build: Build, as_of: str | None = None) -> Wheel:
         """The wheel of a requirement that follows torch or has its own index."""
 
-    def with_credentials(self, url: str) -> str:
-        """A stored URL, with the user and password that the settings give for its host."""
+    def for_installers(self, index: str, project: str) -> str:
+        """An index as typed or stored, without that project's page and with its credentials."""
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,7 @@ class Build:
     pins: tuple[str, ...] = ()  # requirements that override all others, such as `triton==3.4.0`
     extra_wheels: tuple[Wheel, ...] = ()  # the same, as wheels
     unavailable: str | None = None  # why it cannot be tested
+    pins_index: str | None = None  # the `index` of the build that the pins were taken from
 
 
 @dataclass(frozen=True)

@@ -148,6 +148,16 @@ def test_a_package_may_come_from_its_own_index_or_from_torchs(world):
     assert world.says(world.make(spec), code) == "1.0"
 
 
+@pytest.mark.parametrize("tail", ["", "/torch/", "/torch/index.html"])
+def test_an_index_serves_other_packages_however_it_is_spelled(world, tail):
+    world.nightly("2.9.0.dev20250701")
+    world.package("beside", "1.0", shelf="whl/cpu")
+    index = world.index.url_of("whl/cpu")
+    spec = world.spec("2025-07-01", world.repro("beside"), index=index + tail)
+    assert versions(spec.lock)["beside"] == "1.0"
+    assert spec.indexes == (world.index.url_of("whl/nightly/cpu"), index)
+
+
 def test_local_wheels_are_blobs_and_no_path_is_in_the_lock(world, installer):
     torch = wheels.torch("2.10.0a0+git8700d68").save(world.folder)
     helper = wheels.package("helper", "1.0").save(world.folder)

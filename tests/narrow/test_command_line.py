@@ -67,16 +67,19 @@ def test_files_with_no_clone_when_the_repro_is_only_an_exit_code(site):
     assert (finding["level"], finding["culprit"]["files"]) == ("file", ["torch/ops.py"])
 
 
-def test_a_failure_that_follows_triton(site):
-    for version, triton in (("2.8.0", "3.4.0"), ("2.9.0", "3.5.0")):
-        site.package("triton", triton)
-        site.release(version, requires=[f"triton=={triton}"])
+def test_a_failure_that_follows_the_triton_that_only_the_nightly_index_has(site):
+    site.package("triton", "3.4.0")
+    site.release("2.8.0", requires=["triton==3.4.0"])
+    site.package("triton", "3.5.0+git1a2b", shelf="whl/nightly/cpu")
+    site.nightly("2.9.0.dev20250701", requires=["triton==3.5.0+git1a2b"])
     site.write("repro.py", "import triton\nassert triton.__version__ < '3.5'\n")
-    finding = start(site, "--good", "2.8", "--bad", "2.9")
+    root = site.index.url_of("whl/nightly")
+    finding = start(site, "--good", "2.8", "--bad", "2025-07-01", "--nightly-index", root)
     assert (finding["cause"], finding["package_changes"]) == (
         "package",
-        {"triton": ["3.4.0", "3.5.0"]},
+        {"triton": ["3.4.0", "3.5.0+git1a2b"]},
     )
+    assert "--package triton --torch 2.8.0`" in finding["stopped_because"]
 
 
 def test_another_package_from_its_releases_to_its_commit(site, tmp_path):

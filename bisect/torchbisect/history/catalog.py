@@ -89,6 +89,10 @@ class IndexCatalog:
     def with_credentials(self, url: str) -> str:
         return self._reader.credentials.restore(url)
 
+    def for_installers(self, index: str, project: str) -> str:
+        index = self._reader.credentials.take(index, f"The index of {project}", project)
+        return self.with_credentials(index)
+
     def _items(self, texts: Iterable[str]) -> list[specs.Spec | specs.Range]:
         with self._suggesting():
             return specs.parse_list(texts)

@@ -71,15 +71,11 @@ def indexes(
     settings: Settings, needs: Needs, build: Build | None, catalog: Catalog
 ) -> tuple[str, ...]:
     """Those beside the user's usual one, with their credentials."""
-    urls = [settings.index, *(one.index for one in (*needs.indexed, *needs.followers))]
+    given = [(one.index, one.name) for one in (*needs.indexed, *needs.followers)]
+    given.insert(0, (settings.index, "torch"))
     if build:
-        urls.insert(0, build.index)
-        if any("+" in pin or "dev" in pin for pin in build.pins):  # a nightly's triton
-            urls.append(settings.nightly_index)
-    found: dict[str, str] = {}
-    for url in urls:
-        if url and "://" in url:
-            full = url if without_credentials(url) != url else catalog.with_credentials(url)
-            found.setdefault(without_credentials(url).rstrip("/"), full)
+        given = [(build.index, "torch"), *given, (build.pins_index, "torch")]
+    urls = [catalog.for_installers(url, name) for url, name in given if url and "://" in url]
+    found = {without_credentials(url): url for url in urls}
     logins = re.findall(r"https?://[^/\s@]+@[^/\s]+", " ".join(needs.lines))
     return (*found.values(), *(f"{login}/{LOGIN_ONLY}" for login in logins))

@@ -63,7 +63,8 @@ def _mixed(inquiry: Inquiry, torch: Side, packages: Sequence[str]) -> Build | No
     kept = [pin for pin in base.pins if canonicalize_name(Requirement(pin).name) not in versions]
     more = f" and {len(pins) - 2} more" if len(pins) > 2 else ""
     label = f"{name(base)} with {', '.join(pins[:2])}{more}"
-    return replace(base, label=label, pins=(*kept, *pins))
+    index = inquiry.ends[other(torch)].index  # a nightly's triton is nowhere else
+    return replace(base, label=label, pins=(*kept, *pins), pins_index=index)
 
 
 def _cross(inquiry: Inquiry, packages: Sequence[str]) -> dict[Side, Side | None]:
