@@ -106,6 +106,9 @@ def _result(result: Result) -> Object:
         "seconds": round(outcome.seconds, 3),
         "cached": outcome.cached,
         "log": outcome.log or None,
+        "launcher": outcome.launcher if outcome.log else None,
+        "node": outcome.node or None,
+        "machine": outcome.machine or None,
     }
 
 
