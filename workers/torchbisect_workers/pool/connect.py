@@ -3,6 +3,7 @@
 import logging
 import os
 import socket
+import sys
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -36,6 +37,7 @@ def start_embedded(private: Path, node: Node) -> None:
     os.environ.update(loopback_variables(private), PYTHONUSERBASE=user_base)
     import ray
 
+    _leave_out_idle_services()
     ray.init(
         address="local",
         include_dashboard=False,
@@ -47,6 +49,17 @@ def start_embedded(private: Path, node: Node) -> None:
         logging_level=logging.ERROR,
         _temp_dir=str(private),
     )
+
+
+def _leave_out_idle_services() -> None:
+    """The autoscaler, the usage reporter and the log relay have no work here, and cost CPU seconds.
+
+    `ray.init` has no options for them. If Ray renames these methods, it starts them as usual.
+    """
+    node = getattr(sys.modules.get("ray._private.node"), "Node", None)
+    for name in ("start_monitor", "start_api_server", "start_log_monitor"):
+        if hasattr(node, name):
+            setattr(node, name, lambda *_, **__: None)
 
 
 def join_cluster(address: str) -> None:
