@@ -82,6 +82,19 @@ def test_overlays_hand_on_the_bytecode_that_the_base_lacks(world, plain):
     assert world.says(second, "import torch.ops; print(torch.ops.VALUE)") == "1"
 
 
+def test_a_new_environment_takes_the_bytecode_of_the_files_that_it_shares(world, plain):
+    def compiled(environment):
+        return {path.parts[-3] for path in environment.site_packages.glob("*/*/__init__.*.pyc")}
+
+    world.says(world.make(plain), "import torch.ops, numpy")
+    world.package("trainer", "1.0")
+    assert compiled(world.make(world.spec("2.8.0", world.repro("trainer")))) == {"torch", "numpy"}
+    world.release("2.9.0", {"torch/ops.py": "VALUE = 2\n"})
+    newer = world.make(world.spec("2.9.0"))
+    assert compiled(newer) == {"numpy"}
+    assert world.says(newer, "import torch.ops; print(torch.ops.VALUE)") == "2"
+
+
 def test_a_path_cannot_leave_site_packages(world, plain):
     outside = world.write("outside.py", "untouched")
     (world.make(plain).site_packages / "link").symlink_to(world.folder)

@@ -148,21 +148,33 @@ class Cache:
             plain = replace(spec, overlay=None, label=spec.torch_version.partition("+")[0])
             with self.use(plain, maker.workdir, maker.variables) as base:
                 ready = maker.overlay(base)
-            kin = [one for _, one in self._by_age() if one.overlay and one.commit == ready.commit]
-            for sibling in kin[-1:]:
-                inherit_bytecode(Path(ready.site_packages), Path(sibling.site_packages))
+            self._inherit_bytecode(ready)
             return ready
         if spec.interpreter:
             ready = maker.adopt(spec.interpreter)
         else:
             self._make_room(spec)
             ready = maker.install()
+            self._inherit_bytecode(ready)
         if maker.installs_project or spec.setup:
             # They write into the working folder, so environments take turns.
             turn = self._lock(digest_of(str(maker.workdir))[:20], "workdir")
             with locked(turn) as held:
                 replace(maker, holding=(*maker.holding, held)).finish(ready)
         return ready
+
+    def _inherit_bytecode(self, ready: Ready) -> None:
+        """Compiling torch takes longer than importing it. Another torch still shares sympy."""
+        kin = [
+            one
+            for folder, one in self._by_age()
+            if one.python_version == ready.python_version
+            and one.overlay == ready.overlay
+            and Path(one.site_packages).is_relative_to(folder)
+        ]
+        same = [one for one in kin if one.commit == ready.commit]
+        for sibling in (same if same or ready.overlay else kin)[-1:]:
+            inherit_bytecode(Path(ready.site_packages), Path(sibling.site_packages))
 
     def _make_room(self, spec: EnvSpec | None = None) -> None:
         """Evict the least recently used until `spec` fits. The budget yields to what is in use."""

@@ -32,7 +32,7 @@ def lay(base: Environment, folder: Path, overlay: Overlay, blobs: Blobs) -> None
 
 
 def inherit_bytecode(site: Path, sibling: Path) -> None:
-    """Take what another overlay compiled for the same files, as their base may never have run."""
+    """Take what another environment compiled for the files that both are linked to."""
     for parent, folders, files in os.walk(sibling):
         folders[:] = [name for name in folders if name != "include"]
         if not parent.endswith("/__pycache__"):
