@@ -107,7 +107,7 @@ def imported(site, *args):
 @pytest.mark.parametrize("words", ["--help", "list", "status", "show"])
 def test_quick_commands_import_nothing_heavy(laptop, words):
     heavy = {"ray", "git", "requests", "jinja2", "pypi_simple", "torchbisect.lab"}
-    assert not imported(laptop, words) & (heavy if words == "list" else heavy | {"pydantic"})
+    assert not imported(laptop, words) & (heavy if words == "list" else heavy | {"yaml"})
 
 
 @pytest.mark.parametrize(

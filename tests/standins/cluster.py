@@ -17,8 +17,8 @@ from torchbisect_workers.launch.cold import free_port
 from torchbisect_workers.pool.connect import loopback_variables
 
 _FOREIGN = ("UV_", "PIP_", "RAY_", "TORCHBISECT_", "PYTHONDONTWRITEBYTECODE")
-# Ends the node when the tests' end of its standard input closes, however the tests end.
-_TIED = 'exec 3<&0; (read -r _ <&3; kill -TERM $$) & exec "$@" </dev/null 3<&-'
+# As text, so that this folder does not reach the nodes' import path.
+_NODE = Path(__file__).with_name("node.py").read_text()
 
 
 class Cluster:
@@ -51,15 +51,8 @@ class Cluster:
         """The first is the head. Its GPUs are only declared."""
         folder = self.folder / f"node{len(self.nodes)}"
         folder.mkdir(parents=True)
-        head = ["--head", f"--port={self.port}", "--include-dashboard=false"]
-        head += [f"--temp-dir={self.private}"]
-        words = [
-            *(sys.executable, "-m", "ray.scripts.scripts", "start", "--block"),
-            *([f"--address=127.0.0.1:{self.port}"] if self.nodes else head),
-            *("--node-ip-address=127.0.0.1", "--disable-usage-stats"),
-            *(f"--num-cpus={cpus}", f"--num-gpus={gpus}", f"--object-store-memory={200 << 20}"),
-            *("--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"),
-        ]
+        role = "worker" if self.nodes else "head"
+        words = [sys.executable, "-c", _NODE, self.port, role, cpus, gpus, self.private]
         variables = {
             **{name: value for name, value in os.environ.items() if not name.startswith(_FOREIGN)},
             **self._ray,
@@ -73,7 +66,7 @@ class Cluster:
         }
         with (folder / "log").open("wb") as log:
             node = subprocess.Popen(
-                ["sh", "-c", _TIED, "sh", *words],
+                list(map(str, words)),
                 cwd=folder,
                 env=variables,
                 stdin=subprocess.PIPE,
@@ -97,7 +90,7 @@ class Cluster:
 
     def _await(self, node):
         deadline, log = time.monotonic() + 180, node.folder / "log"
-        while "Ray runtime started" not in log.read_text(errors="replace"):
+        while "The node is up." not in log.read_text(errors="replace"):
             assert node.poll() is None and time.monotonic() < deadline, log.read_text()
             time.sleep(0.1)
         socket.create_connection(("127.0.0.1", self.port)).close()

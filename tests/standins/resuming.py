@@ -27,7 +27,9 @@ def kill_and_resume(site, rounds, seed=0):
     whole = json.loads(site.bisect(*words, code=0).stdout)
     assert whole["findings"][0]["after"] == "2.4.0"
     chance, killed = random.Random(seed), 0
-    for round in range(rounds):
+    for round in range(2 * rounds + 3):  # a search may end before its kill, and is then no round
+        if killed == rounds:
+            break
         home = site.home.with_name(f"home{round}-")
         env = {"TORCHBISECT_HOME": home}
         # A moment after some outcome, or after the start: so it lands anywhere on any machine.
