@@ -27,6 +27,7 @@ _CLOCK = r"\d\d:\d\d:\d\d(?:[.,]\d{1,9})?"
 _STAMP = rf"(?:\d{{4}}[-/]\d\d[-/]\d\d[T ])?{_CLOCK}(?:Z|[+-]\d\d:?\d\d)?"
 _MARGIN = re.compile(
     r"(?P<quotes>(?:> ?){0,8})"
+    r"(?:(?P<container>[\w.-]{1,80}[-_]\d{1,4}) {1,80}\|(?: |$))?"  # docker compose
     rf"(?:(?:[^\t]{{1,200}}\t[^\t]{{1,200}}\t)?"
     rf"(?:\[{_STAMP}\]|{_STAMP}(?: \d\d[OE]\+?)?)(?:[ \t]|$))?"
     r"(?:##\[error\])?"
@@ -130,7 +131,8 @@ def _parse(text: str) -> Line:
         text = text[end + text.startswith(" ", end) :]
     elif (margin := _MARGIN.match(text)) and margin.end():
         number = margin["task"] or margin["mpi"]
-        rank, source = int(number) if number else None, number or margin["pid"] or ""
+        rank = int(number) if number else None
+        source = number or margin["pid"] or margin["container"] or ""
         quotes = (margin["quotes"] + margin["more"]).count(">")
         text = text[margin.end() :]
     if record := _GLOG.match(text):

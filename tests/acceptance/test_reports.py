@@ -68,7 +68,8 @@ def test_a_report(read, name, variant):
 @pytest.mark.parametrize("name", EXPECTED)
 def test_a_report_cut_anywhere_after_its_error(read, name):
     text = report(name)
-    start = text.index("\n", text.index(EXPECTED[name][1]))
+    error = text.index(EXPECTED[name][1], max(text.find("Traceback"), 0))  # not in the title
+    start = text.index("\n", error)
     for end in range(start, len(text), (len(text) - start) // 60):
         found = read(text[:end].encode())
         assert [root.id for root in found.signatures] == [read_log(REPORTS / f"{name}.txt")[0].id]

@@ -75,6 +75,23 @@ def test_a_cut_anywhere_in_the_last_rank_leaves_the_root():
         assert [one.id for one in read(first + last[:end]).signatures] == [read(first).signature.id]
 
 
+def test_a_cut_inside_the_name_of_a_later_exception_invents_no_failure():
+    first, name = traceback(VIEW, rank=3), "torch.distributed.elastic.errors.ChildFailedError"
+    for end in range(len(name)):
+        assert roots(read(first + traceback(name[:end]).rstrip())) == roots(read(first))
+    assert read(traceback("AssertionError").rstrip()).signature.type == "AssertionError"
+    assert read(traceback("mylib.Boom")).signature.type == "Boom"
+
+
+def test_containers_that_write_at_once_keep_their_own_failures():
+    logs = {"web-1     ": traceback("KeyError: 'x'"), "trainer-1 ": traceback(VIEW)}
+    rows = zip(
+        *([f"{n} | {line}\n" for line in t.split("\n")] for n, t in logs.items()), strict=True
+    )
+    found = read("".join(line for row in rows for line in row))
+    assert {one.type for one in found.signatures + found.others} == {"KeyError", "RuntimeError"}
+
+
 def test_a_log_cut_before_its_error_says_so():
     found = read(traceback(VIEW).rpartition("RuntimeError")[0])
     assert found.signature.type == "CutOffTraceback"

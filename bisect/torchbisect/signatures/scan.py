@@ -43,6 +43,7 @@ _ASIDE = re.compile(r"Exception ignored|Exception in thread|Error in atexit")
 _QUIET_LEVEL = re.compile(r"\b(?:WARN(?:ING)?|INFO|DEBUG)\b|Warning: ")
 _LAST_WORDS = re.compile(r"what\(\): +(.+)|(Watchdog caught collective operation timeout.*)")
 _SHELL_CRASH = re.compile(rf"({'|'.join(dumps.SIGNAL_NAMES)}) +\(core dumped\)")
+_WHOLE_TYPE = re.compile(r"(?:Error|Exception|Unsupported|Interrupt|Exit|Iteration)$")
 _MOST_OPEN = 128
 _FLOOD = 100_000  # lines
 _PATIENCE = 2000  # lines of others, after which a writer is taken to have finished
@@ -70,8 +71,10 @@ class Scanner:
         self._recent: dict[int, list[Signature]] = {}
         self._count = 0
         self._attentive_until = 0
+        self._ending = ""
 
     def feed(self, block: str) -> None:
+        self._ending = block[-100:] or self._ending
         for raw in self._lines(block):
             if HEADER + "\\n" in raw:  # a traceback inside a JSON string
                 for part in raw.replace('\\"', '"').split("\\n"):
@@ -80,13 +83,21 @@ class Scanner:
                 self._line(parse_line(raw))
 
     def finish(self) -> Sightings:
-        for key in list(self._open):
+        for key, current in list(self._open.items()):
+            if current.heard == self._count and self._ends_inside(current.reader.raised):
+                current.reader.raised[-1].type = ""
             self._close(key)
         self._close_test()
         self._close_dump()
         for rank, text in self._last_words.items():
             self.sightings.add([dumps.crash("SIGABRT", last_words=text)], rank, "crash")
         return self.sightings
+
+    def _ends_inside(self, chain: list[Raised]) -> bool:
+        """Whether the text was cut in the name of the last exception, as at `torch.distr`."""
+        if not chain or chain[-1].message or _WHOLE_TYPE.search(chain[-1].type):
+            return False
+        return self._ending.endswith(chain[-1].type[-100:])
 
     def _lines(self, block: str) -> Iterator[str]:
         """Every line while something is being read; otherwise from one trigger to the next."""

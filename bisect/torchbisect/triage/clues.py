@@ -11,7 +11,7 @@ _MOST_HITS = 300  # of one pattern in one block, so that a flood of them costs l
 _VERSION = r"v?(\d\.\d{1,2}(?:\.\d{1,2})?(?:(?:a|b|rc|\.dev|\.post)\d+){0,2}(?:\+\w[\w.]{0,60}\w)?)"
 # Starts with a literal, which lets the regex engine skip ahead.
 _TORCH = re.compile(
-    r"orch(?<=[Tt]orch)(?P<joint>(?:\.__version__|[ _-][Vv]ersion|\nVersion)?"
+    r"orch(?<=[Tt]orch)(?P<joint>(?:\.__version__|[`*]{0,2}[ _-][Vv]ersion|\nVersion)?"
     r"[ \t:=|'\"`*(-]{0,60}(?:is )?)"
     rf"{_VERSION}(?![\w+]|\.\d)"
 )
