@@ -48,6 +48,9 @@ def test_a_result():
             "seconds": 1.5,
             "cached": False,
             "log": None,
+            "launcher": None,
+            "node": None,
+            "machine": None,
         }
     ]
 
