@@ -22,6 +22,11 @@ GROUPS = {
         "torch._dynamo.backends.debugging",
         "torch._functorch.aot_autograd",
         "torch._inductor.compile_fx",
+        "torch._dynamo.package",
+        "torch._dynamo.repro.after_dynamo",
+        "torch.export._trace",
+        "torch.fx.experimental.validator",
+        "sympy.tensor.tensor",
     ),
 }
 # Native libraries and Python itself read these as they load, where no hook can see it.
