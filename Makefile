@@ -30,3 +30,9 @@ test: lint
 
 acceptance: .venv/.dev
 	$(BIN)/pytest -v tests/acceptance
+
+bench: .venv/.bench
+	$(BIN)/python benchmarks/search.py
+	$(BIN)/python benchmarks/overlay.py
+	$(BIN)/python benchmarks/triage.py
+	PYTHONPATH=benchmarks $(BIN)/python -m speed

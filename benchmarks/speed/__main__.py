@@ -1,4 +1,4 @@
-"""`python -m speed [PART...]`, in this folder's parent. It exits 1 if a target is missed."""
+"""`PYTHONPATH=benchmarks python -m speed [PART...]`. It exits 1 if a target is missed."""
 
 import sys
 import tempfile
