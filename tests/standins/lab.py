@@ -52,8 +52,8 @@ class SimulatedLab:
 
     @property
     def builds(self):
-        """How often each build ran."""
-        return Counter(probe.build.label for probe in self.ran)
+        """How often each build ran, apart from narrowing's runs with other packages."""
+        return Counter(probe.build.label for probe in self.ran if not probe.build.pins)
 
     def submit(self, probe):
         assert not probe.build.unavailable

@@ -12,7 +12,7 @@ from functools import cached_property
 from itertools import pairwise
 
 from torchbisect.search import order
-from torchbisect.search.evidence import Ask, Evidence, Told
+from torchbisect.search.evidence import Ask, Evidence, Seen, Told
 from torchbisect.search.posterior import NO_RUNS, Count, Posterior, total
 
 OUTSIDE = 0.25  # the prior of "every build fails" and of "none does", beside 1 for a change
@@ -186,14 +186,25 @@ class Bisection:
         asks: list[Ask] = []
         state = self
         while len(asks) < width and state._pair == pair and not state.settled:
-            ask = next(iter(state._unconfirmed), None) or state._most_telling([], cheap)
+            ask = next(iter(state._unconfirmed), None) or state._repeat(cheap)
             if ask is None or ask.build not in pair:
                 break
             asks.append(ask)
             if len(asks) < width:
-                shown = ask.build == pair[1]
-                state = state.tell([Told(ask.build, "shown" if shown else "absent", ask.plain)])
+                state = state._as_expected(ask)
         return asks
+
+    def _as_expected(self, ask: Ask) -> "Bisection":
+        seen: Seen = "shown" if ask.build == self._pair[1] else "absent"
+        return self.tell([Told(ask.build, seen, ask.plain)])
+
+    def _repeat(self, cheap: Collection[int]) -> Ask | None:
+        """While no run has gone against the pair, the one of the two that settles it soonest."""
+        pair = self._pair
+        if self.evidence.flaky or not all(build in self._counts for build in pair):
+            return self._most_telling([], cheap)
+        asks = (Ask(build, self.evidence.distrusts_fast) for build in pair)
+        return max(asks, key=lambda ask: self._as_expected(ask)._posterior.between(*pair))
 
     def _step_back(self, taken: list[int], cheap: Collection[int]) -> Ask | None:
         build = order.stride(self.size, [*self.evidence.run, *taken], self._live, cheap)

@@ -36,7 +36,7 @@ class Evidence:
         }
         self.untestable = {*filter(self._is_hopeless, self.run), *unavailable}
         self.dead = self.untestable | order.bands(self.run, self.untestable)
-        self._flaky = bool(known.absent) or any(
+        self.flaky = bool(known.absent) or any(
             map(all, (*self.plain.values(), *self.fast.values()))
         )
         self._disputed = list(filter(self._is_disputed, self.run))
@@ -57,7 +57,7 @@ class Evidence:
 
     def arbitration(self) -> Ask | None:
         """The run that tells a flaky failure from a fast path that changes the verdict."""
-        if not self._disputed or self._flaky or self.distrusts_fast:
+        if not self._disputed or self.flaky or self.distrusts_fast:
             return None
         build = self._disputed[0]
         return Ask(build, plain=sum(self.plain[build]) < sum(self.fast[build]))
@@ -74,7 +74,7 @@ class Evidence:
         return any(plain) and any(fast) and bool(plain.shown) != bool(fast.shown)
 
     def _is_dispute_beyond_chance(self, confidence: float) -> bool:
-        if not self._flaky:
+        if not self.flaky:
             runs = ((sum(self.plain[b]), sum(self.fast[b])) for b in self._disputed)
             # The second test is for a lab that stops offering its fast path.
             return any(min(pair) >= TRIES or pair[0] >= 2 * TRIES for pair in runs)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-STEADY = 0.65  # the prior that a broken build fails every time
+STEADY = 0.7  # the prior that a broken build fails every time
 FLAKY = {0.85: 0.15, 0.7: 0.2, 0.55: 0.3, 0.4: 0.22, 0.25: 0.1, 0.1: 0.03}  # rate: its share
 STRAY = 0.02  # the prior that sound builds show the failure too, at a tenth of the rate
 RETURN = 0.05  # the prior that the failure had come and gone once before
