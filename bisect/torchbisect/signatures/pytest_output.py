@@ -39,10 +39,11 @@ class PytestReader:
         elif self._wants_code:
             self._frames.append(f"    {text.strip()[:200]}")
             self._wants_code = False
-        elif line.quotes > self._quotes:
-            self._code = text.strip()[:200]
-        elif not self._function and (found := _DEFINITION.match(text)):
-            self._function = found[1]
+        else:
+            if line.quotes > self._quotes:
+                self._code = text.strip()[:200]
+            if not self._function and (found := _DEFINITION.match(text)):
+                self._function = found[1]
         return True
 
     def traceback(self) -> str:

@@ -54,7 +54,9 @@ class Raised:
 
     @property
     def message(self) -> str:
-        return "\n".join(self.lines).rstrip()
+        text = "\n".join(self.lines).rstrip()
+        # A process pool prints its worker's traceback between triple quotes.
+        return text.removesuffix('\n"""').rstrip() if text.count('"""') == 1 else text
 
 
 class TracebackReader:
