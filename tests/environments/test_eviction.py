@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from standins import wheels
 from torchbisect_workers.blobs import Blobs
 from torchbisect_workers.envs import Cache
 
@@ -53,6 +54,14 @@ def test_the_least_recently_used_goes_with_its_downloads(world, specs):
     assert len(world.index.asked(r"nccl.*\.whl$")) == 1
     world.envs.budget = 10**9
     assert world.says(world.make(specs[1]), "import torch; print(torch.__version__)") == "2.8.0+cpu"
+
+
+def test_a_local_wheel_can_be_installed_again_after_it_was_evicted(world):
+    spec = world.spec(world.build(wheels.torch("2.8.0").save(world.folder)))
+    world.envs.budget = 1
+    world.make(spec)
+    assert len(world.envs.prune()) == 1
+    assert world.make(spec).torch_version == "2.8.0"
 
 
 def test_what_is_in_use_is_never_evicted(world, specs):

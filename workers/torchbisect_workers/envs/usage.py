@@ -154,14 +154,24 @@ def needed(spec: EnvSpec, unpacked: Iterable[Archive]) -> int:
 
 def sweep(cache: Path, keep: Collection[Package], *, everything: bool) -> None:
     """Remove downloads that no environment links to. The caller keeps installs out."""
-    for archive in archives(cache):
-        if everything or not archive.stays(keep):
-            # Moved aside first, or uv would install from what a kill left of it.
-            archive.path.rename(cache / UV_CACHE / f".tmp-{archive.path.name}")
+    discard(cache, [one for one in archives(cache) if everything or not one.stays(keep)])
     for path in _leftovers(cache) + (children(cache / UV_CACHE) if everything else []):
         if path != cache / INSTALLING:
             remove(path)
     _sweep_blobs(cache, time.time() - (_GRACE if everything else _BLOB_LIFE))
+
+
+def discard(cache: Path, unwanted: Collection[Archive]) -> None:
+    """uv trusts its record of a download, and fails if the unpacked wheel is gone."""
+    names = {archive.path.name for archive in unwanted}
+    for bucket in (cache / UV_CACHE).glob("wheels-v*") if names else ():
+        for path, status in list(walk(bucket)):
+            if stat.S_ISLNK(status.st_mode) and os.path.basename(os.readlink(path)) in names:
+                for suffix in (".http", ".rev", ""):
+                    remove(Path(path + suffix))
+    for archive in unwanted:
+        # Moved aside first, or uv would install from what a kill left of it.
+        remove(archive.path.rename(cache / UV_CACHE / f".tmp-{archive.path.name}"))
 
 
 def _sweep_blobs(cache: Path, before: float) -> None:
