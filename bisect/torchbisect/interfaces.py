@@ -117,6 +117,9 @@ class Catalog(Protocol):
     def for_installers(self, index: str, project: str) -> str:
         """An index as typed or stored, without that project's page and with its credentials."""
 
+    def usual_for_installers(self) -> str | None:
+        """The user's usual index, with its credentials, if their settings name a server."""
+
 
 @dataclass(frozen=True)
 class Located:

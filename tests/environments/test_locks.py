@@ -11,6 +11,7 @@ from torchbisect import locks
 from torchbisect.errors import UntestableError, UsageError
 from torchbisect.plans import Requirement
 from torchbisect_workers.blobs import Blobs
+from torchbisect_workers.envs.installers import workbench
 from torchbisect_workers.envs.lockfile import versions
 from torchbisect_workers.types import Overlay, Wheel
 
@@ -155,7 +156,20 @@ def test_an_index_serves_other_packages_however_it_is_spelled(world, tail):
     index = world.index.url_of("whl/cpu")
     spec = world.spec("2025-07-01", world.repro("beside"), index=index + tail)
     assert versions(spec.lock)["beside"] == "1.0"
-    assert spec.indexes == (world.index.url_of("whl/nightly/cpu"), index)
+    assert spec.indexes[1:] == (world.index.url_of("whl/nightly/cpu"), index)
+
+
+def test_a_node_that_names_no_index_gets_the_one_that_resolved_the_lock(world, installer):
+    world.release("2.8.0")
+    spec = world.spec("2.8.0", installer=installer)
+    bare = {k: v for k, v in world.variables.items() if "INDEX" not in k}
+    with workbench(world.cache, bare, spec.indexes) as bench:
+        given = [bench.variables.get(name) for name in ("UV_DEFAULT_INDEX", "PIP_INDEX_URL")]
+        assert given == [world.index.url_of("simple")] * 2
+    with world.envs.use(spec, world.folder, bare):
+        assert world.index.asked(r"^/simple/numpy.*\.whl$")
+    with workbench(world.cache, {"UV_INDEX_URL": "http://127.0.0.1:1/own"}, spec.indexes) as bench:
+        assert "UV_DEFAULT_INDEX" not in bench.variables
 
 
 def test_local_wheels_are_blobs_and_no_path_is_in_the_lock(world, installer):

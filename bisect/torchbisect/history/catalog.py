@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from torchbisect.errors import InfraError, UsageError
-from torchbisect.history import companions, files, local, specs, variants
+from torchbisect.history import companions, files, local, specs, urls, variants
 from torchbisect.history.nightlies import Nightlies
 from torchbisect.history.reader import Reader
 from torchbisect.history.releases import Releases
@@ -92,6 +92,10 @@ class IndexCatalog:
     def for_installers(self, index: str, project: str) -> str:
         index = self._reader.credentials.take(index, f"The index of {project}", project)
         return self.with_credentials(index)
+
+    def usual_for_installers(self) -> str | None:
+        named = urls.named_index(self._reader.settings.installer)
+        return named if named and urls.is_url(named) else None
 
     def _items(self, texts: Iterable[str]) -> list[specs.Spec | specs.Range]:
         with self._suggesting():

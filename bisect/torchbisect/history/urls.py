@@ -17,12 +17,17 @@ _UV_VARIABLES = ("UV_DEFAULT_INDEX", "UV_INDEX_URL")
 
 def usual_index(installer: Installer = "uv") -> str:
     """Where this user's other packages come from. It may hold credentials."""
+    return named_index(installer) or _pypi()
+
+
+def named_index(installer: Installer) -> str | None:
+    """The usual index, if the user's settings name one."""
     pip = installer == "pip-tools"
     names = ("PIP_INDEX_URL", *_UV_VARIABLES) if pip else (*_UV_VARIABLES, "PIP_INDEX_URL")
     for name in names:
         if url := os.environ.get(name, "").strip() or (pip and _from_pip_config()):
             return re.sub(r"^[\w.-]+=(?=\w+://)", "", url)  # uv allows NAME=URL
-    return _pypi()
+    return None
 
 
 def _from_pip_config() -> str:

@@ -91,7 +91,7 @@ class Locks:
             lock = self._interpreter_lock(repro, build.interpreter, resolve)
             urls = indexes(self._settings, Needs.of(repro, ()), None, catalog)
         elif build.wheel:
-            needs = Needs.of(repro, self._project_dependencies(repro, resolve))
+            needs = Needs.of(repro, self._project_dependencies(repro, catalog, resolve))
             lock = self._lock(needs, build, catalog, resolve)
             urls = indexes(self._settings, needs, build, catalog)
         else:
@@ -136,14 +136,15 @@ class Locks:
         key = digest_of(basis, held, wheels, build.pins)
         return self.text(self._once("build-lock", key, lock if resolve else None))
 
-    def _project_dependencies(self, repro: Repro, resolve: bool) -> list[str]:
+    def _project_dependencies(self, repro: Repro, catalog: Catalog, resolve: bool) -> list[str]:
         if repro.project is None or repro.project.install == "none":
             return []
 
         def read() -> str:
             from torchbisect.locks.project import dependencies
 
-            return json.dumps(dependencies(self._settings, repro.workdir))
+            urls = indexes(self._settings, Needs.of(repro, ()), None, catalog)
+            return json.dumps(dependencies(self._settings, repro.workdir, urls))
 
         text = self._once("project-needs", repro.project.digest, read if resolve else None)
         return list(json.loads(text))

@@ -12,7 +12,7 @@ from torchbisect.locks.wanted import name_of, without
 from torchbisect.plans import Repro, Requirement
 from torchbisect.records import Build
 from torchbisect.settings import Settings
-from torchbisect_workers.envs.installers import LOGIN_ONLY
+from torchbisect_workers.envs.installers import LOGIN_ONLY, USUAL
 from torchbisect_workers.redact import without_credentials
 
 # A project's pin on one of these is a pin on torch by another name.
@@ -70,7 +70,7 @@ def _stamp(path: Path) -> tuple[int, int]:
 def indexes(
     settings: Settings, needs: Needs, build: Build | None, catalog: Catalog
 ) -> tuple[str, ...]:
-    """Those beside the user's usual one, with their credentials."""
+    """With their credentials. The user's usual one is marked as that."""
     given = [(one.index, one.name) for one in (*needs.indexed, *needs.followers)]
     given.insert(0, (settings.index, "torch"))
     if build:
@@ -78,4 +78,5 @@ def indexes(
     urls = [catalog.for_installers(url, name) for url, name in given if url and "://" in url]
     found = {without_credentials(url): url for url in urls}
     logins = re.findall(r"https?://[^/\s@]+@[^/\s]+", " ".join(needs.lines))
-    return (*found.values(), *(f"{login}/{LOGIN_ONLY}" for login in logins))
+    usual = [f"{url}{USUAL}"] if (url := catalog.usual_for_installers()) else []
+    return (*usual, *found.values(), *(f"{login}/{LOGIN_ONLY}" for login in logins))

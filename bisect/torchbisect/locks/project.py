@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
@@ -31,7 +32,7 @@ pathlib.Path("requires.json").write_text(json.dumps(PathDistribution(info).requi
 """
 
 
-def dependencies(settings: Settings, folder: Path) -> list[str]:
+def dependencies(settings: Settings, folder: Path, indexes: Sequence[str]) -> list[str]:
     if not any((folder / name).exists() for name in ("pyproject.toml", "setup.py")):
         raise UsageError(
             f"The project in {folder} has no pyproject.toml or setup.py to install it by. "
@@ -42,8 +43,10 @@ def dependencies(settings: Settings, folder: Path) -> list[str]:
         needs_torch = project.builds_with_torch(folder)
         if table is not None and "dependencies" not in table.get("dynamic", ()):
             lines = list(table.get("dependencies", ()))
+        elif needs_torch:
+            lines = _written_in_setup(folder)
         else:
-            lines = _written_in_setup(folder) if needs_torch else _from_backend(settings, folder)
+            lines = _from_backend(settings, folder, indexes)
         if needs_torch:  # it is built inside the environment
             lines += project.build_requirements(folder)
         parsed = [Requirement(line) for line in lines]
@@ -52,9 +55,8 @@ def dependencies(settings: Settings, folder: Path) -> list[str]:
     return [str(one) for one in parsed if "extra ==" not in str(one.marker)]
 
 
-def _from_backend(settings: Settings, folder: Path) -> list[str]:
+def _from_backend(settings: Settings, folder: Path, indexes: Sequence[str]) -> list[str]:
     installer = "uv" if settings.installer == "uv" else "pip"
-    indexes = [settings.index] if "://" in settings.index else []
     with workbench(settings.cache.resolve(), os.environ, indexes) as bench:
         words = [sys.executable, "-c", _ASK_BACKEND, str(folder.absolute()), installer]
         done = bench.fetch(words, (), UV=uv(), **project.tidy_build(bench))

@@ -20,6 +20,7 @@ UV_CACHE, PIP_CACHE = "uv", "pip"
 # Shared by installs, exclusive to sweep their caches. uv itself takes this file the same way.
 INSTALLING = f"{UV_CACHE}/.lock"
 LOGIN_ONLY = "#login"  # ends a URL among the indexes that only carries a host's credentials
+USUAL = "#usual"  # ends the usual index of the machine that resolved the lock
 BACK_OFF = (0.5, 2.0)  # on top of the installers' own retries of each request
 
 _STALLED = r"timed out|timeout"
@@ -106,7 +107,7 @@ def workbench(
 ) -> Iterator[Workbench]:
     """`indexes` may hold credentials, which reach neither arguments nor the disk."""
     # With a slash at its end, uv takes PyPI for another index and downloads everything again.
-    listed = [url.rstrip("/") for url in indexes if not url.endswith(LOGIN_ONLY)]
+    listed = [url.rstrip("/") for url in indexes if not url.endswith((LOGIN_ONLY, USUAL))]
     extra = tuple(map(without_credentials, listed))
     # Outside the cache, which may lie in a project whose uv settings would then apply.
     with (
@@ -133,8 +134,16 @@ def workbench(
             "NO_COLOR": "1",
         }
         kept = {name: value for name, value in variables.items() if name not in _DROPPED}
+        kept = {**_usual(indexes, variables), **kept}
         merged = {**kept, **{name: value for name, value in ours.items() if value}, **logins}
         yield Workbench(cache, Path(folder), merged, extra, (*holding, installing))
+
+
+def _usual(indexes: Sequence[str], variables: Mapping[str, str]) -> dict[str, str]:
+    """A node that names no index of its own would look for a private package on PyPI."""
+    names = ["PIP_INDEX_URL"] + ["UV_DEFAULT_INDEX"] * ("UV_INDEX_URL" not in variables)
+    marked = [without_credentials(url) for url in indexes if url.endswith(USUAL)]
+    return {name: url.removesuffix(USUAL) for url in marked for name in names}
 
 
 @contextmanager
