@@ -23,14 +23,14 @@ def test_one_run_in_every_format_and_as_a_comment(site):
     table = site.bisect(*arguments, "2.9.0", code=1).stdout
     assert table.startswith("1 of 2 cells failed on 2.9.0")
 
-    junit = JUnitXml.fromstring(site.bisect("show", "--format", "junit", code=0).stdout.encode())
+    junit = JUnitXml.fromstring(site.here("show", "--format", "junit").encode())
     assert (junit.tests, junit.failures) == (2, 1)
-    page = site.bisect("show", "--format", "html", code=0).stdout
+    page = site.here("show", "--format", "html")
     assert "a line for the log" in page
     assert base in page
 
     with GitHub() as github:
-        site.bisect("comment", "--pr", "7", "--against", base, env=github.variables, code=0)
+        site.here("comment", "--pr", "7", "--against", base, env=github.variables)
         (body,) = github.bodies(7)
         assert "New failure (A) since `2.8.0`" in body
         fork = github.variables | {"GITHUB_TOKEN": FORK_TOKEN}

@@ -36,17 +36,17 @@ def test_five_nights(site):
 
         def night(code):
             run = site.json(*NIGHTLY, code=code)
-            site.bisect("comment", "--pr", 7, env=github.variables, code=0)
+            site.here("comment", "--pr", 7, env=github.variables)
             [comment] = github.bodies(7)
             return run, comment
 
-        publish(site, 1)
+        publish(site, 2)
         green, comment = night(0)
         assert changes(green) == [("pass", None)] * 2
         assert "passed" in comment
 
-        for day in (2, 3, 4):
-            publish(site, day, broken=day >= 3)
+        for day in (3, 4):
+            publish(site, day, broken=True)
         broken, comment = night(1)
         assert changes(broken) == [("pass", None), ("fail", "new")]
         [finding] = broken["findings"]

@@ -1,6 +1,7 @@
 """One user's world: a working folder, a store, a cache and indexes, all local."""
 
 import contextlib
+import io
 import json
 import os
 import re
@@ -12,6 +13,7 @@ from unittest import mock
 
 from standins import wheels
 from standins.index import USUAL, Index
+from torchbisect.cli.app import dispatch
 from torchbisect.settings import Settings, Target
 
 TIME_LIMIT = 300
@@ -145,6 +147,14 @@ class Site:
         assert not _OWN_FRAME.search(stderr), story
         assert code is None or process.returncode == code, story
         return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+    def here(self, *args, env=None):
+        """What a command that starts no probe prints. Run in this process, it costs no start-up."""
+        printed = io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True)
+        with self.entered(), contextlib.redirect_stdout(printed):
+            os.environ.update(env or {})
+            assert dispatch(list(map(str, args))) == 0
+        return printed.buffer.getvalue().decode()
 
     def json(self, *args, code=None, env=None):
         at = args.index("--") if "--" in args else len(args)
