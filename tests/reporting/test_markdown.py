@@ -1,3 +1,4 @@
+import io
 import re
 
 import pytest
@@ -5,9 +6,12 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
+from standins.logs import traceback
 from standins.runs import CULPRIT, matrix, regression, result, run, saying, signature
 from torchbisect.reports import render
 from torchbisect.reports.markdown import SHORTENED, render_markdown
+from torchbisect.signatures.unwrap import read_exception
+from torchbisect.triage import triage
 
 PARSER = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 PIECES = [
@@ -44,6 +48,15 @@ def test_verdict_then_changes_then_table_then_failures():
     ]
     assert re.search(".*".join(map(re.escape, parts)), text, re.DOTALL)
     assert text.count("#### B") == 1
+
+
+def test_a_traceback_leaves_out_the_way_to_the_cache_and_still_reads_as_its_failure():
+    frames = ("train.py", "<module>", "run()"), ("torch/a.py", "f", "table[key]")
+    cache = f"/home/ada/.cache/torchbisect/envs/{'c0' * 10}/"
+    [failure] = read_exception(traceback("KeyError: 3", *frames).replace("/env/", cache))
+    text = render(run([result({}, failure=failure)]), "markdown")
+    assert 'File ".../site-packages/torch/a.py"' in text and 'File "/job/train.py"' in text
+    assert triage(io.BytesIO(text.encode()), {}, [], "-").signature.id == failure.id
 
 
 @settings(derandomize=True, max_examples=80, deadline=None)

@@ -98,6 +98,18 @@ def test_a_known_failure_is_green_and_never_searched(nights):
     assert report.rules == {f"repro/{VIEW.id}": "ac=full"}
 
 
+def test_a_rule_leaves_out_the_cells_that_fail_in_another_way(nights):
+    story = {"none none": "pass", "none on": "pass", "full none": VIEW, "full on": INDEX}
+    nights.plan = plan_of(
+        *(dict(zip(("ac", "compile"), key.split(), strict=True)) for key in story)
+    )
+    nights.behave = lambda probe: story[" ".join(probe.job.cell.values())]
+    assert nights.run(0).rules == {
+        f"repro/{VIEW.id}": "ac=full and compile=none",
+        f"repro/{INDEX.id}": "ac=full and compile=on",
+    }
+
+
 def test_under_a_budget_the_cells_left_over_go_first_next_time(nights):
     nights.plan = plan_of(*({"n": str(n)} for n in range(3)))
     first = nights.run(0, budget=2)

@@ -1,5 +1,6 @@
 """A finding, in the words that a maintainer would want in an issue."""
 
+import re
 from collections.abc import Iterator
 
 from torchbisect.records import Build, Culprit, Finding, Signature, cell_text
@@ -35,6 +36,9 @@ _EVIDENCE = {
 }
 _BULK = ("nvidia-", "cuda-", "rocm-", "intel-", "onemkl-")  # runtimes that move with every release
 
+# The way to an environment in the cache says nothing, and makes each frame too wide to read.
+_ENVIRONMENT = re.compile(r'(?<=File ")[^"\n]{0,1000}/envs/[0-9a-f]{20}/lib/python[\d.t]+(?=/)')
+
 
 def finding_entry(finding: Finding) -> Entry:
     facts = [*_symptom(finding), *_place(finding), *_blame(finding), *_caveats(finding)]
@@ -52,7 +56,7 @@ def finding_entry(finding: Finding) -> Entry:
 
 def traceback_of(signature: Signature | None) -> Listing | None:
     if signature and signature.traceback.strip():
-        return Listing("Traceback", signature.traceback)
+        return Listing("Traceback", _ENVIRONMENT.sub("...", signature.traceback))
     if signature and not headline(signature).endswith(one_line(signature.message)):
         return Listing("Message", signature.message)
     return None

@@ -105,13 +105,15 @@ class Sheet:
     def rule(self, spots: Sequence[Spot]) -> str | None:
         """Which cells fail so, on the newest build where any does."""
         column = max({column for column, _ in spots}, key=self._history_order.index)
-        failing = [self.plan.jobs[row].cell for each, row in spots if each == column]
-        passing = [
+        rows = {row for each, row in spots if each == column}
+        # Cells that fail in another way are outside the rule too, or it would claim them.
+        outside = [
             job.cell
             for row, job in enumerate(self.plan.jobs)
-            if (outcome := self.outcomes.get((column, row))) and outcome.status == "pass"
+            if (outcome := self.outcomes.get((column, row))) and row not in rows
+            if outcome.status in ("pass", "fail")
         ]
-        return search.fails_when(failing, passing)
+        return search.fails_when([self.plan.jobs[row].cell for row in sorted(rows)], outside)
 
     def rules(self) -> dict[str, str]:
         failed = sorted(spot for spot, each in self.outcomes.items() if each.status == "fail")
