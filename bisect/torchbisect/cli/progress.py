@@ -22,6 +22,7 @@ class StderrProgress:
         self._installing: list[str] = []
         self._waiting = self._ran = 0
         self.range = ""
+        self._repro = ""  # named only when it changes
         self._is_terminal = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
         self._is_closed = False
         self._live: Live | None = None
@@ -67,7 +68,9 @@ class StderrProgress:
         self._ran += 1
         how = [duration(outcome.seconds), *["cold"] * probe.cold, *["alone"] * probe.alone]
         what = headline(outcome.signatures[0], 90) if outcome.signatures else outcome.reason
-        where = cell_text(probe.job.cell) or probe.job.repro.name
+        name, cell = probe.job.repro.name, cell_text(probe.job.cell)
+        where = cell if cell and name == self._repro else f"{name} {cell}".strip()
+        self._repro = name
         line = f"{short(probe.build.label)} {where} ({', '.join(how)}) {what}"
         self.say(f"{outcome.status:<9}{one_line(line, 400)}")
 
