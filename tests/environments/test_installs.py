@@ -93,6 +93,19 @@ def test_two_installs_run_together_and_a_killed_one_is_never_used(world):
     assert not any(map(alive, children))
 
 
+def test_installs_that_start_together_download_and_keep_a_large_wheel_once(world):
+    world.package("nvidia-cublas", "1.0")
+    for version in ("2.8.0", "2.9.0", "2.9.1"):
+        world.release(version, requires=["nvidia-cublas"])
+    specs = [world.spec(version) for version in ("2.8.0", "2.9.0", "2.9.1")]
+    with ThreadPoolExecutor() as pool:
+        made = list(pool.map(world.make, specs))
+    assert len([r for r in world.index.asked(r"cublas.*\.whl$") if r.method == "GET"]) == 1
+    assert (
+        len({(one.site_packages / "nvidia_cublas/__init__.py").stat().st_ino for one in made}) == 1
+    )
+
+
 def alive(process):
     try:
         return process.status() != psutil.STATUS_ZOMBIE

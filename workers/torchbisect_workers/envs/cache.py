@@ -3,6 +3,7 @@
 envs/KEY/             the environment, made in place; it counts once ready.json is there
 env-locks/KEY.use     shared while it is made or used, exclusive to evict; its time is the last use
 env-locks/KEY.make    exclusive while it is made
+env-locks/*.fetch     exclusive while a large wheel is downloaded
 env-logs/KEY.log      what the installers and `setup` printed
 """
 
@@ -14,7 +15,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from torchbisect_workers.envs import usage
+from torchbisect_workers.envs import downloads, usage
 from torchbisect_workers.envs.environment import (
     READY,
     SCRATCH,
@@ -153,8 +154,9 @@ class Cache:
         if spec.interpreter:
             ready = maker.adopt(spec.interpreter)
         else:
-            self._make_room(spec)
-            ready = maker.install()
+            with downloads.turn(self.root, spec):
+                self._make_room(spec)
+                ready = maker.install()
             self._inherit_bytecode(ready)
         if maker.installs_project or spec.setup:
             # They write into the working folder, so environments take turns.

@@ -136,6 +136,10 @@ def wanted(spec: EnvSpec) -> set[Package]:
     return set(lockfile.versions(spec.lock).items())
 
 
+def is_large(package: Package) -> bool:
+    return package[0] == "torch" or bool(_HEAVY.match(package[0]))
+
+
 def needed(spec: EnvSpec, unpacked: Iterable[Archive]) -> int:
     """An estimate of what installing adds, from the size of torch's wheel."""
     if spec.interpreter or spec.overlay:
