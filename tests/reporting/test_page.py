@@ -57,6 +57,13 @@ def test_filters(visit):
     expect(page.locator("#shown")).to_have_text("2 of 18 cells")
 
 
+def test_a_phone_shows_every_build_without_scrolling_sideways(visit):
+    page = visit(matrix(findings=(regression(),)))
+    page.set_viewport_size({"width": 390, "height": 800})
+    for part in ("html", "#map .map"):
+        assert page.locator(part).evaluate("part => part.scrollWidth - part.clientWidth") == 0
+
+
 def test_a_large_map_is_shown_in_steps(visit):
     page = visit(run(map(result, cells(n=list(map(str, range(300)))))))
     expect(page.locator(ROWS)).to_have_count(200)
@@ -66,10 +73,13 @@ def test_a_large_map_is_shown_in_steps(visit):
 
 def test_a_square_opens_its_traceback_and_logs(visit, tmp_path):
     (tmp_path / "rank1.log").write_bytes(b"\x1b[31mstep 3\xff </script>\n")
-    failed = result({"n": "2"}, failure=WRONG, outcome={"log": str(tmp_path)})
+    measured = {"log": str(tmp_path), "metrics": {"seconds": 1.23456, "peak_rss_mib": 726.7265}}
+    failed = result({"n": "2"}, failure=WRONG, outcome=measured)
     page = visit(run([result({"n": "1"}, outcome={"log": str(tmp_path / "gone")}), failed]))
     page.get_by_role("button", name="FAIL A").click()
     expect(page.locator("dialog pre").first).to_contain_text(WRONG.message)
+    expect(page.locator("#facts dd")).to_contain_text([WRONG.message, "727 MiB"])
+    expect(page.locator("#facts")).not_to_contain_text("1.23456")
     page.get_by_text("rank1.log").click()
     expect(page.locator("dialog pre:visible").last).to_have_text("step 3\ufffd </script>")
     page.keyboard.press("Escape")

@@ -5,6 +5,7 @@ from pathlib import Path
 from torchbisect.records import Result, cell_text
 from torchbisect.reports import repeat
 from torchbisect.reports.grid import TONES, tone_of
+from torchbisect.reports.page.plots import BUILT_IN
 from torchbisect.reports.summary import Summary
 from torchbisect.reports.text import (
     duration,
@@ -39,26 +40,27 @@ class Details:
     def _square(self, result: Result) -> dict[str, object]:
         outcome, grid = result.outcome, self._summary.grid
         since = f" since {short(result.previous)}" if result.previous else ""
+        sized = isinstance(outcome.metrics.get("peak_rss_mib"), float)
         facts = [
             ("cell", cell_text(result.cell)),
             ("build", f"{outcome.build.version}, Python {outcome.build.python}"),
             ("device", outcome.build.device),
+            *(("failure", headline(signature)) for signature in outcome.signatures),
             ("reason", outcome.reason),
             ("known", result.known),
             ("change", result.change and result.change.replace("_", " ") + since),
             *(
                 (name, step(*result.moved[name]) if name in result.moved else number(value, 10))
                 for name, value in outcome.metrics.items()
+                if name not in BUILT_IN or name in result.moved
             ),
+            ("memory", f"{outcome.metrics['peak_rss_mib']:,.0f} MiB at its peak" if sized else ""),
             ("time", duration(outcome.seconds) + (", in an earlier run" if outcome.cached else "")),
             ("repeat", repeat.one_cell(self._summary.run, result)),
         ]
         texts = [
-            (
-                f"Rank {', '.join(map(str, s.ranks))}" if s.ranks else "Failure",
-                s.traceback or s.message,
-            )
-            for s in outcome.signatures
+            (_whose(signature.ranks), signature.traceback or signature.message)
+            for signature in outcome.signatures
         ]
         return {
             "title": one_line(f"{grid.mark(result)}: {result.repro} on {grid.build_name(result)}"),
@@ -79,6 +81,12 @@ class Details:
         logs = [(path.name, text) for path in paths[:FILES_PER_PROBE] if (text := _read(path))]
         self._room -= sum(len(text) for _, text in logs)
         return [*logs, ("More logs", NO_ROOM)] if len(paths) > FILES_PER_PROBE else logs
+
+
+def _whose(ranks: tuple[int, ...]) -> str:
+    if not ranks:
+        return "Failure"
+    return f"{'Ranks' if len(ranks) > 1 else 'Rank'} {', '.join(map(str, ranks))}"
 
 
 def _read(path: Path) -> str:

@@ -16,6 +16,7 @@ from torchbisect.reports.text import count, number, short
 WIDTH, HEIGHT = 520, 190
 LEFT, RIGHT, TOP, BOTTOM = 76, 40, 12, 28
 MOST_PLOTS, MOST_SERIES, MOST_RUNS, MOST_LABELS = 12, 5, 30, 6
+BUILT_IN = ("seconds", "peak_rss_mib")
 Values = tuple[float | None, ...]
 
 
@@ -115,7 +116,7 @@ def _plots(
     names = dict.fromkeys(
         n for _, results in lines for r in results if r for n in r.outcome.metrics
     )
-    for name in names:
+    for name in sorted(names, key=BUILT_IN.__contains__):  # the repro's own come first
         alike: dict[Values, list[Cell]] = {}
         for cell, results in lines:
             values = tuple(_finite(r.outcome.metrics.get(name)) if r else None for r in results)
@@ -123,7 +124,7 @@ def _plots(
                 alike.setdefault(values, []).append(cell)
         shown = sorted(alike, key=_spread, reverse=True)[:MOST_SERIES]
         hidden = sum(map(len, alike.values())) - sum(len(alike[values]) for values in shown)
-        note = f"Not drawn: {count(hidden, 'cell')} that moved no more." if hidden else ""
+        note = f"These moved most; not drawn: {count(hidden, 'other cell')}." if hidden else ""
         rows = [(_name(space, alike[values]), values) for values in shown]
         if plot := _plot(f"{repro}: {name}", labels, rows, note):
             yield plot
