@@ -2,7 +2,7 @@
 
 BYTES = 1_000_000
 DEPTH = 32
-NODES = 200_000  # keys and values, with every alias counted as what it stands for
+NODES = 100_000  # keys and values, with every alias counted as what it stands for
 CHARACTERS = 10_000_000  # counted the same way
 REPROS = 1_000
 COMMAND = 100_000  # characters
