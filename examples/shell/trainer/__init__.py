@@ -1,0 +1,1 @@
+"""A stand-in for your training code."""
