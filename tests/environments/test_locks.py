@@ -198,6 +198,12 @@ def test_a_mistyped_requirement_is_the_users_fault(world, installer):
     assert "Traceback" not in str(error.value)
 
 
+def test_a_listed_wheel_that_is_gone_is_not_called_a_conflict(world, installer):
+    world.nightly("2.9.0.dev20250701", present=False)
+    with pytest.raises(UntestableError, match=r"^The index lists 2\S+, but answers 403 for its"):
+        world.spec("2025-07-01", installer=installer)
+
+
 def test_an_index_that_is_down_is_nobodys_fault_and_is_not_remembered(world, monkeypatch):
     monkeypatch.setenv("UV_HTTP_RETRIES", "0")
     world.release("2.8.0")

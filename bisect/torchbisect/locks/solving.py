@@ -90,7 +90,15 @@ def lock(settings: Settings, needs: Needs, held: str, build: Build, catalog: Cat
             # What torch itself needs may move, within what the repro allows.
             return lockfile.text_of(attempt(resolver.resolve(bare)))
     except (UnsolvableError, UntestableError) as error:
-        raise UntestableError(f"Cannot resolve the packages of {build.label}:\n{error}") from None
+        raise UntestableError(_why_not(build.label, build.wheel, str(error))) from None
+
+
+def _why_not(label: str, wheel: Wheel, output: str) -> str:
+    """An index may list a nightly whose file is gone, which is no trouble with its packages."""
+    status = re.search(r"\b(40[34]) (Forbidden|Not Found|Client Error)", output)
+    if status and wheel.url and re.search(rf"(fetch|url): {re.escape(wheel.url)}", output):
+        return f"The index lists {label}, but answers {status[1]} for its wheel, {wheel.url}"
+    return f"Cannot resolve the packages of {label}:\n{output}"
 
 
 def _first(resolver: Resolver, requests: Sequence[Request]) -> dict[str, str]:
