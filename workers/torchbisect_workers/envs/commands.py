@@ -17,6 +17,9 @@ TIMEOUT = 3600.0
 _KEPT_LINES = 5000
 _LONGEST_LINE = 20_000
 _SHORTEST_SECRET = 8  # masking "1" or "true" everywhere would only garble the text
+_PROGRESS = re.compile(
+    r" *(?:Download(?:ing|ed) [\w.-]+(?: \(.*\))?|\w+ \d+ packages? in .*|Using Python .*)"
+)
 
 # Standard input is a pipe that only the caller writes to. It closes when the caller dies, even by
 # SIGKILL, and the watcher then kills this new session's process group.
@@ -44,6 +47,8 @@ class Done:
 
     def tail(self, count: int = 12) -> str:
         lines = [line.rstrip()[:400] for line in self.output.splitlines() if line.strip()]
+        # Reports quote the start of this, so progress must not come before the error.
+        lines = [line for line in lines if not _PROGRESS.fullmatch(line)] or lines
         ending = "it ran out of time" if self.code is None else f"exit code {self.code}"
         shown = lines[-count:] + ([ending] if self.code is None or not lines else [])
         return "\n".join(f"  {line}" for line in shown)
