@@ -1,10 +1,12 @@
 """From two wheels to the commit, on real git histories and a simulated lab."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
 from standins.simulated import World, shows_bug
+from torchbisect import narrow
 from torchbisect.records import Signature
 from torchbisect.search.findings import ran_out
 
@@ -154,6 +156,25 @@ def test_builds_find_the_native_culprit_and_are_kept(world):
     world.built.clear()
     assert blamed(world.deepen(before, after, from_source="never")) == bad
     assert not world.built
+
+
+def test_a_sha_given_as_a_build_is_built_only_if_no_wheel_has_its_binaries(world):
+    nightly = world.nightly()
+    (python,), (native,), (later,) = world.filler(), world.native(), world.filler()
+    broken = world.history.land("Typo", {"torch/csrc/typo.cpp": "NO_COMPILE"})
+
+    def given(sha, choice):
+        build = replace(nightly, kind="commit", label=sha[:9], commit=None, wheel=None)
+        return narrow.runnable(world.context(from_source=choice), world.job.repro, build)
+
+    assert given(python, "always").wheel == nightly.wheel
+    assert "--from-source always" in given(native, "ask").unavailable
+    assert (len(world.questions), world.built) == (1, [])
+    for sha, choice in ((python, "never"), (native, "always"), (later, "never")):
+        build = given(sha, choice)
+        assert (build.label, world.installed(build).files) == (sha, world.history.files(sha))
+    assert "does not build" in given(broken, "always").unavailable
+    assert world.built == [native, broken]
 
 
 def test_a_neighbour_that_does_not_compile_stays_a_candidate(world):

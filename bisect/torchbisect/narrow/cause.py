@@ -36,6 +36,8 @@ def find_cause(inquiry: Inquiry) -> str | None:
         if any(sides.values()):
             inquiry.uncrossed = tuple(package for package in suspects if package not in group)
             break
+    if cleared := [package for package in suspects if package not in inquiry.uncrossed]:
+        inquiry.note(f"swapping the versions of {', '.join(cleared)} does not change the result")
     if inquiry.uncrossed:
         inquiry.note(f"crossing torch with {', '.join(inquiry.uncrossed)} gave no evidence")
     else:

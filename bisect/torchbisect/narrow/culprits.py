@@ -119,4 +119,4 @@ def _mix(bench: Bench, flip: by_overlay.Flip) -> Mix:
     changes = [change for change in bench.repository.changes(old, new) if change.python]
     content = bench.repository.blobs(blob for c in changes for blob in (c.old, c.new) if blob)
     diffs = [FileDiff(c.path, content.get(c.old or ""), content.get(c.new or "")) for c in changes]
-    return Mix(bench.over(flip.binaries, flip.span.low), "before", diffs)
+    return Mix(bench.over(flip.binaries, flip.span.low), "before", diffs, new[:12])

@@ -61,9 +61,14 @@ def _to_nightlies(inquiry: Inquiry) -> str | None:
             builds = inquiry.context.catalog.nightlies_between(before, after)
         reason = nightlies.narrow_to_nightlies(inquiry, builds)
     except InfraError as error:
-        return f"no nightlies: {str(error).rstrip('.')}"
+        return f"nightlies were not searched: {_clause(error)}"
     _compare_wheels(inquiry)
     return reason
+
+
+def _clause(error: InfraError) -> str:
+    text = str(error).rstrip(".")
+    return f"t{text[1:]}" if text.startswith("The") else text
 
 
 def _below_nightlies(inquiry: Inquiry) -> str:
@@ -75,7 +80,7 @@ def _below_nightlies(inquiry: Inquiry) -> str:
             found = _route(inquiry)
             blame.set_range_on_main(inquiry, *found)
         except InfraError as error:
-            found, no_commits = None, f"no commits: {error}"
+            found, no_commits = None, f"commits were not searched: {error}"
     if reason := find_cause(inquiry):
         return reason
     if not inquiry.allows("commit"):

@@ -32,18 +32,19 @@ class Mix:
     base: Build
     side: Side
     diffs: Sequence[FileDiff]
+    donor: str  # where the differences come from
 
     def of_files(self, cache: Path, diffs: Sequence[FileDiff]) -> Build:
         files = {diff.path: diff.new if self.side == "before" else diff.old for diff in diffs}
         what = diffs[0].path if len(diffs) == 1 else count(len(diffs), "file")
-        return with_files(cache, self.base, f"{name(self.base)} with {what} changed", files)
+        return with_files(cache, self.base, f"{name(self.base)} with {what} of {self.donor}", files)
 
     def of_hunks(self, cache: Path, hunks: Sequence[Hunk]) -> Build:
         files = {}
         for diff, chosen in _by_file(hunks).items():
             applied = chosen if self.side == "before" else set(diff.hunks) - chosen
             files[diff.path] = diff.with_hunks(applied)
-        label = f"{name(self.base)} with {count(len(hunks), 'hunk')} changed"
+        label = f"{name(self.base)} with {count(len(hunks), 'hunk')} of {self.donor}"
         return with_files(cache, self.base, label, files)
 
 
@@ -65,7 +66,7 @@ def between_wheels(inquiry: Inquiry) -> str:
     inquiry.say(f"{count(len(diffs), 'Python file')} changed from {name(before)} to {name(after)}")
     seen: dict[Side, Side | None] = {}
     for side in bases:
-        mix = Mix(inquiry.ends[side], side, diffs)
+        mix = Mix(inquiry.ends[side], side, diffs, name(inquiry.ends[other(side)]))
         seen[side] = inquiry.side(mix.of_files(inquiry.context.settings.cache, diffs))
         if seen[side] == other(side):
             if seen.get("before") == "before":
@@ -90,7 +91,8 @@ def narrow_mix(inquiry: Inquiry, mix: Mix) -> str:
     _record(inquiry, hunks)
     if not files.minimal:
         return "the probes ran out; fewer files may be enough to flip the result"
-    inquiry.say(f"{', '.join(diff.path for diff in files.items)}: {count(len(hunks), 'hunk')}")
+    names = ", ".join(diff.path for diff in files.items)
+    inquiry.say(f"the result follows {names} ({count(len(hunks), 'hunk')})")
     cut = _smallest(inquiry, mix, hunks, lambda chosen: mix.of_hunks(cache, chosen), lambda _: 1)
     if inquiry.side(mix.of_hunks(cache, cut.items), cold=True) != other(mix.side):
         return "a cold launch did not confirm the cut diff, so the files' whole diff is shown"

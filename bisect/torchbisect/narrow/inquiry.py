@@ -6,6 +6,7 @@ from itertools import product
 from typing import Any, get_args
 
 from torchbisect.interfaces import Boundary, Context, Located, Prepare, Side
+from torchbisect.narrow.commits import is_sha
 from torchbisect.plans import Job, Probe
 from torchbisect.records import Build, Finding, Outcome, Signature
 from torchbisect.settings import Level
@@ -19,7 +20,7 @@ def other(side: Side) -> Side:
 
 
 def name(build: Build) -> str:
-    return build.label[:12] if len(build.label) == 40 else build.label
+    return build.label[:12] if is_sha(build.label) else build.label
 
 
 def count(number: int, noun: str) -> str:
@@ -51,6 +52,7 @@ class Inquiry:
         self.context.progress.say(text)
 
     def sides(self, builds: Sequence[Build], *, cold: bool = False) -> list[Side | None]:
+        cold = cold or self._runs_once()
         return self.boundary.sides([self._screened(build) for build in builds], cold=cold)
 
     def side(self, build: Build, *, cold: bool = False) -> Side | None:
@@ -70,6 +72,11 @@ class Inquiry:
     def packages(self, build: Build) -> dict[str, str]:
         outcome = self.outcome(build)
         return self.context.lab.packages(outcome) if outcome else {}
+
+    def _runs_once(self) -> bool:
+        """One process on a build used once gains nothing from a warm start, which needs a check."""
+        repeated = self.finding.failure_rate is not None or self.finding.metric is not None
+        return not repeated and (self.boundary.job.ranks or 1) == 1
 
     def _screened(self, build: Build) -> Build:
         """A mix that does not import could pass for a failure that is only an exit code."""
