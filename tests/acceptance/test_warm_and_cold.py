@@ -11,8 +11,8 @@ import yaml
 ROOT = Path(__file__).resolve().parents[2]
 CASES = ROOT.parent / "shared" / "cases"
 BUNDLED = list(yaml.safe_load((ROOT / "matrix.yaml").read_text())["repros"])
-# Five of the seven cases fail on one and pass on the other. The trainers need the newer one.
-RELEASES = ("2.8.0", "2.10.0")
+# Most of the cases, and the canary, fail on one of these and pass on the other.
+RELEASES = ("2.8.0", "2.16.0")
 
 
 def results(launcher, *words):

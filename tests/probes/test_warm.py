@@ -98,3 +98,16 @@ def test_scripts_that_cannot_gain_or_may_differ_get_no_plan(source):
 def test_only_what_a_script_uses_is_preloaded():
     assert warm_plan([b"import torch; torch.ones(1)"]).groups == ()
     assert "compile" in warm_plan([b"import torch as t; t.compile(print)"]).groups
+
+
+def test_a_leak_report_at_exit_is_not_the_repros_last_word(node):
+    source = """
+    import atexit, sys, torch
+    atexit.register(print, "See https://example.org/refleaks.html")
+    atexit.register(print, "nanobind: this is likely caused by a reference counting issue.")
+    atexit.register(print, 'nanobind: leaked 64 types!\\n - leaked type "ir.block"')
+    print("no streams here")
+    sys.exit(125)
+    """
+    assert node.run(source, warm=True).reason == "no streams here"
+    assert node.log() == "no streams here\n"

@@ -92,6 +92,8 @@ class Launch:
             return str(report.get("reason", "the script sets a variable that imports read"))
         if any(code < 0 for _, code in report["codes"]) and report["ending"] == "exited":
             return "a rank crashed, and a fork can be the cause of that"
+        for log in self.scratch.glob("rank*.log"):
+            log.write_bytes(warm.without_leak_reports(log.read_bytes()))
         return replace(self._end(message, report), launcher="warm")
 
     def _run_cold(self) -> ProbeEnd:

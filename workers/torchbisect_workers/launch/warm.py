@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import re
 import socket
 import subprocess
 from collections.abc import Mapping
@@ -18,6 +19,10 @@ from torchbisect_workers.variables import cache_variables
 
 BYTES_EACH = 600 << 20  # about what an imported torch with Dynamo and Inductor holds
 SHARE = 0.15  # of the memory that is available
+_LEAK_REPORT = re.compile(
+    rb"^nanobind: leaked .*\n(?:(?:nanobind:| - ) ?.*\n)*(?:See \S+/refleaks\.html\n)?",
+    re.MULTILINE,
+)
 
 # Idle connections, which keep each warm process alive for as long as this process lives.
 _leases: dict[Path, socket.socket] = {}
@@ -47,6 +52,11 @@ def connect(
         return connection
     finally:
         os.close(lock)
+
+
+def without_leak_reports(log: bytes) -> bytes:
+    """A rank never frees what it inherited, which Triton's bindings report as a leak at exit."""
+    return _LEAK_REPORT.sub(b"", log)
 
 
 def release_all() -> None:
