@@ -3,7 +3,7 @@ torch: [2.10.0]
 
 repros:
   gradients:
-    command: pytest -q -rs test_gradients.py::test_checkpoint[{compile}]
+    command: pytest -q test_gradients.py::test_checkpoint[{compile}]
     files: [test_gradients.py, conftest.py, pytest.ini]
     requires: [pytest]
     axes:

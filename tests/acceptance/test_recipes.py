@@ -77,6 +77,7 @@ def test_a_pytest_test(tmp_path):
     recipe = Recipe.copy("pytest", tmp_path)
     results = recipe.run()
     assert statuses(results) == ["pass", "pass", "skip"]
+    assert results[2]["reason"] == "Skipped: needs a GPU"
 
     recipe.edit("test_gradients.py", "grad(model(x).sum(), x)", "grad(model(x).mean(), x)")
     [result] = recipe.run("--set", "compile=none", code=1)

@@ -10,6 +10,7 @@ import yaml
 from torchbisect import config, scaffold
 from torchbisect.config import limits
 from torchbisect.plans import Known, Metric, Parity, Requirement
+from torchbisect.settings import Selection
 from torchbisect_workers.types import OUT_MARK
 
 ROOT = Path(__file__).parents[2]
@@ -231,3 +232,17 @@ def test_the_schema_accepts_real_configs_and_refuses_slips():
         validator.validate(as_editors_read(text))
     for slip in ("timeuot: 3", "ranks: 0", "axes: {tp: []}", "known: {celll: {}}", "sample: some"):
         assert not validator.is_valid(as_editors_read(f"repros: {{r: {{script: a.py, {slip}}}}}"))
+
+
+@pytest.mark.parametrize("name", ["torchrun", "shell", "pytest", "deepspeed"])
+def test_each_recipe_plans_and_is_quoted_as_it_is(name):
+    loaded = config.load(ROOT / "examples" / name)
+    [plan] = config.plan(loaded, Selection())
+    assert len(plan.jobs) > 1 and plan.repro.inputs.declared
+    assert loaded.path.read_text().partition("repros:")[2] in (ROOT / "docs/recipes.md").read_text()
+
+
+def test_every_key_is_documented():
+    schema, text = config.json_schema(), (ROOT / "docs/config.md").read_text()
+    keys = {key for part in (schema, *schema["$defs"].values()) for key in part["properties"]}
+    assert [key for key in keys if f"`{key}`" not in text and f"{key}: " not in text] == []
