@@ -111,3 +111,14 @@ def test_a_leak_report_at_exit_is_not_the_repros_last_word(node):
     """
     assert node.run(source, warm=True).reason == "no streams here"
     assert node.log() == "no streams here\n"
+
+
+def test_a_script_that_gave_up_is_not_started_warm_again(node):
+    source = """
+    import os, torch
+    print("start", file=open("starts", "a"), flush=True)
+    os.environ["TORCH_LOGS"] = "+dynamo"
+    """
+    for _ in range(2):
+        assert node.run(source, warm=True).status == "pass"
+    assert len((node.root / "starts").read_text().split()) == 3

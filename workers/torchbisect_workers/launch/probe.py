@@ -15,12 +15,13 @@ from torchbisect_workers.launch.line import Line, Message
 from torchbisect_workers.machine import size_setting
 from torchbisect_workers.orders import Host, ProbeOrder, Span, WarmPlan
 from torchbisect_workers.redact import looks_secret, redact
-from torchbisect_workers.types import OUT_MARK, ProbeEnd, RankEnd
+from torchbisect_workers.types import OUT_MARK, ProbeEnd, RankEnd, digest_of
 
 PORT_TRIES = 3
 IMPORT_SECONDS = 600
 KEPT_TEXT = 200_000  # of one traceback
 NEARLY_FULL = 4 << 20
+SETS_VARIABLE = "the script sets a variable that imports read"
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,10 @@ class Launch:
     def _run_warm(self, plan: WarmPlan) -> ProbeEnd | str:
         """The end, or the reason to launch cold."""
         message = {**self._fresh_message(), "unimported": plan.unimported}
+        # A script that gave up midway once would pay for its own imports twice in every cell.
+        gave_up = self.work / f"cold-{digest_of(ascii(message['script']), self.env.key)[:16]}"
+        if gave_up.exists():
+            return SETS_VARIABLE
         try:
             variables = self.base_variables()
             with warm.connect(self.order, plan, self.env, variables, self.work) as connection:
@@ -89,7 +94,9 @@ class Launch:
         if report is None:
             return "the warm process died"
         if report["ending"] in ("refused", "broken"):
-            return str(report.get("reason", "the script sets a variable that imports read"))
+            if "reason" not in report:
+                gave_up.touch()
+            return str(report.get("reason", SETS_VARIABLE))
         if any(code < 0 for _, code in report["codes"]) and report["ending"] == "exited":
             return "a rank crashed, and a fork can be the cause of that"
         for log in self.scratch.glob("rank*.log"):
