@@ -45,7 +45,8 @@ def test_a_band_without_evidence_gives_a_range(bisect, band):
     found = bisect([P] * 6 + [band] * 3 + [BUG] * 7)
     assert found.places == [("regression", 5, 9)]
     assert found[0].untested == ("1.6.0", "1.7.0", "1.8.0")
-    assert "no evidence" in " ".join(found[0].notes)
+    remedy = "mend the error" if band == ERROR else "a repro that runs there"
+    assert f"no evidence; {remedy}" in " ".join(found[0].notes)
 
 
 @pytest.mark.parametrize("band", [SKIP, ERROR, OTHER])

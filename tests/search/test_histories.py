@@ -33,17 +33,27 @@ def test_a_fix_is_found_however_it_is_asked_for(bisect, ends):
     assert found[0].signature == BUG and search.exit_code(found) == 0
 
 
+@pytest.mark.parametrize(("old_end", "code"), [("error", 3), (SKIP, 1)])
+@pytest.mark.parametrize("find", [None, "fix"])
+def test_a_failing_end_that_did_not_run_is_not_said_to_pass(bisect, old_end, code, find):
+    history = [old_end] + [P] * 7
+    ends = {} if find else {"good": "1.7.0", "bad": "1.0.0"}
+    found = bisect(history, find=find, lab={"width": 2}, **ends)
+    assert [finding.kind for finding in found] == ["inconclusive"]
+    assert "1.0.0" in found[0].stopped_because and search.exit_code(found) == code
+
+
 @pytest.mark.parametrize("ends", [{}, {"good": None, "bad": None}], ids=str)
 @pytest.mark.parametrize("find", [None, "all"])
 @pytest.mark.parametrize("at", [1, 6, 14])
 def test_a_bug_of_one_release_is_found_between_passing_ends(bisect, at, find, ends):
     found = bisect([P] * at + [BUG] + [P] * (15 - at), find=find, **ends)
-    assert sorted(found.places) == [("fix", at, at + 1), ("regression", at - 1, at)]
+    assert found.places == [("regression", at - 1, at), ("fix", at, at + 1)]
 
 
 def test_a_pass_is_found_between_failing_ends(bisect):
     found = bisect([BUG] * 4 + [P] * 2 + [BUG] * 10)
-    assert sorted(found.places) == [("fix", 3, 4), ("regression", 5, 6)]
+    assert found.places == [("fix", 3, 4), ("regression", 5, 6)]
 
 
 @pytest.mark.parametrize(("did", "kind"), [(P, "no_failure"), (BUG, "always_failing")])
@@ -75,7 +85,7 @@ def test_find_all_gives_every_transition_in_order(bisect, width):
 def test_releases_older_than_the_api_are_shown_but_are_no_regression(bisect, find):
     found = bisect([NO_API] * 6 + [BUG] + [P] * 5, find=find)
     arrival = [] if find else [("changed", 5, 6)]  # asked where it began, that is the answer
-    assert found.places == [("fix", 6, 7), *arrival]
+    assert found.places == [*arrival, ("fix", 6, 7)]
     assert "no attribute" in found[0].trail[0].note
 
 

@@ -82,6 +82,18 @@ def test_noise_alone_is_no_change(bisect, seed):
     assert "within the noise" in found[0].stopped_because
 
 
+@pytest.mark.parametrize(
+    ("name", "timed"),
+    [
+        *((name, True) for name in ("step", "layernorm_ms", "memcpy_time", "bytes_per_s", "mfu")),
+        *((name, False) for name in ("loss", "grad_norm", "saved_bytes", "growth_mib", "accuracy")),
+    ],
+)
+def test_whatever_may_be_a_time_is_measured_alone(bisect, name, timed):
+    found = bisect(printing(name, [10.0, 20.0]), metric=name, lab={"width": 4})
+    assert {probe.alone for probe in found.lab.ran} == {timed}
+
+
 def test_the_first_run_of_a_build_is_not_timed(bisect):
     def behave(probe):
         return {"seconds": 30.0 if probe.attempt == 0 else 10.0 + 5 * (number(probe.build) >= 6)}

@@ -28,6 +28,7 @@ class Failures:
         self.say = line.context.progress.say
         self.searched: list[Searched] = []
         self.anchor: int | None = None  # the end at which every cell was run
+        self.bad_end: int | None = None  # where the user said that it fails
         self.first, self.last = 0, line.size - 1
 
     def search(self, *, fix: bool) -> None:
@@ -87,6 +88,7 @@ class Failures:
         given = window.new_end_given
         if from_old:
             given = window.reversed or self.options.good is not None
+        self.bad_end = indices[0] if given else None
         for index in indices[:1] if given else sweep.inward(line, indices):
             self._survey(index, indices[-1] if self._far_end_known(from_old) else None)
             if any(line.has_verdict(job, index) for job in self.jobs):
@@ -258,7 +260,7 @@ class Failures:
 
     def _tidy(self, start: int, whole: Searched | None = None) -> None:
         """Of the two sides of a build, one on which nothing changes is not a finding of its own."""
-        sides = self.searched[start:]
+        sides = sorted(self.searched[start:], key=lambda s: min(s.caught.span))  # oldest first
         changed = {job for s in sides if s.caught.located for job in s.group.jobs}
         kept = [s for s in sides if s.caught.located or s.group.lead not in changed]
         del self.searched[start:]

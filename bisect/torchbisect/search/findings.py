@@ -80,16 +80,22 @@ def between(line: Line, job: Job, old: int, new: int, shown: tuple[Outcome, Outc
         after_build=shown[1].build,
         package_changes={n: (before.get(n), after.get(n)) for n in moved if n != "torch"},
         untested=tuple(line.labels[old + 1 : new]),
-        stopped_because=_gap(line, old, new),
+        stopped_because=_gap(line, job, old, new),
     )
 
 
-def _gap(line: Line, old: int, new: int) -> str:
+def _gap(line: Line, job: Job, old: int, new: int) -> str:
     if new - old == 1:
         return ""
+    statuses = {o.status for index in range(old + 1, new) for o in line.outcomes(job, index)}
+    remedy = "a repro that runs there would settle it"
+    if "error" in statuses:
+        remedy = "mend the error there and run this again"
+    elif not statuses:
+        remedy = "a build of it that runs on this machine would settle it"
     return (
         f"the {_builds(new - old - 1)} between {line.labels[old]} and {line.labels[new]} gave no "
-        "evidence; a repro that runs there would settle it"
+        f"evidence; {remedy}"
     )
 
 
@@ -192,7 +198,7 @@ def _unlocated(line: Line, caught: Caught) -> Finding:
 def ends(line: Line, job: Job, seen: Sequence[int], finding: Finding, verb: str) -> Finding:
     """A finding in which nothing changed, from the first to the last build with evidence."""
     left = len(finding.untested)
-    rest = f"; {left} of the window gave no evidence or went untried" if left else ""
+    rest = f"; {left} more gave no evidence or went untried" if left else ""
     return replace(
         finding,
         before=line.labels[seen[0]],
@@ -241,8 +247,10 @@ def blocked(line: Line, jobs: Sequence[Job], indices: Iterable[int]) -> str:
     return reasons[0] if reasons else "no other build gave evidence"
 
 
-def nothing(line: Line, jobs: Sequence[Job], named: Failure | None) -> Finding:
-    """No cell showed a failure to search for."""
+def nothing(
+    line: Line, jobs: Sequence[Job], named: Failure | None, bad_end: int | None = None
+) -> Finding:
+    """No cell showed a failure to search for. `bad_end` is where one was said to be."""
     target = named or Failure()
     passes = {
         job: [i for i in range(line.size) if any(map(target.passed, line.outcomes(job, i)))]
@@ -262,6 +270,8 @@ def nothing(line: Line, jobs: Sequence[Job], named: Failure | None) -> Finding:
     verdicts = [i for i in range(line.size) if line.has_verdict(job, i)]
     if line.ledger.out_of_time or not verdicts:
         return replace(finding, stopped_because=blocked(line, jobs, reversed(range(line.size))))
+    if bad_end is not None and bad_end not in verdicts:
+        return replace(finding, stopped_because=blocked(line, jobs, [bad_end]))
     finding = replace(finding, kind="no_failure")
     if passes[job]:
         return ends(line, job, passes[job], finding, "passes")

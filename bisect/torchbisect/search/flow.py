@@ -127,7 +127,8 @@ def _failures(line: Line, jobs: Sequence[Job], named: Failure | None) -> list[Fo
     else:
         failures.search(fix=find == "fix" or line.window.reversed)
         searched = failures.searched
-    found = _reported(line, jobs, searched) or [Found(findings.nothing(line, jobs, named))]
+    found = _reported(line, jobs, searched)
+    found = found or [Found(findings.nothing(line, jobs, named, failures.bad_end))]
     if (end := failures.anchor) is not None:
         statuses = {job: {o.status for o in line.outcomes(job, end)} for job in jobs}
         if unrun := [job for job in jobs if statuses[job] == {"error"}]:

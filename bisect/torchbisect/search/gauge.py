@@ -17,6 +17,7 @@ from torchbisect.search.targets import crashed, is_nan
 BUILT_IN = ("seconds", "peak_rss_mib")
 # Any other name may be a time, and is therefore measured with the cores to itself.
 _UNTIMED = re.compile(r"loss|norm|acc|hash|digest|sum\b|count|bytes|mem|rss|[kmg]i?b\b", re.I)
+_TIME = re.compile(r"time|laten|durat|elaps|sec|[_./-][mun]?s$", re.I)  # as in `layernorm_ms`
 _RATE = re.compile(r"throughput|per_?s|/s\b|[tw]ps\b|flops|mfu|speed|accuracy", re.I)
 
 
@@ -42,7 +43,8 @@ class Way:
     @property
     def alone(self) -> bool:
         name = self.metric.name
-        timed = _RATE.search(name.replace("accuracy", "")) or not _UNTIMED.search(name)
+        speed = _TIME.search(name) or _RATE.search(name.replace("accuracy", ""))
+        timed = speed or not _UNTIMED.search(name)
         return self.built_in or (self.metric.compare != "exact" and bool(timed))
 
     @property
