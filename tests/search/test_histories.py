@@ -51,6 +51,13 @@ def test_a_bug_of_one_release_is_found_between_passing_ends(bisect, at, find, en
     assert found.places == [("regression", at - 1, at), ("fix", at, at + 1)]
 
 
+def test_a_look_inside_that_is_stored_runs_nothing(bisect):
+    history, store = [P] * 6 + [BUG] + [P] * 9, {}
+    first = bisect(history, lab={"store": store})
+    second = bisect(history, lab={"store": store})
+    assert second.places == first.places and not second.lab.ran
+
+
 def test_a_pass_is_found_between_failing_ends(bisect):
     found = bisect([BUG] * 4 + [P] * 2 + [BUG] * 10)
     assert found.places == [("fix", 3, 4), ("regression", 5, 6)]

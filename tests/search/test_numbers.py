@@ -90,7 +90,7 @@ def test_noise_alone_is_no_change(bisect, seed):
     ],
 )
 def test_whatever_may_be_a_time_is_measured_alone(bisect, name, timed):
-    found = bisect(printing(name, [10.0, 20.0]), metric=name, lab={"width": 4})
+    found = bisect(printing(name, [10.0, 20.0]), size=2, metric=name, lab={"width": 4})
     assert {probe.alone for probe in found.lab.ran} == {timed}
 
 

@@ -219,6 +219,8 @@ class Failures:
             return
         if line.size > 2:
             self.say("nothing differs between the ends so far: looking inside")
+        for job in jobs:  # a stored outcome may make every visit needless
+            line.recall(job, range(line.size))
         visits = sweep.inside(line, jobs, sweep.look_limit(line, jobs), strides=fix)
         while not (self._broke_inside(clean, fix) or self._passed_inside(stuck)):
             if next(visits, None) is None:
