@@ -13,7 +13,7 @@ repros:
     env: {DS_ACCELERATOR: cpu}
     ranks: 2
     axes:
-      stage: [1, 3]
+      stage: [0, 3]
     metrics:
       loss: {compare: exact, rtol: 1.0e-4}
-    parity: {metric: loss, baseline: {stage: 1}, rtol: 1.0e-4}
+    parity: {metric: loss, baseline: {stage: 0}, rtol: 1.0e-4}

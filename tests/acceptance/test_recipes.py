@@ -90,5 +90,5 @@ def test_the_deepspeed_launcher(tmp_path):
     check_one_loss(recipe.run(), 2)
 
     recipe.edit("train.py", "engine.backward(loss)", "engine.backward({0: loss}[rank])")
-    [result] = recipe.run("--set", "stage=1", code=1)
+    [result] = recipe.run("--set", "stage=0", code=1)
     assert failure(result) == ("KeyError", [1])
