@@ -31,6 +31,7 @@ def test_a_fix_is_found_however_it_is_asked_for(bisect, ends):
     found = bisect([BUG] * 6 + [P] * 10, **ends)
     assert found.places == [("fix", 5, 6)]
     assert found[0].signature == BUG and search.exit_code(found) == 0
+    assert f"searching for the fix of RuntimeError: {BUG.message}" in found.context.progress.said
 
 
 @pytest.mark.parametrize(("old_end", "code"), [("error", 3), (SKIP, 1)])

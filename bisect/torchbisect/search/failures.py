@@ -155,7 +155,7 @@ class Failures:
         if far is None:
             far = self.last if fix else self.first
         span = range(far, group.at - 1, -1) if fix else range(far, group.at + 1)
-        self._introduce(group)
+        self._introduce(group, fix)
         caught = Hunt(self.line, group.lead, group.target, span, open_ended=open_ended).run()
         if caught.kind == "no_failure":  # it was the launch or the load that failed
             others = groups.failing(self.line, group.jobs, group.at, self.named)
@@ -165,11 +165,12 @@ class Failures:
         rest = [job for job in group.jobs if job not in agreeing]
         return [group.only(rest)] if rest else []
 
-    def _introduce(self, group: Group) -> None:
+    def _introduce(self, group: Group, fix: bool) -> None:
         found = filter(None, map(group.target.find, self.line.outcomes(group.lead, group.at)))
         where = f" in {cell_text(group.lead.cell)}" if group.lead.cell else ""
+        edge = "the fix" if fix else "the start"
         if signature := next(found, None):
-            self.say(f"searching{where} for {headline(signature)}")
+            self.say(f"searching{where} for {edge} of {headline(signature)}")
 
     def _agreeing(self, group: Group, caught: Caught) -> list[Job]:
         """The cells that do on the last two builds what the searched one did."""
