@@ -9,18 +9,18 @@ def state(well):
     return {"torch/state.py": f"WELL = {well}\n"}
 
 
-def test_versions_shows_why_a_release_is_unavailable(site):
-    site.release("2.1.0", tag=wheels.native_tag("3.8"))
-    site.release("2.10.0")
-    shown = site.bisect("versions", code=0).stdout
+def test_versions_shows_why_a_release_is_unavailable(laptop):
+    laptop.release("2.1.0", tag=wheels.native_tag("3.8"))
+    laptop.release("2.10.0")
+    shown = laptop.bisect("versions", code=0).stdout
     assert shown.index("2.1.0") < shown.index("--python 3.8") < shown.index("2.10.0")
 
 
 @pytest.mark.parametrize(("good", "advice"), [("2.8.1", "2.8.0"), ("--upload-pack=x", "git ref")])
-def test_a_bad_build_is_a_usage_error(site, good, advice):
-    site.release("2.8.0")
-    site.write("repro.py", REPRO)
-    assert advice in site.bisect("start", "repro.py", f"--good={good}", code=2).stderr
+def test_a_bad_build_is_a_usage_error(laptop, good, advice):
+    laptop.release("2.8.0")
+    laptop.write("repro.py", REPRO)
+    assert advice in laptop.bisect("start", "repro.py", f"--good={good}", code=2).stderr
 
 
 def test_from_releases_to_unlisted_nightlies_behind_a_password(site):
