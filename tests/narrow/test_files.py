@@ -41,6 +41,19 @@ def test_items_that_only_import_together_are_left_out(needed, tangled):
     assert set(smallest(range(40), ask).items) == expected
 
 
+@quick
+@given(st.sets(st.integers(0, 13), min_size=8, max_size=11))
+def test_many_hunks_that_need_each_other_cost_a_few_probes_each(needed):
+    asked = []
+
+    def ask(subsets):
+        asked.extend(subsets)
+        return [needed <= set(s) or (None if needed & set(s) else False) for s in subsets]
+
+    assert set(smallest(range(14), ask).items) == needed
+    assert len(asked) <= 3 * 14
+
+
 def test_spent_tests_leave_a_set_that_flips():
     found = smallest(range(40), lambda subsets: [{3, 7} <= set(s) for s in subsets], limit=2)
     assert not found.minimal

@@ -12,7 +12,8 @@ T = TypeVar("T")
 # For each subset: whether it flips the result, or None when it gave no evidence.
 Ask = Callable[[list[tuple[T, ...]]], Sequence[bool | None]]
 _Subset = frozenset[int]
-_MOST_TANGLED = 6
+_MOST_TANGLED = 4  # of more, not every group is tried
+_FEW = 12
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,9 @@ class _Search:
         found: _Subset = frozenset()
         length = self._count
         while length and not self._flips([found])[0]:
+            if len(found) > 2 and length <= _FEW and self.known[found] is None:
+                # Most of these need each other, so it is cheaper to leave out one at a time.
+                return found | frozenset(range(length))
             length = self._shortest(found, length) - 1
             found |= {length}
         return found
@@ -104,18 +108,20 @@ class _Search:
 
     def pruned(self, found: _Subset) -> _Subset:
         """Drop what was taken along only because a mix without it gave no evidence."""
-        while smaller := self._without_some(found):
-            found = smaller
+        dropped = -1
+        while smaller := self._without_some(found, dropped):
+            found, dropped = smaller, min(found - smaller)
         return found
 
-    def _without_some(self, found: _Subset) -> _Subset | None:
-        members = sorted(found)
+    def _without_some(self, found: _Subset, after: int) -> _Subset | None:
+        """Those up to `after` were needed a moment ago, so they come last."""
+        members = sorted(found, key=lambda member: (member <= after, member))
         singles = [found - {member} for member in members]
         if smaller := self._first_flipping(singles):
             return smaller
         # Items that need each other to import can only leave together.
         tangled = [member for member in members if self.known[found - {member}] is None]
-        sizes = range(len(tangled), 1, -1) if len(tangled) <= _MOST_TANGLED else (len(tangled), 2)
+        sizes = range(len(tangled), 1, -1) if len(tangled) <= _MOST_TANGLED else (len(tangled),)
         groups = (group for size in sizes for group in combinations(tangled, size))
         return self._first_flipping([found - set(group) for group in groups])
 
