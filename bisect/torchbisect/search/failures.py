@@ -219,7 +219,7 @@ class Failures:
         if not jobs or line.ledger.out_of_time:
             return
         if line.size > 2:
-            self.say("nothing differs between the ends so far: looking inside")
+            self.say("the ends show no change to search for: looking inside")
         for job in jobs:  # a stored outcome may make every visit needless
             line.recall(job, range(line.size))
         visits = sweep.inside(line, jobs, sweep.look_limit(line, jobs), strides=fix)
