@@ -20,7 +20,7 @@ from torchbisect.records import Build, Culprit, Finding
 T = TypeVar("T")
 Hunk = tuple[FileDiff, int]
 
-CLOSE = 300  # differing files; a patch release has tens, and a minor release over a thousand
+CLOSE = 300  # differing files; a patch release has tens, and a minor release about a thousand
 _NOT_SOURCES = {"torch/include", "torch/lib", "torch/bin", "torch/share", "torch/test"}
 _COMPILED = (".so", ".pyd", ".dll", ".dylib", ".a", ".pyc", ".pyi")
 
