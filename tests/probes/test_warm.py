@@ -103,7 +103,7 @@ def test_only_what_a_script_uses_is_preloaded():
 def test_a_leak_report_at_exit_is_not_the_repros_last_word(node):
     source = """
     import atexit, sys, torch
-    atexit.register(print, "See https://example.org/refleaks.html")
+    atexit.register(print, "See https://example.org/refleaks.html", end="")
     atexit.register(print, "nanobind: this is likely caused by a reference counting issue.")
     atexit.register(print, 'nanobind: leaked 64 types!\\n - leaked type "ir.block"')
     print("no streams here")

@@ -20,7 +20,7 @@ from torchbisect_workers.variables import cache_variables
 BYTES_EACH = 600 << 20  # about what an imported torch with Dynamo and Inductor holds
 SHARE = 0.15  # of the memory that is available
 _LEAK_REPORT = re.compile(
-    rb"^nanobind: leaked .*\n(?:(?:nanobind:| - ) ?.*\n)*(?:See \S+/refleaks\.html\n)?",
+    rb"^nanobind: leaked .*\n(?:(?:nanobind:| - ) ?.*\n)*(?:See \S+/refleaks\.html\n?)?",
     re.MULTILINE,
 )
 
