@@ -39,7 +39,7 @@ class StderrProgress:
         text = f"{short(before)} to {short(after)}, {count(between, 'build')} between"
         if text != self.range:
             self.range = text
-            self.say(one_line(f"range    {text}  {cell_text(job.cell)}"))
+            self.say("range    " + one_line(f"{text} {cell_text(job.cell)}"))
 
     def confirm(self, question: str) -> bool:
         if not (sys.stdin.isatty() and sys.stderr.isatty()):
