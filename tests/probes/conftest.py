@@ -17,6 +17,10 @@ from torchbisect_workers.types import EnvSpec
 
 FILES = {
     "torch/_dynamo/__init__.py": "import os\nLEVEL = os.environ.get('DYNAMO_LEVEL')\n",
+    "torch/_inductor/__init__.py": "",
+    # As in 2.7.
+    "torch/_inductor/compile_fx.py": "import os, subprocess\n"
+    "if os.environ.get('TORCH_WARM_POOL', '1') == '1': subprocess.Popen(['sleep', '60'])\n",
     "torch/utils/__init__.py": "",
     "torch/utils/checkpoint.py": "def checkpoint(): pass\n",
 }

@@ -122,3 +122,9 @@ def test_a_script_that_gave_up_is_not_started_warm_again(node):
     for _ in range(2):
         assert node.run(source, warm=True).status == "pass"
     assert len((node.root / "starts").read_text().split()) == 3
+
+
+def test_compile_workers_that_start_on_import_do_not_force_a_cold_launch(node):
+    source = "import os, torch._inductor.compile_fx; print(os.environ.get('TORCH_WARM_POOL'))"
+    node.run(source, warm=True)
+    assert (node.end.launcher, node.log()) == ("warm", "None\n")

@@ -34,6 +34,7 @@ class Stager:
         self._changed = threading.Condition()
         self._wanted: dict[Stage, None] = {}
         self._hints: list[Stage] = []
+        self._failed_hints: set[Stage] = set()
         self._making: dict[Stage, bool] = {}  # True for a hint
         self._held: dict[Stage, ExitStack] = {}
         for _ in range(THREADS):
@@ -63,7 +64,7 @@ class Stager:
         if waiting:
             taken = len(self._held) + list(self._making.values()).count(False)
             return (waiting, False) if taken < self._limit else None
-        self._hints = [stage for stage in self._hints if stage not in busy]
+        self._hints = [stage for stage in self._hints if stage not in busy | self._failed_hints]
         # A guess must not slow an install that someone waits for.
         return (self._hints.pop(0), True) if self._hints and not self._making else None
 
@@ -82,6 +83,8 @@ class Stager:
                 staged = Staged(stage, error)
             with self._changed:
                 del self._making[stage]
+                if is_hint and staged and isinstance(staged.result, Exception):
+                    self._failed_hints.add(stage)
                 if staged and stage in self._wanted:
                     self._held[stage] = stack
                     self._tell(staged)

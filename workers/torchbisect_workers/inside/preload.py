@@ -57,7 +57,7 @@ class Preloaded:
         self.plain: set[str] = set()  # the modules of a bare `import torch`
         self.problem: str | None = None
         try:
-            with _noting_reads(self.read):
+            with _no_compile_workers(), _noting_reads(self.read):
                 importlib.import_module("torch")
                 self.plain = set(sys.modules)
                 for name in (name for group in groups for name in GROUPS[group]):
@@ -134,6 +134,19 @@ def _called_by_torch() -> bool:
             return package in ("torch", "triton")
         frame = frame.f_back
     return False
+
+
+@contextlib.contextmanager
+def _no_compile_workers() -> Iterator[None]:
+    """Some releases start Inductor's workers on import. A rank starts its own on need."""
+    name = "TORCH_WARM_POOL"
+    before = os.environ.get(name)
+    os.environ[name] = "0"
+    try:
+        yield
+    finally:
+        del os.environ[name]
+        os.environ.update({} if before is None else {name: before})
 
 
 @contextlib.contextmanager
