@@ -1,7 +1,21 @@
+import os
+import signal
+from unittest import mock
+
 import pytest
 
 from standins.cluster import Cluster
 from standins.site import Site
+
+# A shell's background job ignores Ctrl-C, and would hand that on to the commands under test.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(autouse=True)
+def _own_variables():
+    """Outermost, since `monkeypatch` may restore a site's variable after the site has gone."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 @pytest.fixture(scope="session")

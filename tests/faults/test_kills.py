@@ -48,7 +48,7 @@ def test_a_killed_controller_leaves_nothing_and_resumes(request, where, number, 
     assert "still running" in site.bisect("resume", code=2).stderr
     started = psutil.Process(process.pid).children(recursive=True)
     process.send_signal(number)
-    assert process.wait() == (130 if number == signal.SIGINT else -signal.SIGKILL)
+    assert process.wait(60) == (130 if number == signal.SIGINT else -signal.SIGKILL)
     pids = pids_in(site.folder) + [child.pid for child in started]
     eventually(lambda: not any(map(is_alive, pids)), seconds=10)
     eventually(lambda: not marked_processes(str(site.folder)))
