@@ -11,8 +11,6 @@ import yaml
 ROOT = Path(__file__).resolve().parents[2]
 CASES = ROOT.parent / "shared" / "cases"
 BUNDLED = list(yaml.safe_load((ROOT / "matrix.yaml").read_text())["repros"])
-# Most of the cases, and the canary, fail on one of these and pass on the other.
-RELEASES = ("2.8.0", "2.16.0")
 
 
 def results(launcher, *words):
@@ -35,18 +33,18 @@ def compare(*words):
     return warm
 
 
-@pytest.mark.parametrize("torch", RELEASES)
+@pytest.mark.parametrize("torch", ["2.14.1", "2.16.0"])
 @pytest.mark.parametrize("repro", BUNDLED)
 def test_bundled(repro, torch):
     compare(repro, f"--torch={torch}")
 
 
 @pytest.mark.skipif(not CASES.is_dir(), reason=f"the cases are not in {CASES}")
-@pytest.mark.parametrize("torch", RELEASES)
+@pytest.mark.parametrize("torch", ["2.8.0", "2.9.0"])  # five of the seven fail on one or both
 def test_cases(torch):
     launchers = set()
     for name, truth in json.loads((CASES / "truth.json").read_text()).items():
         ranks = [f"--ranks={truth['ranks']}"] * (truth["ranks"] > 1)
-        (result,) = compare(str(CASES / f"{name}.py"), f"--torch={torch}", "--timeout=60", *ranks)
+        (result,) = compare(str(CASES / f"{name}.py"), f"--torch={torch}", "--timeout=45", *ranks)
         launchers.add(result["launcher"])
     assert "warm" in launchers
