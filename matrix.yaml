@@ -29,12 +29,10 @@ repros:
     description: A pending collective's result passes through a compiled region
     script: repros/repro_tp_compile_tangent.py
     axes:
-      tp: [1, 2]
+      tp: [2]  # a mesh of one rank is no control: it has failures of its own up to 2.9.1
       compile: [none, aot_eager]
       wait: [off, on]
       form: [dtensor]  # local and all_to_all change at other releases
-    exclude:
-      - {tp: 1, wait: on}
     good: 2.5.1
     timeout: 180
     known:

@@ -21,8 +21,12 @@ SIDE_EFFECT = "Unsupported: .*Mutating a variable not in the current scope"
 def bisect(*words):
     command = [sys.executable, "-m", "torchbisect", *words, "--json"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0, f"{done.stderr[-4000:]}\n{done.stdout[-4000:]}"
-    return json.loads(done.stdout)
+    story = f"{done.stderr[-4000:]}\n{done.stdout[-4000:]}"
+    assert done.returncode in (0, 1), story
+    document = json.loads(done.stdout)
+    only_skips = {result["status"] for result in document.get("results", ())} == {"skip"}
+    assert done.returncode == only_skips, story
+    return document
 
 
 def run(repro, torch, cell):
@@ -96,7 +100,7 @@ def test_the_tangent_regression_and_its_fix_are_one_bug():
         ("2.10.0", "compile=aot_eager ac=full splits=counted fix=graph_break", "pass"),
         ("2.9.1", "compile=aot_eager ac=full splits=constant fix=allow", "skip"),
         ("2.10.0", "compile=aot_eager ac=full splits=constant fix=allow", "pass"),
-        ("2.8.0", "compile=aot_eager ac=none splits=counted fix=none", "TorchRuntimeError"),
+        ("2.8.0", "compile=aot_eager ac=none splits=counted fix=none", "Expected IntList"),
         ("2.9.0", "compile=aot_eager ac=none splits=counted fix=none", "pass"),
     ],
 )
