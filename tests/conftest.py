@@ -38,3 +38,8 @@ def laptop(tmp_path):
     """No cluster: a command that must run a probe starts an embedded Ray."""
     with Site(tmp_path) as site:
         yield site
+
+
+def pytest_collection_modifyitems(items):
+    """The test on real torch takes minutes, so it starts first and the rest run beside it."""
+    items.sort(key=lambda item: item.path.parent.name != "release")
