@@ -36,10 +36,6 @@ class Station:
         self._machines: dict[str, str] = {}
 
     @property
-    def is_started(self) -> bool:
-        return self._pool is not None
-
-    @property
     def pool(self) -> "Pool":
         if self._pool is None:
             from torchbisect_workers.pool.client import Pool

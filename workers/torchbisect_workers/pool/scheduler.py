@@ -106,7 +106,7 @@ class Scheduler:
         for flight in self._flying.values():
             used[flight.preferred] += flight.placement.cpus
         room = {node.id: node.cpus - used[node.id] for node in self._nodes}
-        key = work.env.key if isinstance(work, ProbeOrder) else work.function.__name__
+        key = _key_of(work)
         return max(
             placement.nodes,
             key=lambda id: (room[id] >= placement.cpus, (key, id) in self._installed, room[id]),
@@ -129,8 +129,7 @@ class Scheduler:
         elif isinstance(end.value, InfraError) and not isinstance(end.value, UntestableError):
             self._retry(work, end.node_id, str(end.value))
         else:
-            key = work.env.key if isinstance(work, ProbeOrder) else work.function.__name__
-            self._installed.add((key, end.node_id))
+            self._installed.add((_key_of(work), end.node_id))
             tasks.fetch(self._blobs, end.blobs or {})
             self._send(Done(work.id, end.value))
 
@@ -140,6 +139,10 @@ class Scheduler:
             self._waiting = {work.id: work, **self._waiting}
         else:
             self._send(Done(work.id, InfraError(f"{reason} (tried {TRIES} times)")))
+
+
+def _key_of(work: Work) -> str:
+    return work.env.key if isinstance(work, ProbeOrder) else work.function.__name__
 
 
 def _gist(error: Exception) -> str:
