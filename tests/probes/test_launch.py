@@ -96,6 +96,19 @@ def test_a_killed_keeper_is_no_verdict_and_leaves_nothing(node):
     assert not any(map(is_alive, pids_in(node.root)))
 
 
+def test_a_guard_serves_probe_after_probe_and_is_replaced_when_it_dies(node):
+    def guard():
+        body = "import os; print(open(f'/proc/{os.getppid()}/stat').read().split()[3])"
+        assert node.run(commands=(("python", "-c", body),)).status == "pass"
+        return int(node.log("command"))
+
+    first = guard()
+    assert guard() == first
+    os.kill(first, signal.SIGKILL)
+    eventually(lambda: not is_alive(first))
+    assert guard() != first
+
+
 def test_a_flood_keeps_its_head_and_tail(node, is_warm):
     body = "print('first')\nfor _ in range(40): print(('x' * 99 + '\\n') * 10000)\nprint('last')"
     assert node.run(HEAD + body, warm=is_warm).status == "pass"

@@ -13,13 +13,10 @@ import select
 import signal
 import time
 from collections.abc import Callable
+from typing import Any
 
 from torchbisect_workers.inside import processes, rank, stacks
 from torchbisect_workers.inside.capture import Capture, open_pipe
-
-TYPE_CHECKING = False  # importing `typing` would cost each probe several milliseconds
-if TYPE_CHECKING:
-    from typing import Any
 
 LOOK_SECONDS = 0.2
 # After a rank fails, the others may go on while they work, and briefly while they only wait.
@@ -152,6 +149,8 @@ class Keeper:
             return True
         if not self.ranks or len(self.codes) < len(self.ranks):
             return False
+        if self.step_pid and not self.order["torchrun"]:
+            return False  # it is about to exit, which is quicker than finding and killing it
         # Across nodes this torchrun may hold the store that the other nodes' ranks still use.
         return not self.order["spans"] or self.failed is not None
 
@@ -235,19 +234,3 @@ def keep(line: int, order: dict[str, Any], start: Callable[[Keeper], None]) -> N
         if os.getpid() == me:
             processes.kill_descendants()
             os._exit(0)
-
-
-def main(descriptor: str) -> None:
-    line = int(descriptor)
-    # Two levels, so that either can clean up when the other is killed: Ray kills the direct
-    # children of a worker that dies.
-    processes.adopt_orphans()
-    pid = os.fork()
-    if pid == 0:
-        order = receive(line)
-        if order is not None:
-            keep(line, order, Keeper.next_step)
-    else:
-        os.waitpid(pid, 0)
-        processes.kill_descendants()
-    os._exit(0)

@@ -1,9 +1,11 @@
 """A plain launch: the command itself, the environment's Python, or its real torchrun."""
 
+import atexit
 import socket
 import subprocess
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from torchbisect_workers.launch.line import BOOT, Line, Message
@@ -40,19 +42,68 @@ _TORCHRUN = "import sys; del sys.path[0]; from torch.distributed.run import main
 
 def launch(order: Message, stop: Callable[[], bool]) -> Message | None:
     ours, theirs = socket.socketpair()
-    with theirs:
-        keeper = subprocess.Popen(
-            [sys.executable, "-I", "-S", BOOT, "keeper", str(theirs.fileno())],
-            env={},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            pass_fds=[theirs.fileno()],
-            start_new_session=True,
-        )
-    try:
-        with ours:
+    with ours:
+        with theirs:
+            guard = _guard_for(theirs)
+        try:
             line = Line(ours)
             line.send(order)
             return line.receive(order["timeout"] + CLEAN_UP_SECONDS, stop)
-    finally:
-        keeper.wait()
+        finally:
+            ours.close()
+            if guard.has_cleaned_up():
+                _idle.append(guard)
+
+
+class _Guard:
+    """The parent of each keeper. It ends when this process does."""
+
+    def __init__(self) -> None:
+        self._control, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-I", "-S", BOOT, "guard", str(theirs.fileno())],
+                env={},
+                cwd="/",
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+
+    def take(self, line: socket.socket) -> None:
+        socket.send_fds(self._control, [b"."], [line.fileno()])
+
+    def has_cleaned_up(self) -> bool:
+        """Waits for that. False if it died."""
+        with suppress(ConnectionError):
+            if self._control.recv(1):
+                return True
+        self.close()
+        return False
+
+    def close(self) -> None:
+        self._control.close()
+        self._process.wait()
+
+
+_idle: list[_Guard] = []
+
+
+def _guard_for(line: socket.socket) -> _Guard:
+    with suppress(IndexError):
+        while guard := _idle.pop():
+            try:
+                guard.take(line)
+                return guard
+            except ConnectionError:  # it was killed while it was idle
+                guard.close()
+    guard = _Guard()
+    guard.take(line)
+    return guard
+
+
+@atexit.register
+def _close_idle() -> None:
+    while _idle:
+        _idle.pop().close()

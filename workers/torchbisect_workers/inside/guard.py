@@ -1,0 +1,31 @@
+"""Forks the keeper of one cold probe after another, which saves starting Python for each.
+
+A guard and its keeper each clean up when the other is killed: Ray kills the direct children of a
+worker that dies.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+
+from torchbisect_workers.inside import keeper, processes
+
+
+def main(descriptor: str) -> None:
+    """Takes each probe's socket from this one, and answers a byte when nothing of it is left."""
+    control = socket.socket(fileno=int(descriptor))
+    processes.adopt_orphans()
+    with contextlib.suppress(ConnectionError):
+        while lines := socket.recv_fds(control, 1, 1)[1]:
+            pid = os.fork()
+            if pid == 0:
+                control.close()
+                if order := keeper.receive(lines[0]):
+                    keeper.keep(lines[0], order, keeper.Keeper.next_step)
+                os._exit(0)
+            os.close(lines[0])
+            os.waitpid(pid, 0)
+            processes.kill_descendants()
+            control.send(b".")
