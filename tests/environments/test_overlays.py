@@ -4,7 +4,7 @@ import pytest
 
 from torchbisect.errors import UntestableError
 from torchbisect_workers.blobs import Blobs
-from torchbisect_workers.envs import cache
+from torchbisect_workers.envs import bytecode, cache
 from torchbisect_workers.types import Overlay
 
 FILES = {
@@ -93,6 +93,20 @@ def test_a_new_environment_takes_the_bytecode_of_the_files_that_it_shares(world,
     newer = world.make(world.spec("2.9.0"))
     assert compiled(newer) == {"numpy"}
     assert world.says(newer, "import torch.ops; print(torch.ops.VALUE)") == "2"
+
+
+def test_a_new_release_compiles_ahead_only_what_another_imported(world, monkeypatch):
+    monkeypatch.setattr(bytecode, "usable_cpus", lambda: 2)
+    names = [f"used{number}" for number in range(2 * bytecode.FEWEST_EACH)]
+    files = {f"torch/{name}.py": "VALUE = 1\n" for name in [*names, "unused", "broken"]}
+    world.release("2.8.0", files)
+    imports = ", ".join(f"torch.{name}" for name in [*names, "broken"])
+    world.says(world.make(world.spec("2.8.0")), f"import {imports}")
+    world.release("2.9.0", {**dict.fromkeys(files, "VALUE = 2\n"), "torch/broken.py": "("})
+    newer = world.make(world.spec("2.9.0"))
+    compiled = {path.name.split(".")[0] for path in newer.site_packages.glob("torch/*/*.pyc")}
+    assert compiled == {"__init__", "version", *names}
+    assert world.says(newer, "import torch.used0; print(torch.used0.VALUE)") == "2"
 
 
 def test_a_path_cannot_leave_site_packages(world, plain):

@@ -51,7 +51,7 @@ def this_node(cache: Path) -> Node:
     device, models = _accelerators()
     return Node(
         name=socket.gethostname(),
-        cpus=_cpus(),
+        cpus=usable_cpus(),
         processor=_processor(),
         system=_system(),
         device=device,
@@ -97,7 +97,7 @@ def _text(path: str) -> str:
         return ""
 
 
-def _cpus() -> int:
+def usable_cpus() -> int:
     cores = len(os.sched_getaffinity(0))
     quota = re.fullmatch(r"(\d+) (\d+)\s*", _text("/sys/fs/cgroup/cpu.max"))
     return min(cores, math.ceil(int(quota[1]) / int(quota[2]))) if quota else cores

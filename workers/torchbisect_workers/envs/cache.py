@@ -15,7 +15,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from torchbisect_workers.envs import downloads, usage
+from torchbisect_workers.envs import bytecode, downloads, usage
 from torchbisect_workers.envs.environment import (
     READY,
     SCRATCH,
@@ -28,7 +28,6 @@ from torchbisect_workers.envs.files import children, readable, remove
 from torchbisect_workers.envs.installers import INSTALLING
 from torchbisect_workers.envs.locking import locked, try_locked
 from torchbisect_workers.envs.maker import Maker
-from torchbisect_workers.envs.overlay import inherit_bytecode
 from torchbisect_workers.envs.trouble import DiskFullError, explained
 from torchbisect_workers.errors import InfraError, UntestableError
 from torchbisect_workers.types import EnvSpec, digest_of
@@ -149,7 +148,7 @@ class Cache:
             plain = replace(spec, overlay=None, label=spec.torch_version.partition("+")[0])
             with self.use(plain, maker.workdir, maker.variables) as base:
                 ready = maker.overlay(base)
-            self._inherit_bytecode(ready)
+            self._give_bytecode(ready, maker)
             return ready
         if spec.interpreter:
             ready = maker.adopt(spec.interpreter)
@@ -157,7 +156,7 @@ class Cache:
             with downloads.turn(self.root, spec):
                 self._make_room(spec)
                 ready = maker.install()
-            self._inherit_bytecode(ready)
+            self._give_bytecode(ready, maker)
         if maker.installs_project or spec.setup:
             # They write into the working folder, so environments take turns.
             turn = self._lock(digest_of(str(maker.workdir))[:20], "workdir")
@@ -165,7 +164,7 @@ class Cache:
                 replace(maker, holding=(*maker.holding, held)).finish(ready)
         return ready
 
-    def _inherit_bytecode(self, ready: Ready) -> None:
+    def _give_bytecode(self, ready: Ready, maker: Maker) -> None:
         """Compiling torch takes longer than importing it. Another torch still shares sympy."""
         kin = [
             one
@@ -176,7 +175,8 @@ class Cache:
         ]
         same = [one for one in kin if one.commit == ready.commit]
         for sibling in (same if same or ready.overlay else kin)[-1:]:
-            inherit_bytecode(Path(ready.site_packages), Path(sibling.site_packages))
+            rest = bytecode.inherit(Path(ready.site_packages), Path(sibling.site_packages))
+            bytecode.compile_ahead(ready.python, rest, maker.variables, maker.holding)
 
     def _make_room(self, spec: EnvSpec | None = None) -> None:
         """Evict the least recently used until `spec` fits. The budget yields to what is in use."""

@@ -4,7 +4,6 @@ import glob
 import os
 import shutil
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from torchbisect_workers.blobs import Blobs
@@ -29,22 +28,6 @@ def lay(base: Environment, folder: Path, overlay: Overlay, blobs: Blobs) -> None
     for path, blob in targets:
         if blob is not None:
             _replace(path, blobs.path(blob))
-
-
-def inherit_bytecode(site: Path, sibling: Path) -> None:
-    """Take what another environment compiled for the files that both are linked to."""
-    for parent, folders, files in os.walk(sibling):
-        folders[:] = [name for name in folders if name != "include"]
-        if not parent.endswith("/__pycache__"):
-            continue
-        ours = f"{site}{parent[len(str(sibling)) :]}"
-        for name in set(files) - set(os.listdir(ours) if os.path.isdir(ours) else ()):
-            with suppress(OSError):  # the module differs or is gone, or the sibling was evicted
-                module = f"../{name.partition('.')[0]}.py"
-                theirs, mine = (os.path.normpath(f"{up}/{module}") for up in (parent, ours))
-                if name.endswith(".pyc") and os.path.samefile(theirs, mine):
-                    os.makedirs(ours, exist_ok=True)
-                    os.link(f"{parent}/{name}", f"{ours}/{name}")
 
 
 def _inside(site: Path, name: str) -> Path:
