@@ -8,6 +8,7 @@ import pytest
 from standins.lab import failure, number, release, releases
 from torchbisect import search
 from torchbisect.errors import UsageError
+from torchbisect.records import Outcome
 
 P, SKIP, ERROR = "pass", "skip", "error"
 BUG = failure("view size is not compatible with the input")
@@ -178,7 +179,18 @@ def test_patch_releases_are_a_poor_bet(bisect):
     found = bisect(lambda probe: BUG if number(probe.build) >= 9 else P, builds=builds)
     assert (found[0].before, found[0].after) == ("2.8.0", "2.9.0")
     assert len(found.lab.builds) == 5
-    assert set(found.lab.prefetched) == {"2.7.0", "2.16.0"}
+    assert set(found.lab.prefetched) == {"2.7.0", "2.16.0", found.lab.ran[2].build.label}
+
+
+def test_both_possible_next_builds_are_installed_while_a_slow_probe_runs(bisect):
+    def slow(probe):
+        shown = (BUG,) * (number(probe.build) >= 21)
+        return Outcome("fail" if shown else "pass", probe.build, shown, seconds=600)
+
+    lab = bisect(slow, builds=releases(64)).lab
+    assert set(lab.builds) <= set(lab.prefetched)
+    quick = bisect([P] * 21 + [BUG] * 43).lab
+    assert set(quick.prefetched) < set(quick.builds)  # nothing is installed in vain
 
 
 def test_workers_probe_builds_at_once_and_drop_those_that_no_longer_matter(bisect):

@@ -59,6 +59,7 @@ class Failures:
         while queue:
             if self._far_end_known(fix):
                 far = self.last if fix else self.first
+                self._hunt(queue[0], fix, far).expect_sound_start()
                 self.line.ensure((group.lead, far, True) for group in queue)
                 queue.sort(key=lambda group: not self._shows(group, group.lead, far))
             queue += self._follow(queue.pop(0), fix)
@@ -154,9 +155,8 @@ class Failures:
         open_ended = far is None and not self._far_end_known(fix)
         if far is None:
             far = self.last if fix else self.first
-        span = range(far, group.at - 1, -1) if fix else range(far, group.at + 1)
         self._introduce(group, fix)
-        caught = Hunt(self.line, group.lead, group.target, span, open_ended=open_ended).run()
+        caught = self._hunt(group, fix, far, open_ended=open_ended).run()
         if caught.kind == "no_failure":  # it was the launch or the load that failed
             others = groups.failing(self.line, group.jobs, group.at, self.named)
             return [g for g in others if (g.lead, g.target) != (group.lead, group.target)]
@@ -164,6 +164,10 @@ class Failures:
         self._add(Searched(group.only(agreeing), caught))
         rest = [job for job in group.jobs if job not in agreeing]
         return [group.only(rest)] if rest else []
+
+    def _hunt(self, group: Group, fix: bool, far: int, *, open_ended: bool = False) -> Hunt:
+        span = range(far, group.at - 1, -1) if fix else range(far, group.at + 1)
+        return Hunt(self.line, group.lead, group.target, span, open_ended=open_ended)
 
     def _introduce(self, group: Group, fix: bool) -> None:
         found = filter(None, map(group.target.find, self.line.outcomes(group.lead, group.at)))

@@ -96,6 +96,12 @@ class Hunt:
             None if answer.before is None else self._rival_at(answer.before),
         )
 
+    def expect_sound_start(self) -> None:
+        """Install what comes next if the span's first build, which is yet to run, is sound."""
+        if not self._trials(0):
+            asks = self._core().tell([Told(0, "absent", True)]).ask(cheap=self._installed())
+            self.line.prefetch(self.job, [self.span[0], *(self.span[ask.build] for ask in asks)])
+
     def _drive(self) -> Bisection:
         ledger = self.line.ledger
         while True:
@@ -121,13 +127,16 @@ class Hunt:
         if core.settled:
             return []
         width = self.line.context.lab.width(self.job)
-        cheap = {at for at, i in enumerate(self.span) if self.line.is_installed(self.job, i)}
+        cheap = self._installed()
         asks = core.ask(width, list(self._pending.values()), cheap)
         if width > 2:
             return asks
         # An install keeps a small machine busy, so a second one at once only adds work.
         alone = asks[:1] if not self._pending else []
         return alone + [ask for ask in asks[len(alone) :] if ask.build in cheap]
+
+    def _installed(self) -> set[int]:
+        return {at for at, i in enumerate(self.span) if self.line.is_installed(self.job, i)}
 
     def _start(self, ask: Ask) -> None:
         index = self.span[ask.build]
@@ -143,7 +152,8 @@ class Hunt:
         ((probe, ask),) = self._pending.items()
         futures = [core.tell([Told(ask.build, seen, ask.plain)]) for seen in ("absent", "shown")]
         if not probe.alone:
-            self.line.prefetch(self.job, (self.span[a.build] for f in futures for a in f.ask()))
+            asks = (ask for future in futures for ask in future.ask(cheap=self._installed()))
+            self.line.prefetch(self.job, (self.span[ask.build] for ask in asks))
 
     def _announce(self, core: Bisection) -> None:
         if (bracket := core.bracket) and bracket != self._announced:
