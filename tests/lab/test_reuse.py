@@ -98,3 +98,10 @@ def test_what_describes_this_machine_is_not_sent_to_another():
     sent = shell.passed_on(variables, ["HF_TOKEN"], {"MY_TOKEN"}, same_machine=False)
     assert sent == {"NCCL_DEBUG": "INFO", "HF_TOKEN": "t"}
     assert shell.without_secrets(sent) == {"NCCL_DEBUG": "INFO", "HF_TOKEN": ""}
+
+
+@pytest.mark.parametrize("name", ["OPENBLAS_CORETYPE", "DNNL_MAX_CPU_ISA", "KMP_AFFINITY"])
+def test_a_variable_that_tunes_a_native_library_counts(name):
+    assert shell.passed_on({name: "x", "EDITOR": "ed"}, [], set(), same_machine=False) == {
+        name: "x"
+    }

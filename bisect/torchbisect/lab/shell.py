@@ -3,13 +3,11 @@
 import re
 from collections.abc import Iterable, Mapping
 
+from torchbisect_workers.inside import tuning
 from torchbisect_workers.redact import looks_secret
 from torchbisect_workers.variables import is_inherited
 
-_TUNING = (
-    *("TORCH", "PYTORCH", "ATEN_", "TRITON_", "NCCL_", "GLOO_", "OMP_", "MKL_", "ONEDNN_"),
-    *("CUBLAS", "CUDNN", "CUDA_LAUNCH_", "NVIDIA_TF32"),
-)
+_TUNING = (*tuning.PREFIXES, "GLOO_")  # gloo reads its own late, so they allow a warm launch
 # These describe one machine, so they count there and are never sent to another.
 _OF_THE_MACHINE = re.compile(r"LD_.*|MALLOC_.*|CC|CXX|.*_HOME|.*_SOCKET_IFNAME")
 _NEVER = re.compile(

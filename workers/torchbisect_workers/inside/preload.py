@@ -10,6 +10,8 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from torchbisect_workers.inside import tuning
+
 # What torch imports only on first use. A release that lacks one simply goes without.
 GROUPS = {
     "distributed": (
@@ -31,21 +33,9 @@ GROUPS = {
 }
 # Native libraries and Python itself read these as they load, where no hook can see it.
 NATIVE_PREFIXES = (
-    *("TORCH", "PYTORCH", "ATEN_", "C10_", "GLOG_", "KINETO", "TRITON", "PYTHON", "LD_", "MALLOC"),
-    *(
-        "OMP_",
-        "GOMP_",
-        "KMP_",
-        "MKL_",
-        "OPENBLAS_",
-        "ONEDNN_",
-        "DNNL_",
-        "NPY_",
-        "LC_",
-        "LANG",
-        "TZ",
-    ),
-    *("CUDA", "CUBLAS", "CUDNN", "NCCL_", "HIP_", "HSA_", "ROC", "ONEAPI_", "ZE_", "PT_", "GLIBC_"),
+    *tuning.PREFIXES,
+    *("PYTHON", "LD_", "MALLOC", "GLIBC_", "LC_", "LANG", "TZ"),
+    *("CUDA", "HIP_", "HSA_", "ROC", "ONEAPI_", "ZE_", "PT_"),
 )
 CACHE_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 
