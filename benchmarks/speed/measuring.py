@@ -21,6 +21,7 @@ class Timed:
     seconds: float
     peak_mb: float  # of the largest process that was waited for
     output: str
+    failed: bool
 
     @property
     def json(self) -> Any:
@@ -59,7 +60,7 @@ def timed(
         errors.seek(0)
         if process.returncode and not may_fail:
             sys.exit(f"{words} exited {process.returncode}\n{output.read()}\n{errors.read()}")
-        return Timed(seconds, usage.ru_maxrss * 1024 / 1e6, output.read())
+        return Timed(seconds, usage.ru_maxrss * 1024 / 1e6, output.read(), bool(process.returncode))
 
 
 def bisect(*words: str | Path, home: Path, cache: Path | None = None, cwd: Path = ROOT) -> Timed:
