@@ -3,8 +3,13 @@ import re
 import shutil
 import subprocess
 import sys
+from importlib.metadata import version
 
+import psutil
 import pytest
+
+from standins.watching import eventually
+from torchbisect_workers.pool.connect import RUNS_WITHOUT_AGENTS
 
 REPRO = "import time, torch; time.sleep(0.3); import torch.late"
 
@@ -37,3 +42,19 @@ def test_embedded_ray_listens_and_connects_on_loopback_only(laptop):
     found = re.findall(r'(bind|connect)\(.*?(?:inet_addr\(|AF_INET6, )"(.*?)"', "\n".join(calls))
     assert len(found) == len(calls) and {call for call, _ in found} == {"bind", "connect"}
     assert {address for _, address in found} <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+
+
+@pytest.mark.skipif(
+    not version("ray").startswith(RUNS_WITHOUT_AGENTS), reason="this Ray keeps its agents"
+)
+def test_embedded_ray_starts_no_agent_and_no_other_idle_service(laptop):
+    laptop.release("2.8.0")
+    laptop.write("repro.py", "import time; open('running', 'w'); time.sleep(600)")
+    command = laptop.spawn("run", "repro.py", "--torch=2.8")
+    eventually((laptop.folder / "running").exists)
+    lines = " ".join(
+        " ".join(child.cmdline()[:3]) for child in psutil.Process(command.pid).children(True)
+    )
+    command.terminate()
+    command.communicate()
+    assert "raylet" in lines and not re.search("(?i)agent|monitor|dashboard", lines)

@@ -38,6 +38,7 @@ class Keeper:
         self.stacks: list[tuple[int | None, str]] = []
         self.peak_kib = 0
         self.held = 0
+        self.older = processes.everyone()  # so none is the probe's, and none need be read
         self.ending: str | None = None
         self.began = self.worked = time.monotonic()
         self.failed: float | None = None
@@ -155,7 +156,8 @@ class Keeper:
         return not self.order["spans"] or self.failed is not None
 
     def _look(self, now: float) -> None:
-        pids = processes.descendants()
+        self.older &= processes.everyone()  # the ID of one that has ended may be used again
+        pids = processes.descendants(spared=self.older)
         self.held = sum(map(processes.private_bytes, pids))
         total, available = processes.memory()
         if any(map(processes.is_working, pids)):

@@ -30,11 +30,15 @@ def _stat(pid: int) -> list[bytes]:
     return read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
 
 
+def everyone() -> frozenset[int]:
+    return frozenset(int(name) for name in os.listdir("/proc") if name.isdigit())
+
+
 def descendants(spared: frozenset[int] = frozenset()) -> list[int]:
     children: dict[int, list[int]] = {}
-    for name in os.listdir("/proc"):
-        if name.isdigit() and int(name) not in spared and (fields := _stat(int(name))):
-            children.setdefault(int(fields[1]), []).append(int(name))
+    for pid in sorted(everyone() - spared):
+        if fields := _stat(pid):
+            children.setdefault(int(fields[1]), []).append(pid)
     found = children.pop(os.getpid(), [])
     for pid in found:
         found.extend(children.pop(pid, []))

@@ -10,6 +10,15 @@ from urllib.parse import urlsplit
 from torchbisect_workers.errors import InfraError
 from torchbisect_workers.machine import Node
 
+# Another Ray's raylet may need its agents, so only those that the tests have run go without.
+RUNS_WITHOUT_AGENTS = ("2.61.",)
+_IDLE = '/bin/sh -c "read _"'  # the raylet insists on a process; this one ends with the raylet
+_NO_AGENTS = (  # the last of a flag counts, and -1 is Ray's word for no port
+    *(f"--dashboard_agent_command={_IDLE}", f"--runtime_env_agent_command={_IDLE}"),
+    *("--metrics-agent-port=-1", "--metrics_export_port=-1"),
+    *("--dashboard_agent_listen_port=-1", "--runtime_env_agent_port=-1"),
+)
+
 
 def loopback_variables(private: Path) -> dict[str, str]:
     """To set before Ray is imported.
@@ -35,9 +44,13 @@ def start_embedded(private: Path, node: Node) -> None:
         del os.environ[name]  # they describe the user's own cluster
     user_base = os.environ.get("PYTHONUSERBASE", os.path.expanduser("~/.local"))
     os.environ.update(loopback_variables(private), PYTHONUSERBASE=user_base)
+    # Nothing reads Ray's metrics and task events here.
+    os.environ.update(RAY_enable_metrics_collection="0", RAY_task_events_report_interval_ms="0")
     import ray
 
     _leave_out_idle_services()
+    if ray.__version__.startswith(RUNS_WITHOUT_AGENTS):
+        _leave_out_agents()
     ray.init(
         address="local",
         include_dashboard=False,
@@ -60,6 +73,18 @@ def _leave_out_idle_services() -> None:
     for name in ("start_monitor", "start_api_server", "start_log_monitor"):
         if hasattr(node, name):
             setattr(node, name, lambda *_, **__: None)
+
+
+def _leave_out_agents() -> None:
+    """They serve the dashboard and runtime environments, and the raylet waits for both to start."""
+    services = sys.modules["ray._private.services"]
+    start = services.start_ray_process
+
+    def start_without_agents(command: list[str], *args: object, **options: object) -> object:
+        is_raylet = command[0] == services.RAYLET_EXECUTABLE
+        return start([*command, *_NO_AGENTS] if is_raylet else command, *args, **options)
+
+    vars(services).update(start_ray_process=start_without_agents)
 
 
 def join_cluster(address: str) -> None:
