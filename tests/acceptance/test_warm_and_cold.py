@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -29,11 +30,11 @@ def compare(*words):
     assert "warm" not in {result["launcher"] for result in cold}
     assert "error" not in {result["status"] for result in warm}
     assert list(map(verdict, warm)) == list(map(verdict, cold))
-    print(f"{len(warm)} cells, {sum(result['launcher'] == 'warm' for result in warm)} of them warm")
+    print(*words, dict(Counter(f"{result['launcher']} {result['status']}" for result in warm)))
     return warm
 
 
-@pytest.mark.parametrize("torch", ["2.14.1", "2.16.0"])
+@pytest.mark.parametrize("torch", ["2.9.0", "2.16.0"])  # far apart, so their failures differ
 @pytest.mark.parametrize("repro", BUNDLED)
 def test_bundled(repro, torch):
     compare(repro, f"--torch={torch}")
