@@ -102,6 +102,20 @@ def test_an_abort_over_a_lost_peer_is_a_victim(judged):
     assert summary(verdict) == [("SIGSEGV", (1,))]
 
 
+def test_an_abort_in_a_native_thread_is_one_failure_wherever_the_main_thread_is(judged):
+    def aborted(words, place):
+        dump = stack(("/job/t.py", "<module>"), ("/job/t.py", place)).replace("Current t", "T")
+        return {"code": -6, "log": f"  what():  {words}\nFatal Python error: Aborted\n\n{dump}"}
+
+    words = "Received data size doesn't match expected size"
+    assert summary(judged(aborted(words, "send"), aborted(words, "wait"))) == [("SIGABRT", (0, 1))]
+    first, second = (judged(aborted(words, place)).signatures[0] for place in ("send", "wait"))
+    assert first.id == second.id
+    assert not same(first, judged(aborted("the device lost its context", "send")).signatures[0])
+    terse = judged(aborted("std::bad_alloc", "send"), aborted("std::bad_alloc", "wait"))
+    assert len(terse.signatures) == 2
+
+
 def test_real_crashes_have_their_signal_and_stack(command):
     source = """
         import ctypes, resource

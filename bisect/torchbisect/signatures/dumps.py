@@ -20,6 +20,7 @@ SIGNAL_NAMES = {
     "Floating point exception": "SIGFPE",
     "Floating-point exception": "SIGFPE",
 }
+_TELLING_WORDS = 4
 _THREAD = re.compile(r"\s*(Current thread|Thread|Stack) .*most recent call first")
 # Processes that only start, serve or wait for those that do the work.
 _BYSTANDER = re.compile(
@@ -57,9 +58,11 @@ def threads(dump: str) -> list[tuple[bool, tuple[Frame, ...]]]:
 
 def crash(name: str, dump: str = "", last_words: str = "") -> Signature:
     stacks = threads(dump)
-    # A native thread has no stack of its own, and works for the main one.
-    frames = next((stack for current, stack in stacks if current and stack), None)
-    frames = frames or (stacks[-1][1] if stacks else ())
+    frames = next((stack for current, stack in stacks if current and stack), ())
+    # A native thread has no stack of its own. Where the main one happened to be is a clue only
+    # when the last words say too little.
+    if not frames and stacks and len(last_words.split()) < _TELLING_WORDS:
+        frames = stacks[-1][1]
     described = next((text for text, known in SIGNAL_NAMES.items() if known == name), "")
     if name == "SIGKILL":
         described = "Killed from outside, often by the kernel for lack of memory"
