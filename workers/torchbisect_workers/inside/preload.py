@@ -35,7 +35,7 @@ GROUPS = {
 NATIVE_PREFIXES = (
     *tuning.PREFIXES,
     *("PYTHON", "LD_", "MALLOC", "GLIBC_", "LC_", "LANG", "TZ"),
-    *("CUDA", "HIP_", "HSA_", "ROC", "ONEAPI_", "ZE_", "PT_"),
+    *("TRITON", "CUDA", "HIP_", "HSA_", "ROC", "ONEAPI_", "ZE_", "PT_"),
 )
 CACHE_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 
