@@ -99,8 +99,8 @@ class Hunt:
     def expect_sound_start(self) -> None:
         """Install what comes next if the span's first build, which is yet to run, is sound."""
         if not self._trials(0):
-            asks = self._core().tell([Told(0, "absent", True)]).ask(cheap=self._installed())
-            self.line.prefetch(self.job, [self.span[0], *(self.span[ask.build] for ask in asks)])
+            future = self._core().tell([Told(0, "absent", True)])
+            self.line.prefetch(self.job, [self.span[0], *self._asked_next([future])])
 
     def _drive(self) -> Bisection:
         ledger = self.line.ledger
@@ -152,8 +152,12 @@ class Hunt:
         ((probe, ask),) = self._pending.items()
         futures = [core.tell([Told(ask.build, seen, ask.plain)]) for seen in ("absent", "shown")]
         if not probe.alone:
-            asks = (ask for future in futures for ask in future.ask(cheap=self._installed()))
-            self.line.prefetch(self.job, (self.span[ask.build] for ask in asks))
+            self.line.prefetch(self.job, self._asked_next(futures))
+
+    def _asked_next(self, futures: Sequence[Bisection]) -> list[int]:
+        """The position in the line that each would probe."""
+        cheap = self._installed()
+        return [self.span[ask.build] for future in futures for ask in future.ask(cheap=cheap)]
 
     def _announce(self, core: Bisection) -> None:
         if (bracket := core.bracket) and bracket != self._announced:
