@@ -27,6 +27,8 @@ _OWN_FRAME = re.compile(r'File "[^"]*/(?:torchbisect|torchbisect_workers)/(?!ins
 
 
 class Site:
+    program = (sys.executable, "-m", "torchbisect")
+
     def __init__(self, tmp_path, ray_variables=None):
         self.folder = tmp_path / "work"
         self.home = tmp_path / "home"
@@ -132,7 +134,7 @@ class Site:
         variables = {**self.variables, **(env or {})}
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         process = subprocess.Popen(
-            [sys.executable, "-m", "torchbisect", *map(str, args)],
+            [*self.program, *map(str, args)],
             env={name: str(value) for name, value in variables.items() if value is not None},
             **{"cwd": self.folder, "text": True, **pipes, **options},
         )

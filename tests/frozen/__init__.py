@@ -1,0 +1,1 @@
+"""What releases stored and offered, kept so that every later version is tested against it."""
