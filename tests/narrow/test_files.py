@@ -159,10 +159,13 @@ def test_a_native_change_names_no_file(tmp_path):
 
 def test_minor_releases_that_do_not_mix_cost_two_probes(tmp_path):
     world = World(tmp_path)
-    world.behaviour = lambda installed: None
     before = world.release("2.8.0")
     world.filler(30)
-    finding = world.deepen(before, world.release("2.9.0"), "none", depth="file")
+    world.native()
+    after = world.release("2.9.0")
+    ends = [(world.installed(before), "before"), (world.installed(after), "after")]
+    world.behaviour = lambda installed: next((did for it, did in ends if it == installed), None)
+    finding = world.deepen(before, after, "none", depth="file")
     assert (finding.level, len(world.probed)) == ("release", 2)
     assert "does not import" in finding.stopped_because
 

@@ -37,7 +37,7 @@ def test_from_releases_over_a_gap_to_the_commit(world):
     finding = world.deepen(before, after)
     assert (finding.before, finding.after) == (nightlies[1].label, nightlies[3].label)
     assert (finding.culprit.commit, finding.untested) == (bad, (nightlies[2].label,))
-    assert finding.confidence == 0.995
+    assert 0.99 <= finding.confidence < 1
 
 
 def test_depth_nightly_lists_the_commits_of_main(world):

@@ -85,11 +85,13 @@ class SimulatedLab:
         self._ready = [pair for pair in self._ready if pair[0] != probe]
 
     def run(self, probes):
+        """What else arrives meanwhile is left for `wait`."""
         for probe in probes:
             self.submit(probe)
         outcomes = {}
-        while arrived := self.wait():
-            outcomes.update(arrived)
+        while not all(probe in outcomes for probe in probes):
+            outcomes.update(self.wait())
+        self._ready += [pair for pair in outcomes.items() if pair[0] not in probes]
         return [outcomes[probe] for probe in probes]
 
     def stored(self, probe):
@@ -114,7 +116,7 @@ class SimulatedLab:
 
     def _finish(self, probe):
         del self._running[probe]
-        outcome = _outcome(probe, self.behave(probe))
+        outcome = outcome_of(probe, self.behave(probe))
         if outcome.status != "error":
             self.store[_key(probe)] = outcome
         return outcome
@@ -122,10 +124,10 @@ class SimulatedLab:
 
 def _key(probe):
     cell = tuple(probe.job.cell.items())
-    return cell, probe.build, probe.attempt, probe.cold, probe.alone
+    return cell, probe.job.commands, probe.build, probe.attempt, probe.cold, probe.alone
 
 
-def _outcome(probe, did):
+def outcome_of(probe, did):
     if isinstance(did, Outcome):
         return did
     outcome = Outcome("pass", probe.build, seconds=1.0, launcher="cold" if probe.cold else "warm")

@@ -1,27 +1,30 @@
-"""A catalog, a lab and a boundary in memory, over a real git history, for narrowing.
+"""A catalog and a lab in memory, over a real git history, for the real search and narrowing.
 
 A repro is a function of `Installed` that says "before", "after" or None for no evidence.
 """
 
 import contextlib
+import json
 import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from packaging.version import Version
 
+from standins.lab import SimulatedLab, failure, outcome_of
 from standins.repo import History
-from torchbisect import narrow
+from torchbisect import search
 from torchbisect.errors import InfraError, OutOfBudgetError, UntestableError, UsageError
-from torchbisect.interfaces import Context, Located
-from torchbisect.plans import Inputs, Job, Repro
-from torchbisect.records import Build, Finding, Outcome, Signature
+from torchbisect.interfaces import Context, Window
+from torchbisect.plans import Inputs, Job, Plan, Repro
+from torchbisect.records import Build, Signature
 from torchbisect.settings import SearchOptions, Settings, Target
 from torchbisect_workers.blobs import Blobs
 from torchbisect_workers.types import Wheel
 
 SOURCES = {"torch/ops.py": "", "torch/csrc/kernel.cpp": "", "README.md": ""}
 FAILURE = Signature("id", "exception", "RuntimeError", "boom")
+NO_IMPORT = failure("cannot import name 'new' from 'torch._C'", "ImportError")
 
 
 @dataclass(frozen=True)
@@ -83,27 +86,21 @@ class World:
     def remove(self, build):
         self.published[self.published.index(build)] = replace(build, wheel=None, unavailable="gap")
 
-    def context(self, torch_repo=None, **options):
+    def context(self, torch_repo=None, lab=None, **options):
         repo = str(self.history.path) if torch_repo is None else torch_repo
         settings = Settings(self.folder / "home", self.folder / "cache", torch_repo=repo)
-        return Context(settings, SearchOptions(**options), self, self, self)
+        return Context(settings, SearchOptions(**options), lab or WorldLab(self), self, self)
 
-    def deepen(self, before, after, torch_repo=None, signature=FAILURE, **options):
-        old, new = (self.installed(build).packages for build in (before, after))
-        finding = Finding(
-            "repro",
-            {},
-            "regression",
-            signature,
-            level=before.kind,
-            before=before.label,
-            after=after.label,
-            before_build=before,
-            after_build=after,
-            package_changes={p: (old.get(p), new.get(p)) for p in new if old.get(p) != new[p]},
-            confidence=0.999,
-        )
-        return narrow.deepen(self.context(torch_repo, **options), self, finding)
+    def investigate(self, before, after, torch_repo=None, signature=FAILURE, **options):
+        """What `bisect start` finds, given these two as its ends."""
+        self.lab = WorldLab(self, (before, after), signature)
+        context = self.context(torch_repo, self.lab, good=before.label, bad=after.label, **options)
+        return search.investigate(context, Plan(self.job.repro, (self.job,)))
+
+    def deepen(self, *args, **options):
+        (finding,) = self.investigate(*args, **options)
+        assert finding.kind == "regression"
+        return finding
 
     def installed(self, build):
         base, blobs = self.wheels[build.wheel], Blobs(self.folder / "cache")
@@ -117,6 +114,9 @@ class World:
     # Progress
 
     def say(self, text):
+        pass
+
+    def narrowed(self, job, before, after, between):
         pass
 
     def confirm(self, question):
@@ -149,64 +149,57 @@ class World:
     def commit_of(self, build):
         return build.commit
 
-    # Lab
+    def window(self, good, bad, floor):
+        ends = tuple(map(self.resolve, (good, bad)))
+        return Window(ends, ends[0].kind)
 
-    def width(self, job):
-        return self.workers
 
-    def stored(self, probe):
-        return Outcome("pass", probe.build)
+class WorldLab(SimulatedLab):
+    """Serves one command. The world's `probed` and `budget` leave out the two given ends."""
 
-    def run(self, probes):
-        """Only asked whether torch imports."""
-        fails = [shows_bug(self.installed(probe.build)) is None for probe in probes]
-        return [
-            Outcome("fail" if f else "pass", p.build) for f, p in zip(fails, probes, strict=True)
-        ]
+    def __init__(self, world, ends=(), signature=FAILURE):
+        super().__init__(self._behave, world.workers)
+        self.world, self.signature, self._ends = world, signature, list(map(_content, ends))
+
+    def submit(self, probe):
+        content, probed = _content(probe.build), self.world.probed
+        if content not in (*self._ends, *probed):
+            if len(probed) == self.world.budget:
+                raise OutOfBudgetError
+            probed.append(content)
+        super().submit(probe)
+
+    def _behave(self, probe):
+        installed = self.world.installed(probe.build)
+        if probe.job.commands:  # it only asks whether torch imports
+            side = shows_bug(installed) and "before"
+        else:
+            side = self.world.behaviour(installed)
+        did = {"before": "pass", "after": self.signature, None: NO_IMPORT}[side]
+        return replace(outcome_of(probe, did), lock=json.dumps(installed.packages))
 
     def packages(self, outcome):
-        return self.installed(outcome.build).packages
+        return json.loads(outcome.lock)
 
     @contextlib.contextmanager
     def site_packages(self, repro, build):
-        with tempfile.TemporaryDirectory(dir=self.folder) as site:
-            for path, text in self.installed(build).files.items():
+        with tempfile.TemporaryDirectory(dir=self.world.folder) as site:
+            for path, text in self.world.installed(build).files.items():
                 Path(site, path).parent.mkdir(parents=True, exist_ok=True)
                 Path(site, path).write_text(text)
             yield Path(site)
 
     def on_worker(self, function, order):
-        self.built.append(order.commit)
-        installed = Installed(self.history.files(order.commit), {}, from_source=True)
+        world = self.world
+        world.built.append(order.commit)
+        installed = Installed(world.history.files(order.commit), {}, from_source=True)
         if installed.has("NO_COMPILE"):
             raise UntestableError(f"{order.commit[:12]} does not build")
-        blob = Blobs(self.folder / "cache").put(order.commit.encode())
+        blob = Blobs(world.folder / "cache").put(order.commit.encode())
         wheel = Wheel(f"torch-2.9.0a0+git{order.commit[:7]}-py3-none-any.whl", sha256=blob)
-        self.wheels[wheel] = installed
+        world.wheels[wheel] = installed
         return wheel
 
-    # Boundary
 
-    def sides(self, builds, *, cold=False):
-        return [self._side(build) for build in builds]
-
-    def _side(self, build):
-        if build.unavailable:
-            return None
-        key = (build.wheel, build.overlay, build.pins)
-        if key not in self.probed:
-            if len(self.probed) == self.budget:
-                raise OutOfBudgetError
-            self.probed.append(key)
-        return self.behaviour(self.installed(build))
-
-    def locate(self, builds, level, prepare=None):
-        low, high, silent = 0, len(builds) - 1, set()
-        if self.sides([prepare(builds[low]), prepare(builds[high])]) != ["before", "after"]:
-            return Located(None, None, stopped_because="the ends do not differ")
-        while left := [index for index in range(low + 1, high) if index not in silent]:
-            middle = left[len(left) // 2]
-            side = self._side(prepare(builds[middle]))
-            low, high = middle if side == "before" else low, middle if side == "after" else high
-            silent.add(middle)
-        return Located(low, high, 0.995)
+def _content(build):
+    return build.wheel, build.overlay, build.pins
