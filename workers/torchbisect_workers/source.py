@@ -14,10 +14,10 @@ import tomli
 from torchbisect_workers.blobs import Blobs
 from torchbisect_workers.envs.commands import Done, run
 from torchbisect_workers.envs.installers import workbench
-from torchbisect_workers.envs.locking import locked
 from torchbisect_workers.envs.pythons import find_python, lend_pip, uv
 from torchbisect_workers.envs.trouble import check_disk
 from torchbisect_workers.errors import InfraError, UntestableError
+from torchbisect_workers.locking import locked
 from torchbisect_workers.redact import redact
 from torchbisect_workers.remotes import Remote
 from torchbisect_workers.types import Wheel, digest_of

@@ -1,44 +1,34 @@
 """Whether a run's command still lives. A lock says so, since a killed command cannot."""
 
-import fcntl
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 from torchbisect.errors import UsageError
 from torchbisect.records import Run
+from torchbisect_workers.locking import is_locked, try_locked
 
 
 @contextmanager
 def running(home: Path, id: str) -> Iterator[None]:
     path = _path(home, id)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a") as file:
-        for _ in range(10):  # `status` holds it for an instant
-            with suppress(BlockingIOError):
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            time.sleep(0.02)
-        else:
-            raise UsageError(f"run {id} is still running. `bisect status {id}` follows it.")
-        try:
-            yield
-        finally:
-            path.unlink(missing_ok=True)
+    for _ in range(10):  # `status` holds it for an instant
+        with try_locked(path) as free:
+            if free:
+                try:
+                    yield
+                finally:
+                    path.unlink(missing_ok=True)
+                return
+        time.sleep(0.02)
+    raise UsageError(f"run {id} is still running. `bisect status {id}` follows it.")
 
 
 def with_true_state(home: Path, run: Run) -> Run:
-    if run.state != "running":
+    if run.state != "running" or is_locked(_path(home, run.id)):
         return run
-    try:
-        with _path(home, run.id).open() as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return run
-    except FileNotFoundError:
-        pass
     return replace(run, state="interrupted")
 
 

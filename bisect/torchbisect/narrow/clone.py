@@ -1,13 +1,13 @@
 """A clone in the cache that has commits and trees, and fetches files only when they are needed."""
 
 import contextlib
-import fcntl
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from torchbisect.interfaces import Progress
 from torchbisect.narrow.gitdir import GitDir, GitError
+from torchbisect_workers.locking import locked
 from torchbisect_workers.remotes import Remote
 from torchbisect_workers.types import digest_of
 
@@ -99,9 +99,7 @@ class Clone:
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
-        self.git.path.mkdir(parents=True, exist_ok=True)
-        with (self.git.path / "torchbisect.lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with locked(self.git.path / "torchbisect.lock"):
             if not (self.git.path / "objects").exists():
                 self.git.run("init", "--quiet", "--bare", "--template=")
             yield

@@ -1,11 +1,12 @@
 """Makes overlapping runs of one config take turns, so that the second finds the work done."""
 
-import fcntl
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 from torchbisect.errors import InfraError
+from torchbisect_workers.locking import locked
 from torchbisect_workers.types import digest_of
 
 
@@ -15,14 +16,9 @@ def turn(home: Path, scopes: Iterable[str], say: Callable[[str], None]) -> Itera
     folder = home / "turns"
     with ExitStack() as stack:
         for scope in sorted(set(scopes)):  # one order for everyone, so no two wait for each other
+            waiting = partial(say, f"waiting for another `bisect run` of {scope}")
             try:
-                folder.mkdir(parents=True, exist_ok=True)
-                file = stack.enter_context((folder / digest_of(scope)[:20]).open("a"))
-                try:
-                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    say(f"waiting for another `bisect run` of {scope}")
-                    fcntl.flock(file, fcntl.LOCK_EX)
+                stack.enter_context(locked(folder / digest_of(scope)[:20], on_wait=waiting))
             except OSError as error:
                 raise InfraError(
                     f"cannot lock a file in {folder}: {error.strerror}. "

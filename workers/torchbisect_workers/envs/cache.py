@@ -26,10 +26,10 @@ from torchbisect_workers.envs.environment import (
 )
 from torchbisect_workers.envs.files import children, readable, remove
 from torchbisect_workers.envs.installers import INSTALLING
-from torchbisect_workers.envs.locking import locked, try_locked
 from torchbisect_workers.envs.maker import Maker
 from torchbisect_workers.envs.trouble import DiskFullError, explained
 from torchbisect_workers.errors import InfraError, UntestableError
+from torchbisect_workers.locking import locked, try_locked
 from torchbisect_workers.types import EnvSpec, digest_of
 
 MOST_OVERLAYS = 12

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from torchbisect_workers.envs import usage
-from torchbisect_workers.envs.locking import locked
+from torchbisect_workers.locking import locked
 from torchbisect_workers.types import EnvSpec, digest_of
 
 

@@ -1,6 +1,5 @@
 """Finds or starts the warm process for an environment, and bounds their number by memory."""
 
-import fcntl
 import json
 import os
 import re
@@ -13,6 +12,7 @@ from pathlib import Path
 from torchbisect_workers.envs import Environment
 from torchbisect_workers.inside.processes import memory
 from torchbisect_workers.launch.line import BOOT
+from torchbisect_workers.locking import locked_private_folder
 from torchbisect_workers.orders import ProbeOrder, WarmPlan
 from torchbisect_workers.types import digest_of
 from torchbisect_workers.variables import cache_variables
@@ -36,12 +36,7 @@ def connect(
     folder = Path(f"/tmp/torchbisect-{order.session}")
     name = digest_of(str(env.path), env.key, plan.groups, dict(variables))[:16]
     path = folder / name
-    folder.mkdir(mode=0o700, exist_ok=True)
-    lock = os.open(folder, os.O_RDONLY | os.O_NOFOLLOW)
-    try:
-        if os.fstat(lock).st_uid != os.getuid():
-            raise PermissionError(f"{folder} belongs to another user")
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with locked_private_folder(folder):
         try:
             connection = _dial(path)
             os.utime(path)
@@ -50,8 +45,6 @@ def connect(
             connection = _start(path, plan, env, variables, work / f"warm-{os.urandom(4).hex()}")
         _renew_lease(path)
         return connection
-    finally:
-        os.close(lock)
 
 
 def without_leak_reports(log: bytes) -> bytes:

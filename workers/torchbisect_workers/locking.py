@@ -1,0 +1,116 @@
+"""File locks. Each has its own descriptor, so they work between threads as between processes."""
+
+import fcntl
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+# A shell can only name the descriptors below this one, so it never reuses those from here on.
+_FIRST_DESCRIPTOR = 10
+_POLL_SECONDS = 0.02
+
+
+@contextmanager
+def locked(
+    path: Path,
+    *,
+    shared: bool = False,
+    poll: bool = False,
+    on_wait: Callable[[], None] | None = None,
+) -> Iterator[int]:
+    """The lock's descriptor, once it is free. A child that inherits it holds on if this one dies.
+
+    `poll` is for a Ray task, which cannot be cancelled while it is blocked in a system call.
+    `on_wait` is called once, if the lock is taken.
+    """
+    mode = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
+    descriptor = _try_acquire(path, mode)
+    if descriptor is None and on_wait:
+        on_wait()
+    while descriptor is None and poll:
+        time.sleep(_POLL_SECONDS)
+        descriptor = _try_acquire(path, mode)
+    if descriptor is None:
+        descriptor = _acquire(path, mode)
+    try:
+        yield descriptor
+    finally:
+        _release(descriptor)
+
+
+@contextmanager
+def try_locked(path: Path) -> Iterator[bool]:
+    """Whether the exclusive lock was free. Its holder may delete the file."""
+    descriptor = _try_acquire(path, fcntl.LOCK_EX)
+    try:
+        yield descriptor is not None
+    finally:
+        if descriptor is not None:
+            _release(descriptor)
+
+
+@contextmanager
+def locked_private_folder(folder: Path) -> Iterator[None]:
+    """Make the folder and lock it. Raises OSError if it is a link or another user's."""
+    folder.mkdir(mode=0o700, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY | os.O_NOFOLLOW)
+    try:
+        if os.fstat(descriptor).st_uid != os.getuid():
+            raise PermissionError(f"{folder} belongs to another user")
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def is_locked(path: Path) -> bool:
+    """Whether someone holds the exclusive lock. It only reads, so it works on a read-only disk."""
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    return False
+
+
+def _try_acquire(path: Path, mode: int) -> int | None:
+    try:
+        return _acquire(path, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return None
+
+
+def _acquire(path: Path, operation: int) -> int:
+    while True:
+        descriptor = _open(path)
+        try:
+            fcntl.flock(descriptor, operation)
+            # A lock on a file that was deleted during the wait would exclude nobody.
+            with suppress(FileNotFoundError):
+                if os.path.samestat(os.fstat(descriptor), os.stat(path)):
+                    return descriptor
+        except BaseException:
+            os.close(descriptor)
+            raise
+        os.close(descriptor)
+
+
+def _open(path: Path) -> int:
+    try:
+        low = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    except FileNotFoundError:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        low = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    try:
+        return fcntl.fcntl(low, fcntl.F_DUPFD_CLOEXEC, _FIRST_DESCRIPTOR)
+    finally:
+        os.close(low)
+
+
+def _release(descriptor: int) -> None:
+    fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing is not enough while a child has a copy
+    os.close(descriptor)
