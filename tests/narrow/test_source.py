@@ -13,7 +13,7 @@ from standins.repo import History, Submodule
 from standins.site import Site
 from torchbisect_workers.blobs import Blobs
 from torchbisect_workers.errors import InfraError, UntestableError
-from torchbisect_workers.remotes import Remote
+from torchbisect_workers.git import Remote
 from torchbisect_workers.source import Order, build_wheel
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")

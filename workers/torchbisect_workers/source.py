@@ -11,23 +11,18 @@ from pathlib import Path
 
 import tomli
 
+from torchbisect_workers import git
 from torchbisect_workers.blobs import Blobs
-from torchbisect_workers.envs.commands import Done, run
+from torchbisect_workers.envs.commands import WATCHER, Done, finish, run
 from torchbisect_workers.envs.installers import workbench
 from torchbisect_workers.envs.pythons import find_python, lend_pip, uv
 from torchbisect_workers.envs.trouble import check_disk
 from torchbisect_workers.errors import InfraError, UntestableError
 from torchbisect_workers.locking import locked
 from torchbisect_workers.redact import redact
-from torchbisect_workers.remotes import Remote
 from torchbisect_workers.types import Wheel, digest_of
 from torchbisect_workers.variables import is_inherited
 
-# Inherited from a git hook or `git bisect run`, these would point git at the user's checkout.
-_GIT_PLACES = (
-    *("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_PREFIX"),
-    *("GIT_OBJECT_DIRECTORY", "GIT_ALTERNATE_OBJECT_DIRECTORIES"),
-)
 _LOGGED = 'exec "$@" >>"$0" 2>&1'  # straight to the file, so that a long build can be watched
 _TAIL_BYTES = 20_000
 
@@ -35,7 +30,7 @@ _TAIL_BYTES = 20_000
 @dataclass(frozen=True)
 class Order:
     package: str
-    remote: Remote
+    remote: git.Remote
     commit: str
     python: str
     device: str
@@ -61,7 +56,7 @@ class _Yard:
         self.checkout, self.venv = folder / "checkout", folder / "venv"
         self.log = folder / "logs" / f"{order.commit}.log"
         self.deadline = time.monotonic() + order.timeout
-        self.shell = {k: v for k, v in os.environ.items() if k not in _GIT_PLACES}
+        self.shell = {k: v for k, v in os.environ.items() if k not in git.OUTER_CHECKOUT}
         for made in (self.checkout, self.log.parent):
             made.mkdir(exist_ok=True)
         self.log.write_text("")
@@ -168,17 +163,23 @@ class _Yard:
         local = {"protocol.file.allow": "always"} if self.order.remote.is_local else {}
         config = {**local, "core.hooksPath": os.devnull, "gc.autoDetach": "false"}
         variables = {**self.shell, **self.order.remote.variables(**config)}
-        return self._logged(self._run(["git", *args], variables))
+        start = git.started(args, variables, self.checkout, under=WATCHER, holding=[self.lock])
+        try:
+            with start as process:
+                return self._logged(finish(process, variables, self._seconds_left()))
+        except git.GitError as error:
+            return self._logged(Done(127, f"{error}\n"))
 
     def _streamed(self, words: Sequence[str], variables: Mapping[str, str]) -> Done:
-        done = self._run(["sh", "-c", _LOGGED, str(self.log), *words], variables)
+        words = ["sh", "-c", _LOGGED, str(self.log), *words]
+        left = self._seconds_left()
+        done = run(words, variables, self.checkout, holding=[self.lock], timeout=left)
         with self.log.open("rb") as log:
             log.seek(max(0, self.log.stat().st_size - _TAIL_BYTES))
             return Done(done.code, redact(log.read().decode(errors="replace")))
 
-    def _run(self, words: Sequence[str], variables: Mapping[str, str]) -> Done:
-        left = max(self.deadline - time.monotonic(), 0.0)
-        return run(words, variables, self.checkout, holding=[self.lock], timeout=left)
+    def _seconds_left(self) -> float:
+        return max(self.deadline - time.monotonic(), 0.0)
 
     def _logged(self, done: Done) -> Done:
         with self.log.open("a", encoding="utf-8") as log:

@@ -1,41 +1,32 @@
-"""What git knows about a folder. Plain git is used here because GitPython is slow to import."""
+"""What git knows about a folder."""
 
-import os
 import re
-import subprocess
 from pathlib import Path
 
-# A hook or `git bisect run` sets these for its own repository.
-_OUTER = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_PREFIX")
+from torchbisect_workers import git
 
 
-def git(folder: Path, *args: str) -> str | None:
-    """None outside a repository, or without git."""
-    if not any((each / ".git").exists() for each in (folder, *folder.parents)):
-        return None
-    env = {name: value for name, value in os.environ.items() if name not in _OUTER}
-    try:
-        done = subprocess.run(
-            ["git", *args], cwd=folder, env=env, stdin=subprocess.DEVNULL, capture_output=True
-        )
-    except OSError:
-        return None
-    return os.fsdecode(done.stdout).rstrip("\n") if done.returncode == 0 else None
+def top(folder: Path) -> str | None:
+    return git.ask(folder, "rev-parse", "--show-toplevel")
 
 
 def commit(folder: Path) -> str | None:
-    return git(folder, "rev-parse", "--verify", "--quiet", "HEAD")
+    return git.ask(folder, "rev-parse", "--verify", "--quiet", "HEAD")
 
 
-def listed(folder: Path, *options: str) -> list[str]:
-    return [name for name in (git(folder, "ls-files", "-z", *options) or "").split("\0") if name]
+def listed(folder: Path) -> tuple[list[str], list[str]]:
+    """The tracked files, and the untracked ones that git does not ignore."""
+    listing = git.ask(folder, "ls-files", "-z", "-t", "--cached", "--others", "--exclude-standard")
+    entries = [(entry[0], entry[2:]) for entry in (listing or "").split("\0") if entry]
+    tracked = [name for tag, name in entries if tag != "?"]
+    return tracked, [name for tag, name in entries if tag == "?"]
 
 
 def identity(path: Path) -> str:
     """The repository's name and the path in it, which clones and forks share."""
-    top = git(path.parent, "rev-parse", "--show-toplevel")
-    if top is None or not path.resolve().is_relative_to(top):
+    root = top(path.parent)
+    if root is None or not path.resolve().is_relative_to(root):
         return f"{path.parent.name}/{path.name}"
-    origin = git(path.parent, "config", "--get", "remote.origin.url") or top
+    origin = git.ask(path.parent, "config", "--get", "remote.origin.url") or root
     name = re.split(r"[/:]", re.sub(r"(\.git|/\.?)*$", "", origin.partition("?")[0]))[-1]
-    return f"{name}/{path.resolve().relative_to(top).as_posix()}"
+    return f"{name}/{path.resolve().relative_to(root).as_posix()}"

@@ -27,8 +27,7 @@ _hashes: dict[str, tuple[tuple[int, ...], str]] = {}
 
 def project_files(folder: Path, leftovers: Collection[str] = ()) -> Iterator[str]:
     """Tracked files and untracked ones that git does not ignore; outside git, all files."""
-    tracked = checkout.listed(folder, "--cached")
-    others = checkout.listed(folder, "--others", "--exclude-standard")
+    tracked, others = checkout.listed(folder)
     if not tracked and not others:
         others = [os.path.relpath(file, folder) for file in walk(folder)]
     foreign: dict[str, bool] = {}

@@ -1,11 +1,13 @@
 """Which repository a comment goes to, and through which API."""
 
+import os
 import re
-import subprocess
 from collections.abc import Mapping
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from torchbisect.errors import UsageError
+from torchbisect_workers import git
 from torchbisect_workers.redact import without_credentials
 
 PUBLIC_API = "https://api.github.com"
@@ -66,9 +68,8 @@ def _on_this_github(url: str, variables: Mapping[str, str]) -> str | None:
 
 
 def _remote_url(remote: str) -> str:
-    command = ["git", "remote", "get-url", remote]
-    try:
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
-    except OSError:
-        return ""
-    return done.stdout.strip()
+    question = ("remote", "get-url", remote)
+    # A hook's repository, which may be bare, is the one that is meant here.
+    if os.environ.get("GIT_DIR") or (os.path.isfile("HEAD") and os.path.isdir("objects")):
+        return git.GitDir(Path(os.environ.get("GIT_DIR") or ".")).maybe(*question) or ""
+    return git.ask(Path.cwd(), *question) or ""

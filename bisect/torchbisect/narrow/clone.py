@@ -6,9 +6,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from torchbisect.interfaces import Progress
-from torchbisect.narrow.gitdir import GitDir, GitError
+from torchbisect_workers.git import GitDir, GitError, Remote
 from torchbisect_workers.locking import locked
-from torchbisect_workers.remotes import Remote
 from torchbisect_workers.types import digest_of
 
 ANSWER_SECONDS = 8.0

@@ -7,9 +7,8 @@ from torchbisect.errors import InfraError, UsageError
 from torchbisect.interfaces import Context
 from torchbisect.narrow.clone import Clone
 from torchbisect.narrow.commits import PYTORCH
-from torchbisect.narrow.gitdir import GitDir
 from torchbisect.narrow.repository import Repository
-from torchbisect_workers.remotes import Remote
+from torchbisect_workers.git import GitDir, Remote
 
 _URL = re.compile(r"(?:https?|ssh|git|file)://[^-\s]\S*|[\w.]+@\w[\w.-]*:\S+")
 _GITHUB = re.compile(r"github\.com[:/]([\w.-]+/[\w.-]+?)(?:\.git)?/?$")

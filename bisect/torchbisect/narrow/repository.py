@@ -9,8 +9,7 @@ from functools import cached_property
 from torchbisect.errors import InfraError
 from torchbisect.narrow.clone import Clone
 from torchbisect.narrow.commits import Change, Commit, Route, is_sha, nightly_of
-from torchbisect.narrow.gitdir import GitDir, GitError
-from torchbisect_workers.remotes import Remote
+from torchbisect_workers.git import GitDir, GitError, Remote
 
 _DIFF = ("diff-tree", "-r", "-z", "--no-renames", "--ignore-submodules=none")
 _PLAIN_MODES = {"000000", "100644", "100755"}

@@ -42,7 +42,7 @@ def _template(name: str) -> str:
 
 def _workflows(folder: Path) -> dict[Path, str]:
     """GitHub reads them only at the top of the repository."""
-    top = Path(checkout.git(folder.resolve(), "rev-parse", "--show-toplevel") or folder)
+    top = Path(checkout.top(folder.resolve()) or folder)
     inside = os.path.relpath(folder.resolve(), top.resolve())
     workflows = {}
     for name in ("torchbisect-nightly.yml", "torchbisect-pr.yml"):

@@ -24,13 +24,14 @@ _PROGRESS = re.compile(
 # Standard input is a pipe that only the caller writes to. It closes when the caller dies, even by
 # SIGKILL, and the watcher then kills this new session's process group.
 _WATCHED = """\
-exec 3<&0 </dev/null
+exec 3<&0 </dev/null 2>&1
 (read -r _ <&3; kill -KILL 0) >/dev/null 2>&1 &
 "$@" 3<&-
 code=$?
 { kill -KILL $!; wait; } 2>/dev/null
 exit $code
 """
+WATCHER = ("/bin/sh", "-c", _WATCHED, "torchbisect")
 
 
 @dataclass(frozen=True)
@@ -63,9 +64,8 @@ def run(
     timeout: float = TIMEOUT,
 ) -> Done:
     """`holding` are locks that must stay taken for as long as any of its processes lives."""
-    lines: deque[bytes] = deque(maxlen=_KEPT_LINES)  # in memory, as the disk may be full
     process = subprocess.Popen(
-        ["/bin/sh", "-c", _WATCHED, "torchbisect", *words],
+        [*WATCHER, *words],
         cwd=folder,
         env=dict(variables),
         stdin=subprocess.PIPE,
@@ -74,6 +74,12 @@ def run(
         pass_fds=holding,
         start_new_session=True,
     )
+    return finish(process, variables, timeout)
+
+
+def finish(process: subprocess.Popen[bytes], variables: Mapping[str, str], timeout: float) -> Done:
+    """How a command under WATCHER, in its own session, ended. `variables` has the secrets."""
+    lines: deque[bytes] = deque(maxlen=_KEPT_LINES)  # in memory, as the disk may be full
     stdin, stdout = process.stdin, process.stdout
     assert stdin and stdout
 
