@@ -63,9 +63,9 @@ class Lab(Protocol):
         """The build's files on this machine, to read only. Raises UntestableError."""
 
     def on_worker(self, function: Callable[..., T], *args: object) -> T:
-        """Call `function(cache_folder, *args)`, of the workers' package, on a whole node.
+        """What `function(cache_folder, *args)`, of the workers' package, returns on a whole node.
 
-        Blobs of any Wheel among the arguments go there first, and a returned Wheel's comes back.
+        A returned Wheel's blob is copied to this machine's cache.
         """
 
 

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from torchbisect_workers.machine import Node
 from torchbisect_workers.orders import Host, Needs, ProbeOrder
-from torchbisect_workers.types import Wheel
 
 
 @dataclass(frozen=True)
@@ -27,11 +26,6 @@ class Call:
     function: Callable[..., object]
     args: tuple[object, ...]
     needs: Needs
-
-    @property
-    def blobs(self) -> tuple[str, ...]:
-        wheels = (arg for arg in self.args if isinstance(arg, Wheel) and arg.url is None)
-        return tuple(wheel.sha256 for wheel in wheels if wheel.sha256)
 
 
 Work = ProbeOrder | Call
