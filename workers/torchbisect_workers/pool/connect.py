@@ -44,6 +44,7 @@ def start_embedded(private: Path, node: Node) -> None:
         del os.environ[name]  # they describe the user's own cluster
     user_base = os.environ.get("PYTHONUSERBASE", os.path.expanduser("~/.local"))
     os.environ.update(loopback_variables(private), PYTHONUSERBASE=user_base)
+    os.environ["RAY_TMPDIR"] = str(private)
     # Nothing reads Ray's metrics and task events here.
     os.environ.update(RAY_enable_metrics_collection="0", RAY_task_events_report_interval_ms="0")
     import ray
@@ -60,7 +61,6 @@ def start_embedded(private: Path, node: Node) -> None:
         object_store_memory=100 << 20,  # nothing large passes through it on one machine
         log_to_driver=False,
         logging_level=logging.ERROR,
-        _temp_dir=str(private),
     )
 
 
@@ -76,12 +76,18 @@ def _leave_out_idle_services() -> None:
 
 
 def _leave_out_agents() -> None:
-    """They serve the dashboard and runtime environments, and the raylet waits for both to start."""
-    services = sys.modules["ray._private.services"]
-    start = services.start_ray_process
+    """They serve the dashboard and runtime environments, and the raylet waits for both to start.
+
+    If Ray renames what is patched here, it starts them as usual.
+    """
+    services = sys.modules.get("ray._private.services")
+    start = getattr(services, "start_ray_process", None)
+    raylet = getattr(services, "RAYLET_EXECUTABLE", None)
+    if start is None or raylet is None:
+        return
 
     def start_without_agents(command: list[str], *args: object, **options: object) -> object:
-        is_raylet = command[0] == services.RAYLET_EXECUTABLE
+        is_raylet = command[0] == raylet
         return start([*command, *_NO_AGENTS] if is_raylet else command, *args, **options)
 
     vars(services).update(start_ray_process=start_without_agents)

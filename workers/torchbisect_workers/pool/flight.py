@@ -60,10 +60,7 @@ class Flight:
         options = self._resources()
         if host is None:
             options["label_selector"] = self._selector()
-            # Plain soft affinity would wait for a busy node while others idle.
-            options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(
-                self.preferred, soft=True, _spill_on_unavailable=True
-            )
+            options["scheduling_strategy"] = _preferring(self.preferred)
         return self._all([_perform.options(**options).remote(self.work, host, offered)])[0]
 
     def _span(self, order: ProbeOrder, offered: Offered) -> Answer:
@@ -121,6 +118,17 @@ class Flight:
 
     def _selector(self) -> dict[str, str]:
         return {"ray.io/node-id": f"in({','.join(self.placement.nodes)})"}
+
+
+def _preferring(node_id: str) -> object:
+    """A strategy that takes this node if it has room, or Ray's default if Ray cannot say that.
+
+    Plain soft affinity is no fallback: it would wait for a busy node while others idle.
+    """
+    try:
+        return NodeAffinitySchedulingStrategy(node_id, soft=True, _spill_on_unavailable=True)
+    except TypeError:
+        return "DEFAULT"
 
 
 def _stop_on(node_id: str, order: ProbeOrder) -> None:
