@@ -1,8 +1,9 @@
 import pytest
 
 from standins.site import Site
-from torchbisect.history import IndexCatalog, patience, urls
-from torchbisect.history.patience import Patience
+from torchbisect import retries
+from torchbisect.history import IndexCatalog, urls
+from torchbisect.retries import RetryPolicy
 from torchbisect.settings import Target
 
 
@@ -29,6 +30,6 @@ def world(tmp_path, monkeypatch):
     """A site without Ray, whose server also stands for PyTorch's own index."""
     with World(tmp_path) as world, world.entered():
         monkeypatch.setattr(urls, "PYTORCH", f"{world.index.url}/whl")
-        monkeypatch.setattr(patience, "LONG", Patience(5, 20, 0.001, 90))
-        monkeypatch.setattr(patience, "BRIEF", Patience(4, 20, 0.001, 20))
+        monkeypatch.setattr(retries, "LONG", RetryPolicy((0.001,) * 4, 20, 90))
+        monkeypatch.setattr(retries, "BRIEF", RetryPolicy((0.001,) * 3, 20, 20))
         yield world

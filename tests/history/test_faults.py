@@ -6,10 +6,10 @@ import pytest
 
 from standins import wheels
 from standins.index import USUAL
-from torchbisect import history
+from torchbisect import history, retries
 from torchbisect.errors import InfraError, UsageError
-from torchbisect.history import patience, web
-from torchbisect.history.patience import Patience
+from torchbisect.history import web
+from torchbisect.retries import LONG, RetryPolicy
 
 
 @pytest.mark.parametrize("kind", [429, 500, 503, "short"])
@@ -25,19 +25,19 @@ def test_a_passing_fault_is_retried_and_a_lasting_one_is_reported(world, kind):
 
 def test_pauses_grow_and_obey_retry_after(world, monkeypatch):
     pauses = []
-    monkeypatch.setattr(web.time, "sleep", pauses.append)
-    monkeypatch.setattr(patience, "LONG", Patience(5, 20, 1, 90))
+    monkeypatch.setattr(retries.time, "sleep", pauses.append)
+    monkeypatch.setattr(retries, "LONG", LONG)  # the real one, which `world` shortens
     world.release("2.8.0")
     world.index.fail("torch/", 503, times=2)
     world.index.fail("torch/", 429, times=1, retry_after="30")
     world.index.fail("torch/", 429, times=1, retry_after="3600")
     with pytest.raises(InfraError, match="HTTP 429; 4 tries"):
         world.catalog().releases()
-    assert pauses == [1, 2, 30]
+    assert pauses == [0.25, 0.5, 30]
 
 
 def test_a_stalled_nightly_index_is_given_up(world, monkeypatch):
-    monkeypatch.setattr(patience, "BRIEF", Patience(2, 0.2, 0.001, 20))
+    monkeypatch.setattr(retries, "BRIEF", RetryPolicy((0.001,), 0.2, 20))
     world.releases("2.8.0", "2.9.0")
     world.index.fail("nightly", "stall")
     catalog = world.catalog()

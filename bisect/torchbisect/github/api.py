@@ -1,5 +1,6 @@
 """Requests to GitHub's REST API: paging, rate limits, retries, and where the token may go."""
 
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from time import sleep, time
@@ -8,11 +9,13 @@ from urllib.parse import urljoin, urlsplit
 
 import requests
 
+from torchbisect.retries import RetryPolicy, TransientError, retry
 from torchbisect_workers.redact import redact
 
 MOST_WAIT = 180.0  # seconds, over one command
-ATTEMPTS = 4
-TIMEOUT = 10, 30
+POLICY = RetryPolicy(pauses=(1, 2, 3), silence=30, total=math.inf)  # MOST_WAIT is the limit
+TIMEOUT = 10, POLICY.silence
+MOST_REDIRECTS = 3
 READ_ONLY = "Resource not accessible by"
 _ADVICE = {
     401: "check GITHUB_TOKEN",
@@ -99,29 +102,36 @@ class Api:
         sleep(seconds)
 
     def _request(self, method: str, url: str, document: object) -> requests.Response:
-        for attempt in range(1, ATTEMPTS + 1):
-            try:
-                response = self._send(method, url, document)
-            except UnsureError as error:
-                # Only a POST does harm when it is repeated.
-                if method == "POST" or attempt == ATTEMPTS:
-                    raise
-                self.wait(attempt, str(error))
-                continue
-            status = response.status_code
-            if status < 300:
+        try:
+            return retry(lambda: self._once(method, url, document), POLICY, self.wait)
+        except TransientError as error:
+            raise error.__cause__ or error from None
+
+    def _once(self, method: str, url: str, document: object) -> requests.Response:
+        """A good answer. A TransientError's cause is what to report if no try is left."""
+        try:
+            response = self._followed(method, url, document)
+        except UnsureError as error:
+            if method == "POST":  # only a POST does harm when it is repeated
+                raise
+            raise TransientError(str(error)) from error
+        status = response.status_code
+        if status < 300:
+            return response
+        text = self._said(response)
+        wait = rate_limit_wait(status, response.headers, text, time())
+        if wait is None:
+            raise GitHubError(f"{text}; {_ADVICE[status]}" if status in _ADVICE else text, status)
+        limited = TransientError("GitHub's rate limit was reached", wait, back_off=False)
+        raise limited from GitHubError(text)
+
+    def _followed(self, method: str, url: str, document: object) -> requests.Response:
+        """The answer behind any redirects, which a repository that was renamed gives."""
+        for _ in range(1 + MOST_REDIRECTS):
+            response = self._send(method, url, document)
+            if not response.is_redirect:
                 return response
-            if response.is_redirect:  # a repository that was renamed
-                url = urljoin(url, response.headers["location"])
-                continue
-            text = self._said(response)
-            wait = rate_limit_wait(status, response.headers, text, time())
-            if wait is None:
-                raise GitHubError(
-                    f"{text}; {_ADVICE[status]}" if status in _ADVICE else text, status
-                )
-            if attempt < ATTEMPTS:
-                self.wait(wait, "GitHub's rate limit was reached")
+            url = urljoin(url, response.headers["location"])
         raise GitHubError(self._said(response))
 
     def _send(self, method: str, url: str, document: object) -> requests.Response:

@@ -10,8 +10,9 @@ from datetime import date, datetime, timezone
 from functools import cached_property
 from typing import TYPE_CHECKING, TypeVar
 
+from torchbisect import retries
 from torchbisect.errors import InfraError, UntestableError
-from torchbisect.history import contents, patience
+from torchbisect.history import contents
 from torchbisect.history.contents import Identity
 from torchbisect.history.files import File
 from torchbisect.history.memo import Memo
@@ -112,7 +113,7 @@ class Reader:
         from torchbisect.history import pages
 
         try:
-            how = patience.BRIEF if brief or stored else patience.LONG
+            how = retries.BRIEF if brief or stored else patience.LONG
             answer = self.web.get(url, how, pages.HEADERS)
             files = tuple(pages.wheels(url, answer, project)) if answer else None
         except InfraError as error:
@@ -131,7 +132,7 @@ class Reader:
 
             self._asked[root] = None
             try:
-                answer = self.web.get(f"{root}/", patience.BRIEF, {"Accept": "text/html"})
+                answer = self.web.get(f"{root}/", retries.BRIEF, {"Accept": "text/html"})
             except InfraError:
                 if stored is None:
                     raise
@@ -151,7 +152,7 @@ class Reader:
         self.listing(index, project, fresh=True, brief=True)
         if failure := self.failure(index, project):
             raise InfraError(str(failure))
-        found = self.web.exists(url, patience.BRIEF)
+        found = self.web.exists(url, retries.BRIEF)
         if found or (today() - day).days > 2:  # a recent one may yet be uploaded
             self.memo.put(("exists", url), found)
         return found
@@ -160,7 +161,7 @@ class Reader:
         key = ("identity", wheel.url, wheel.sha256)
         found = self.memo.get(key, Identity)
         if found is None:
-            found = self._inside(wheel, contents.identity_in, patience.BRIEF)
+            found = self._inside(wheel, contents.identity_in, retries.BRIEF)
             self.memo.put(key, found)
         return found
 
@@ -174,13 +175,13 @@ class Reader:
 
     def _metadata(self, file: File) -> bytes:
         if file.has_metadata and (
-            answer := self.web.get(f"{file.url}.metadata", patience.LONG, {})
+            answer := self.web.get(f"{file.url}.metadata", retries.LONG, {})
         ):
             return answer.body
-        return self._inside(file.wheel, lambda z: contents.dist_info(z, "METADATA"), patience.LONG)
+        return self._inside(file.wheel, lambda z: contents.dist_info(z, "METADATA"), retries.LONG)
 
     def _inside(
-        self, wheel: Wheel, read: Callable[[zipfile.ZipFile], T], how: patience.Patience
+        self, wheel: Wheel, read: Callable[[zipfile.ZipFile], T], how: retries.RetryPolicy
     ) -> T:
         from torchbisect.history.web import RemoteFile
 

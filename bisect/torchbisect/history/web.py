@@ -14,8 +14,8 @@ import requests
 from requests.auth import HTTPBasicAuth
 
 from torchbisect.errors import InfraError
-from torchbisect.history.patience import Patience
 from torchbisect.history.urls import Credentials
+from torchbisect.retries import RetryPolicy, TransientError, retry
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -33,12 +33,6 @@ class Answer:
     body: bytes
 
 
-class _TransientError(Exception):
-    def __init__(self, reason: str, wait: float = 0) -> None:
-        super().__init__(reason)
-        self.wait = wait
-
-
 class Web:
     def __init__(self, credentials: Credentials) -> None:
         self._credentials = credentials
@@ -46,39 +40,32 @@ class Web:
         self._session.headers["User-Agent"] = "torchbisect"
 
     def get(
-        self, url: str, patience: Patience, headers: dict[str, str], *, body: bool = True
+        self, url: str, policy: RetryPolicy, headers: dict[str, str], *, body: bool = True
     ) -> Answer | None:
         """None if the server says that there is no such thing."""
-        deadline = time.monotonic() + patience.total
-        attempt = 0
-        while True:
-            try:
-                return self._once(url, patience, headers, body)
-            except _TransientError as error:
-                wait = max(error.wait, patience.pause * 2**attempt)
-                attempt += 1
-                if attempt == patience.tries or time.monotonic() + wait > deadline:
-                    tries = "1 try" if attempt == 1 else f"{attempt} tries"
-                    raise InfraError(f"{url} does not answer ({error}; {tries})") from None
-            time.sleep(wait)
+        try:
+            return retry(lambda: self._once(url, policy, headers, body), policy)
+        except TransientError as error:
+            tries = "1 try" if error.tries == 1 else f"{error.tries} tries"
+            raise InfraError(f"{url} does not answer ({error}; {tries})") from None
 
-    def exists(self, url: str, patience: Patience) -> bool:
+    def exists(self, url: str, policy: RetryPolicy) -> bool:
         # Not HEAD, which signed redirects refuse.
-        return self.get(url, patience, {"Range": "bytes=0-0"}, body=False) is not None
+        return self.get(url, policy, {"Range": "bytes=0-0"}, body=False) is not None
 
     def _once(
-        self, url: str, patience: Patience, headers: dict[str, str], body: bool
+        self, url: str, policy: RetryPolicy, headers: dict[str, str], body: bool
     ) -> Answer | None:
         found = self._credentials.of(url)
         auth = HTTPBasicAuth(found[0].encode(), found[1].encode()) if found else None  # as UTF-8
 
         def ask() -> requests.Response:
             return self._session.get(
-                url, headers=headers, auth=auth, timeout=patience.silence, stream=True
+                url, headers=headers, auth=auth, timeout=policy.silence, stream=True
             )
 
         try:
-            with _within(patience.silence, ask) as response:
+            with _within(policy.silence, ask) as response:
                 if response.status_code in MISSING:
                     next(response.iter_content(1 << 16), None)  # read out, the connection is reused
                     return None
@@ -92,13 +79,13 @@ class Web:
                 f"{url} has a certificate that is not trusted (REQUESTS_CA_BUNDLE names your own)"
             ) from None
         except (requests.Timeout, futures.TimeoutError):
-            raise _TransientError(f"silent for {patience.silence:g} s") from None
+            raise TransientError(f"silent for {policy.silence:g} s") from None
         except requests.exceptions.ChunkedEncodingError:
-            raise _TransientError("its answer was cut short") from None
+            raise TransientError("its answer was cut short") from None
         except (OSError, ValueError) as error:
             # The error's own text may quote a proxy's password.
             cause = re.search(r"\[Errno -?\d+\] ([\w ]+)", str(error))
-            raise _TransientError(cause[1].lower() if cause else type(error).__name__) from None
+            raise TransientError(cause[1].lower() if cause else type(error).__name__) from None
 
 
 def _within(seconds: float, ask: Callable[[], requests.Response]) -> requests.Response:
@@ -118,7 +105,7 @@ def _within(seconds: float, ask: Callable[[], requests.Response]) -> requests.Re
 def _check(url: str, response: requests.Response) -> None:
     status = response.status_code
     if status in (408, 429) or status >= 500:
-        raise _TransientError(f"HTTP {status}", _seconds(response.headers.get("Retry-After", "")))
+        raise TransientError(f"HTTP {status}", _seconds(response.headers.get("Retry-After", "")))
     if status == 401:
         raise InfraError(
             f"{url} wants a valid user and password (HTTP 401); put them in the index's URL or "
@@ -151,8 +138,8 @@ def _read(url: str, response: requests.Response) -> bytes:
 class RemoteFile(io.RawIOBase):
     """A file on a server, read through range requests."""
 
-    def __init__(self, web: Web, url: str, size: int | None, patience: Patience) -> None:
-        self._web, self._url, self._patience = web, url, patience
+    def __init__(self, web: Web, url: str, size: int | None, policy: RetryPolicy) -> None:
+        self._web, self._url, self._policy = web, url, policy
         self._position = 0
         self._whole: bytes | None = None  # from a server that ignores ranges
         self._size = size or 0
@@ -183,7 +170,7 @@ class RemoteFile(io.RawIOBase):
     def _fetch(self, start: int, end: int) -> bytes:
         if self._whole is None:
             headers = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
-            answer = self._web.get(self._url, self._patience, headers)
+            answer = self._web.get(self._url, self._policy, headers)
             if answer is None:
                 raise FileNotFoundError(self._url)
             if span := re.fullmatch(r"bytes \d+-\d+/(\d+)", answer.content_range):
