@@ -8,6 +8,7 @@ from standins import wheels
 from standins.index import USUAL
 from torchbisect import history
 from torchbisect.errors import InfraError, UsageError
+from torchbisect.history.memo import Memo
 
 
 def labels(builds):
@@ -201,23 +202,42 @@ from torchbisect.settings import Settings, Target
 history.urls.PYTORCH = {history.urls.PYTORCH!r}
 settings = Settings(Path(), {world.cache!r}, nightly_index="none")
 catalog = history.IndexCatalog(settings, {world.target!r})
-print(catalog.commit_of(catalog.window("2.8", "2.9", None).builds[0]), history.urls._pypi()[:6])
+print(catalog.commit_of(catalog.window("2.8", "2.9", None).builds[0]))
 print({{"requests", "pypi_simple"}} & set(sys.modules))
 """
     printed = subprocess.check_output([sys.executable, "-c", script], text=True)
-    assert printed.split() == [commit, "https:", "set()"]
+    assert printed.split() == [commit, "set()"]
     assert world.index.requests == []
+
+
+def test_pypis_url_costs_a_slow_import_only_once_and_only_when_it_is_needed(world, monkeypatch):
+    from pypi_simple import PYPI_SIMPLE_ENDPOINT
+
+    monkeypatch.delenv("UV_DEFAULT_INDEX")
+    monkeypatch.delenv("PIP_INDEX_URL")
+    script = f"""
+import sys
+from pathlib import Path, PosixPath
+from torchbisect.history.reader import Reader
+from torchbisect.settings import Settings
+reader = Reader(Settings(Path(), {world.cache!r}))
+print("pypi_simple" in sys.modules, reader.usual, "pypi_simple" in sys.modules)
+"""
+    for imported in ("True", "False"):
+        printed = subprocess.check_output([sys.executable, "-c", script], text=True)
+        assert printed.split() == ["False", PYPI_SIMPLE_ENDPOINT.rstrip("/"), imported]
 
 
 def test_the_usual_index(world, monkeypatch):
     from pypi_simple import PYPI_SIMPLE_ENDPOINT
 
+    memo = Memo(world.cache)
     monkeypatch.setenv("UV_DEFAULT_INDEX", "corp=http://127.0.0.1:1/uv")
-    assert history.usual_index() == "http://127.0.0.1:1/uv"
+    assert history.usual_index(memo) == "http://127.0.0.1:1/uv"
     monkeypatch.delenv("UV_DEFAULT_INDEX")
-    assert history.usual_index() == world.index.url_of(USUAL)
+    assert history.usual_index(memo) == world.index.url_of(USUAL)
     monkeypatch.delenv("PIP_INDEX_URL")
-    assert history.usual_index() == PYPI_SIMPLE_ENDPOINT
+    assert history.usual_index(memo) == PYPI_SIMPLE_ENDPOINT
     config = world.write("pip.conf", "[install]\nindex-url = http://127.0.0.1:1/pip\n")
     monkeypatch.setenv("PIP_CONFIG_FILE", str(config))
-    assert history.usual_index("pip-tools") == "http://127.0.0.1:1/pip"
+    assert history.usual_index(memo, "pip-tools") == "http://127.0.0.1:1/pip"

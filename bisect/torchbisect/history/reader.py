@@ -16,7 +16,7 @@ from torchbisect.history import contents
 from torchbisect.history.contents import Identity
 from torchbisect.history.files import File
 from torchbisect.history.memo import Memo
-from torchbisect.history.urls import Credentials, is_url, usual_index
+from torchbisect.history.urls import Credentials, is_url, named_index, usual_index
 from torchbisect.settings import Settings
 from torchbisect_workers.types import Wheel
 
@@ -64,14 +64,15 @@ class Reader:
         self._page_locks: dict[str, threading.Lock] = {}
         self._stored: dict[str, Listing | None] = {}
         self._asked: dict[str, InfraError | None] = {}
-        usual = usual_index(settings.installer)
-        if is_url(usual):
-            self.credentials.take(usual, "")
+        named = named_index(settings.installer)
+        if named and is_url(named):
+            self.credentials.take(named, "")
 
     @property
     def usual(self) -> str:
         source = "The index in UV_DEFAULT_INDEX, UV_INDEX_URL or PIP_INDEX_URL"
-        return self.credentials.take(usual_index(self.settings.installer), source, project="")
+        url = usual_index(self.memo, self.settings.installer)
+        return self.credentials.take(url, source, project="")
 
     @cached_property
     def web(self) -> "Web":
@@ -113,7 +114,7 @@ class Reader:
         from torchbisect.history import pages
 
         try:
-            how = retries.BRIEF if brief or stored else patience.LONG
+            how = retries.BRIEF if brief or stored else retries.LONG
             answer = self.web.get(url, how, pages.HEADERS)
             files = tuple(pages.wheels(url, answer, project)) if answer else None
         except InfraError as error:
@@ -174,9 +175,7 @@ class Reader:
         return found
 
     def _metadata(self, file: File) -> bytes:
-        if file.has_metadata and (
-            answer := self.web.get(f"{file.url}.metadata", retries.LONG, {})
-        ):
+        if file.has_metadata and (answer := self.web.get(f"{file.url}.metadata", retries.LONG, {})):
             return answer.body
         return self._inside(file.wheel, lambda z: contents.dist_info(z, "METADATA"), retries.LONG)
 

@@ -1,23 +1,22 @@
 """Index URLs as people write them, and the credentials in them."""
 
 import configparser
-import importlib.util
 import os
 import posixpath
 import re
-from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
 
 from torchbisect.errors import UsageError
+from torchbisect.history.memo import Memo
 from torchbisect_workers.types import Installer
 
 PYTORCH = "https://download.pytorch.org/whl"
 _UV_VARIABLES = ("UV_DEFAULT_INDEX", "UV_INDEX_URL")
 
 
-def usual_index(installer: Installer = "uv") -> str:
+def usual_index(memo: Memo, installer: Installer = "uv") -> str:
     """Where this user's other packages come from. It may hold credentials."""
-    return named_index(installer) or _pypi()
+    return named_index(installer) or _pypi(memo)
 
 
 def named_index(installer: Installer) -> str | None:
@@ -50,14 +49,13 @@ def _from_pip_config() -> str:
     return next(filter(None, found), "")
 
 
-def _pypi() -> str:
-    # Importing pypi_simple would take most of a stored run's time, so its text is tried first.
-    spec = importlib.util.find_spec("pypi_simple")
-    text = Path(spec.origin).read_bytes() if spec and spec.origin else b""
-    if found := re.search(rb'^PYPI_SIMPLE_ENDPOINT\b[^=\n]*= "(https://[^"]+)"', text, re.M):
-        return found[1].decode()
+def _pypi(memo: Memo) -> str:
+    """PyPI's URL. It is kept, as importing pypi_simple would take most of a stored run's time."""
+    if known := memo.get(("pypi",), str):
+        return known
     from pypi_simple import PYPI_SIMPLE_ENDPOINT
 
+    memo.put(("pypi",), PYPI_SIMPLE_ENDPOINT)
     return PYPI_SIMPLE_ENDPOINT
 
 
