@@ -5,6 +5,7 @@ import re
 import sys
 from dataclasses import replace
 
+from torchbisect import durations
 from torchbisect.cli.flags import (
     BuildFlags,
     CellFlags,
@@ -18,17 +19,12 @@ from torchbisect.settings import SearchOptions, Selection, Settings, Target
 from torchbisect_workers import machine
 from torchbisect_workers.redact import without_credentials
 
-_UNITS = {"": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
-_PART = re.compile(r"(\d{1,9}(?:\.\d+)?|\.\d+) *([a-z]*) *")
-
 
 def seconds(text: str, flag: str) -> float:
-    parts = _PART.findall(text.strip().lower())
-    if not _PART.sub("", text.strip().lower()) and all(unit in _UNITS for _, unit in parts):
-        total = sum(float(number) * _UNITS[unit] for number, unit in parts)
-        if total > 0:
-            return total
-    raise UsageError(f"{flag} {text!r} is no length of time. Write it like 90, 45m or 1h30m.")
+    found = durations.parse(text)
+    if found is None:
+        raise UsageError(f"{flag} {text!r} is no length of time. Write it like 90, 45m or 1h30m.")
+    return found
 
 
 def settings(

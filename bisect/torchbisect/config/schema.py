@@ -166,7 +166,7 @@ class Launch(Section):
     args: Text | None = _doc("Arguments of the script, with placeholders.")
     env: dict[Variable, Text] = _doc("Variables, with placeholders.", {})
     ranks: Ranks | None = _doc("The world size. By default the product of the degree axes.")
-    timeout: Seconds | None = _doc("Seconds for one probe, or 10m or 2h.")
+    timeout: Seconds | None = _doc("Seconds for one probe, or 10m or 1h30m.")
 
 
 class Defaults(Section):
@@ -174,7 +174,7 @@ class Defaults(Section):
     python: Annotated[Text, AfterValidator(values.python)] | None = _doc("X.Y")
     device: Annotated[str, AfterValidator(values.device)] | None = _doc(", ".join(values.DEVICES))
     variant: Annotated[str, AfterValidator(values.variant)] | None = _doc("Such as cpu or cu130.")
-    timeout: Seconds | None = _doc("Seconds for one probe, or 10m or 2h.")
+    timeout: Seconds | None = _doc("Seconds for one probe, or 10m or 1h30m.")
 
 
 class ReproSection(Launch, Defaults):

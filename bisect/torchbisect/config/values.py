@@ -1,25 +1,20 @@
 """Checks of single settings, shared by the file and the flags. Each raises ValueError."""
 
 import datetime
-import math
 import re
 
+from torchbisect import durations
 from torchbisect.config import limits
 from torchbisect.config.wording import shown, suggest
 
 DEVICES = ("auto", "cpu", "cuda", "rocm", "xpu", "hpu")
-_UNITS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
 
 
 def seconds(value: object) -> float:
-    found = re.fullmatch(r"([\d._eE+]+) ?(|s|m|min|h)", str(value))
-    try:
-        number = float(found[1]) * _UNITS[found[2]] if found else math.nan
-    except ValueError:
-        number = math.nan
-    if not 0 < number < math.inf:
-        raise ValueError(f"{shown(value)} is no time above 0. Give seconds, or write 10m or 2h.")
-    return number
+    found = durations.parse(str(value))
+    if found is None:
+        raise ValueError(f"{shown(value)} is no time above 0. Give seconds, or write 10m or 1h30m.")
+    return found
 
 
 def ranks(value: object) -> int:
