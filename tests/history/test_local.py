@@ -1,7 +1,10 @@
+import json
+import os
 import sysconfig
 import venv
 from pathlib import Path
 
+import msgspec
 import pytest
 
 from standins import wheels
@@ -9,6 +12,7 @@ from torchbisect.errors import UsageError
 from torchbisect.history import target_of
 from torchbisect.settings import Target
 from torchbisect_workers.blobs import Blobs
+from torchbisect_workers.envs.interpreters import Description, describe
 
 
 def environment(folder, version=None):
@@ -58,6 +62,31 @@ def test_an_interpreter_is_read_without_importing_torch(world):
     assert (build.interpreter, build.python) == (python, wheels.PYTHON)
     assert catalog.resolve("my env") == build
     assert target_of(python, Target("3.9")).python == wheels.PYTHON
+
+
+def test_a_free_threaded_interpreter_is_told_apart(world):
+    python = environment(world.folder / "env", "2.8.0")
+    site = Path(describe(python, os.environ).torch).parent
+    (site / "free.pth").write_text(
+        "import sysconfig; sysconfig.get_config_vars()['Py_GIL_DISABLED'] = 1; print('hello')"
+    )
+    assert world.catalog().resolve(python).python == f"{wheels.PYTHON}t"
+    assert describe(python, os.environ).python == wheels.PYTHON  # markers compare this one
+
+
+def test_pythonpath_lends_an_interpreter_no_torch(world, monkeypatch):
+    other = describe(environment(world.folder / "other", "2.8.0"), os.environ)
+    monkeypatch.setenv("PYTHONPATH", str(Path(other.torch).parent))
+    with pytest.raises(UsageError, match="has no torch"):
+        world.catalog().resolve(environment(world.folder / "empty"))
+
+
+def test_a_description_is_stored_as_the_first_release_stored_it(world):
+    found = describe(environment(world.folder / "env", "2.8.0"), os.environ)
+    stored = msgspec.json.encode(found)
+    keys = ["python", "prefix", "path", "packages", "torch", "version", "commit"]
+    assert list(json.loads(stored)) == keys
+    assert msgspec.json.decode(stored, type=Description) == found
 
 
 def test_a_commit_has_no_wheel_yet(world):

@@ -6,6 +6,8 @@ import zipfile
 import zlib
 from dataclasses import dataclass
 
+from torchbisect_workers.inside.describe import parse_version
+
 DAMAGED = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, NotImplementedError)
 
 
@@ -17,18 +19,9 @@ class Identity:
     commit: str | None
 
 
-def identity(version_py: str) -> Identity:
-    def value(name: str, pattern: str) -> str | None:
-        line = rf"""^{name}\s*(?::[^=\n]*)?=\s*["']({pattern})["']"""
-        found = re.search(line, version_py, re.MULTILINE)
-        return found[1] if found else None
-
-    return Identity(value("__version__", r"[\w.+!-]+"), value("git_version", "[0-9a-f]{7,40}"))
-
-
 def identity_in(archive: zipfile.ZipFile) -> Identity:
     try:
-        return identity(archive.read("torch/version.py").decode(errors="replace"))
+        return Identity(*parse_version(archive.read("torch/version.py").decode(errors="replace")))
     except KeyError:
         return Identity(None, None)
 

@@ -1,10 +1,8 @@
 """Builds that are on this machine: a wheel's file, or an interpreter that has torch."""
 
-import json
 import os
 import re
 import shutil
-import subprocess
 import zipfile
 from dataclasses import replace
 from pathlib import Path
@@ -12,24 +10,15 @@ from pathlib import Path
 from packaging.utils import canonicalize_name, parse_wheel_filename
 from packaging.version import Version
 
-from torchbisect.errors import InfraError, UsageError
+from torchbisect.errors import InfraError, UntestableError, UsageError
 from torchbisect.history import contents, files, specs, variants
 from torchbisect.history.files import File
 from torchbisect.history.memo import Memo
 from torchbisect.records import Build
 from torchbisect.settings import Target
 from torchbisect_workers.blobs import Blobs
+from torchbisect_workers.envs.interpreters import NoTorchError, describe
 from torchbisect_workers.types import Wheel
-
-# Finds torch without importing it, which takes seconds and may crash.
-_DESCRIBE = """
-import importlib.util, json, os, sys, sysconfig
-spec = importlib.util.find_spec("torch")
-found = [os.path.join(p, "version.py") for p in spec and spec.submodule_search_locations or []]
-text = "".join(open(p, errors="replace").read() for p in found if os.path.isfile(p))
-threads = "t" if sysconfig.get_config_var("Py_GIL_DISABLED") else ""
-print("\\n" + json.dumps(["%d.%d" % sys.version_info[:2] + threads, text]))
-"""
 
 
 def target_of(spec: str, target: Target) -> Target:
@@ -149,14 +138,12 @@ def _interpreter_path(text: str) -> str:
 def _interpreter(spec: specs.Local, target: Target) -> Build:
     path = _interpreter_path(spec.path)
     try:
-        done = subprocess.run(
-            [path, "-I", "-c", _DESCRIBE], stdin=subprocess.DEVNULL, capture_output=True, timeout=60
-        )
-        python, text = json.loads(done.stdout.splitlines()[-1])
-        identity = contents.identity(text)
-    except (OSError, ValueError, IndexError, TypeError, subprocess.TimeoutExpired):
+        found = describe(path, os.environ, packages=False)
+        version = specs.version_of(found.version)
+    except NoTorchError:
+        version = None
+    except (UntestableError, OSError, ValueError):
         raise UsageError(f"{path} does not run as Python 3. Give an interpreter's path.") from None
-    version = specs.version_of(identity.version or "")
     if version is None:
         raise UsageError(
             f"{path} has no torch (PYTHONPATH and the user's site are not searched). Install "
@@ -166,9 +153,9 @@ def _interpreter(spec: specs.Local, target: Target) -> Build:
         kind="interpreter",
         label=version.public,
         version=str(version),
-        python=python,
+        python=found.python + ("t" if found.free_threaded else ""),
         device=target.device,
         variant=_variant(str(version)),
-        commit=identity.commit,
+        commit=found.commit,
         interpreter=path,
     )

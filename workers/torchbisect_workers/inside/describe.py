@@ -8,20 +8,26 @@ import json
 import os
 import re
 import sys
+import sysconfig
 
+NO_PACKAGES = "--no-packages"
 _NOT_CODE = ("__pycache__", "include", "csrc", "share", "test")
+
+
+def parse_version(text: str) -> tuple[str | None, str | None]:
+    """`__version__` and `git_version` in the text of torch's version.py."""
+    version = re.search(r"""^__version__\b[^=\n]*=\s*['"]([^'"]+)""", text, re.MULTILINE)
+    commit = re.search(r"""^git_version\b[^=\n]*=\s*['"]([0-9a-f]{7,40})['"]""", text, re.MULTILINE)
+    return version[1] if version else None, commit[1] if commit else None
 
 
 def read_version(folder: str) -> tuple[str | None, str | None]:
     """`__version__` and `git_version` of the torch package in this folder."""
     try:
-        with open(os.path.join(folder, "version.py"), encoding="utf-8") as file:
-            text = file.read()
+        with open(os.path.join(folder, "version.py"), encoding="utf-8", errors="replace") as file:
+            return parse_version(file.read())
     except OSError:
         return None, None
-    version = re.search(r"""^__version__\b[^=\n]*=\s*['"]([^'"]+)""", text, re.MULTILINE)
-    commit = re.search(r"""^git_version\b[^=\n]*=\s*['"]([0-9a-f]{7,40})['"]""", text, re.MULTILINE)
-    return version[1] if version else None, commit[1] if commit else None
 
 
 def fingerprint(folder: str) -> str:
@@ -40,7 +46,7 @@ def fingerprint(folder: str) -> str:
     return hasher.hexdigest()[:20]
 
 
-def describe() -> dict[str, object]:
+def installed() -> dict[str, str]:
     from importlib import metadata
 
     packages: dict[str, str] = {}
@@ -48,6 +54,10 @@ def describe() -> dict[str, object]:
         fields = distribution.metadata
         if fields and fields["Name"] and fields["Version"]:
             packages.setdefault(re.sub(r"[-_.]+", "-", fields["Name"]).lower(), fields["Version"])
+    return packages
+
+
+def describe(packages: dict[str, str]) -> dict[str, object]:
     spec = importlib.util.find_spec("torch")
     folder = os.path.dirname(spec.origin) if spec and spec.origin else None
     version, commit = read_version(folder) if folder else (None, None)
@@ -59,8 +69,10 @@ def describe() -> dict[str, object]:
         "torch": folder,
         "version": version or packages.get("torch"),
         "commit": commit,
+        "free_threaded": bool(sysconfig.get_config_var("Py_GIL_DISABLED")),
     }
 
 
 if __name__ == "__main__":
-    print("\n" + json.dumps(describe()))  # a .pth file may have printed something
+    found = describe({} if NO_PACKAGES in sys.argv else installed())
+    print("\n" + json.dumps(found))  # a .pth file may have printed something
