@@ -52,12 +52,12 @@ class Resolver:
                 ),
             )
             done = (self._uv if self.installer == "uv" else self._pip_tools)(bench, request)
-            found = lockfile.pins(LOGIN.sub("", output.read_text(encoding="utf-8")))
+            found = lockfile.pins_in(LOGIN.sub("", output.read_text(encoding="utf-8")))
         if not done.ok:
             unsolvable = done.says(_NO_SOLUTION) and not done.says(NETWORK)
             raise (UnsolvableError if unsolvable else UntestableError)(_gist(done))
         # Wheels keep the URL and hash that they were asked for by.
-        given = lockfile.pins(LOGIN.sub("", "\n".join(lines)))
+        given = lockfile.pins_in(LOGIN.sub("", "\n".join(lines)))
         wheels = {name: line for name, line in given.items() if re.search(r"\.whl(#|$)", line)}
         return {name: wheels.get(name, line) for name, line in found.items()}
 

@@ -3,10 +3,15 @@
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import TYPE_CHECKING
 
 from torchbisect.records import Build
 from torchbisect_workers.envs import lockfile
 from torchbisect_workers.types import Wheel
+
+if TYPE_CHECKING:
+    from packaging.requirements import Requirement
 
 # Held at one version for every build that allows it. Some releases need setuptools<82.
 _ADDED = ("numpy", "setuptools<82")
@@ -15,7 +20,6 @@ _SHARED = ("filelock", "fsspec", "jinja2", "networkx", "sympy", "typing-extensio
 _OLD_TORCH, _OLD_NUMPY, _OLD_SETUPTOOLS = (2, 3), "numpy<2", "setuptools<70"
 _TRITON = re.compile(r"(pytorch-)?triton(-rocm|-xpu)?")
 _TRITONS = [f"{a}triton{b}" for a in ("", "pytorch-") for b in ("", "-rocm", "-xpu")]
-_PARTS = re.compile(r"\s*([A-Za-z0-9][\w.-]*)\s*(\[[^]]*\])?\s*(?:@\s*\S+|[^;]*)\s*(;.*)?")
 
 
 @dataclass(frozen=True)
@@ -28,18 +32,37 @@ class Request:
 
     def forced(self) -> list[str]:
         """The overrides' lines, with the extras that the requirements ask of them."""
-        matches = filter(None, map(_PARTS.match, self.requirements))
-        extras = {name_of(match[1]): match[2] for match in matches if match[2]}
+        asked = filter(None, map(_parsed, self.requirements))
+        extras = {lockfile.normalised(one.name): one.extras for one in asked if one.extras}
         return [
-            re.sub(r"^[\w.-]+(\[[^]]*\])?", name + extras[name], line) if name in extras else line
+            _with_extras(line, extras[name]) if name in extras else line
             for name, line in self.overrides.items()
             if line
         ]
 
 
+def _parsed(line: str) -> "Requirement | None":
+    """None for a line that is no requirement, which the resolver then reports."""
+    from packaging.requirements import InvalidRequirement, Requirement  # slow to import
+
+    try:
+        return Requirement(line)
+    except InvalidRequirement:
+        return None
+
+
+def _with_extras(line: str, extras: set[str]) -> str:
+    parsed = _parsed(line)
+    if parsed is None:
+        return line
+    parsed.extras = extras
+    return str(parsed)
+
+
+@lru_cache(maxsize=4096)  # a stored run asks for a project's names again for each build
 def name_of(requirement: str) -> str:
-    match = _PARTS.match(requirement)
-    return lockfile.normalised(match[1]) if match else requirement
+    parsed = _parsed(requirement)
+    return lockfile.normalised(parsed.name) if parsed else requirement
 
 
 def without(requirements: Iterable[str], names: Collection[str]) -> tuple[str, ...]:
@@ -81,8 +104,9 @@ def held_fixed(own: Sequence[str], held: str, loose: Collection[str]) -> tuple[s
     """The repro's requirements, each pinned as in `held` unless it is among the `loose`."""
     pins, lines = lockfile.pins(held), []
     for line in own:
-        name, match = name_of(line), _PARTS.match(line)
-        if match and name in pins and (name not in loose or " @ " in pins[name]):
-            line = f"{name}{match[2] or ''}{pins[name].removeprefix(name)} {match[3] or ''}".strip()
+        name, parsed = name_of(line), _parsed(line)
+        if parsed and name in pins and (name not in loose or " @ " in pins[name]):
+            line = _with_extras(pins[name], parsed.extras)
+            line += f" ; {parsed.marker}" if parsed.marker else ""
         lines.append(line)
     return tuple(lines)

@@ -1,4 +1,7 @@
-"""The lock: requirements.txt with one pinned package a line, for both installers."""
+"""The lock: requirements.txt with one pinned package a line, for both installers.
+
+`packaging` is imported where it is used: reading a stored lock needs none of it.
+"""
 
 import re
 from pathlib import Path
@@ -12,11 +15,14 @@ from torchbisect_workers.types import Wheel
 NAMED = "wheel-names"  # under the cache: links that give a blob the file name that installers need
 _LOCAL = "file://${TORCHBISECT_WHEELS}"
 _LOCAL_WHEEL = re.compile(re.escape(_LOCAL) + r"/([0-9a-f]{64})/([\w.%+!-]+\.whl)")
-_LINE = re.compile(r"([A-Za-z0-9][\w.-]*)(?:\[[^]]*\])?\s*(?:===?\s*([^\s;]+)|@\s*(\S+))")
+# What requirements.txt adds to a requirement: a comment, options such as --hash, a continuation.
+_TRAILER = re.compile(r"\s+(?:#|--).*|\s*\\$")
 
 
 def normalised(name: str) -> str:
-    return re.sub(r"[-_.]+", "-", name).lower()
+    from packaging.utils import canonicalize_name
+
+    return canonicalize_name(name)
 
 
 def wheel_name(filename: str) -> str:
@@ -35,13 +41,35 @@ def wheel_line(wheel: Wheel) -> str:
     return f"{wheel_name(wheel.filename)} @ {url}"
 
 
-def pins(text: str) -> dict[str, str]:
-    """Each package's line. Comments, options, extras and markers are dropped."""
+def pins_in(requirements_txt: str) -> dict[str, str]:
+    """The lock's line for each package that is pinned there, by version or by URL.
+
+    Comments, options, extras and markers are dropped.
+    """
+    from packaging.requirements import InvalidRequirement, Requirement
+
     found = {}
-    for match in filter(None, map(_LINE.match, text.splitlines())):
-        name = normalised(match[1])
-        found[name] = f"{name}=={match[2]}" if match[2] else f"{name} @ {match[3]}"
+    for line in requirements_txt.splitlines():
+        try:
+            parsed = Requirement(_TRAILER.sub("", line))
+        except InvalidRequirement:
+            continue
+        name = normalised(parsed.name)
+        exact = [one.version for one in parsed.specifier if one.operator in ("==", "===")]
+        if parsed.url:
+            found[name] = f"{name} @ {parsed.url}"
+        elif exact:
+            found[name] = f"{name}=={exact[0]}"
     return found
+
+
+def pins(lock: str) -> dict[str, str]:
+    """Each package's line, as `text_of` was given it.
+
+    The lines are not parsed: an interpreter's lock may hold versions that PEP 440 refuses.
+    """
+    lines = (line for line in lock.splitlines() if line[:1].isalnum())
+    return {line.partition(" @ ")[0].partition("==")[0]: line for line in lines}
 
 
 def text_of(lines: dict[str, str]) -> str:
