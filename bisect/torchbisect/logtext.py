@@ -9,6 +9,8 @@ from functools import lru_cache
 from itertools import chain
 from typing import BinaryIO, NamedTuple
 
+from torchbisect.decoding import encoding_of
+
 CHUNK = 1 << 20
 LONGEST_LINE = 16_000
 _OVERLAP = 2_000  # of an endless line, so that no break falls inside what we look for
@@ -66,7 +68,7 @@ def _decoded(stream: BinaryIO) -> Iterator[str]:
     head, chunks = _peek(iter(lambda: stream.read(CHUNK), b""))
     if head.startswith(b"\x1f\x8b"):
         head, chunks = _peek(_gunzipped(chunks))
-    decoder = codecs.getincrementaldecoder(_encoding(head[:4096]))("replace")
+    decoder = codecs.getincrementaldecoder(encoding_of(head[:4096]))("replace")
     yield from map(decoder.decode, chunks)
     yield decoder.decode(b"", True)
 
@@ -89,17 +91,6 @@ def _gunzipped(chunks: Iterator[bytes]) -> Iterator[bytes]:
                 if unzipper.eof:
                     unzipper = zlib.decompressobj(wbits=31)
         yield unzipper.flush()
-
-
-def _encoding(head: bytes) -> str:
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if abs(even - odd) > len(head) / 4:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
 
 
 def plain(text: str) -> str:

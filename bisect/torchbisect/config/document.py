@@ -1,6 +1,5 @@
 """Reads YAML as people type it: every scalar stays text, and every key remembers its line."""
 
-import codecs
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,17 +8,12 @@ from typing import Any
 
 import yaml
 
+from torchbisect import decoding
 from torchbisect.config import limits
 from torchbisect.config.wording import shown
 from torchbisect.errors import UsageError
 
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 _TOO_DEEP = f"nested deeper than the limit of {limits.DEPTH} levels."
 _STANDARD_TAG = re.compile(r"!|tag:yaml\.org,2002:(str|int|float|bool|null|map|seq|merge)")
@@ -82,13 +76,8 @@ def read(path: Path, source: str) -> Place:
 
 
 def decode(data: bytes) -> str:
-    encoding = next((name for bom, name in _BOMS if data.startswith(bom)), "utf-8")
-    if encoding == "utf-8" and b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")  # what Windows editors call ANSI
+    """The text with one kind of line end, and without a BOM or padding."""
+    text = decoding.decode(data)
     return re.sub(r"\r+\n|\r", "\n", text.lstrip("\ufeff").rstrip("\x1a\0"))
 
 
