@@ -109,7 +109,7 @@ def test_against_pairs_cells_on_the_same_build_or_else_the_last():
 
 
 def test_every_key_is_documented(pytestconfig):
-    manual = (pytestconfig.rootpath / "docs/reports.md").read_text()
+    manual = (pytestconfig.rootpath / "docs/json.md").read_text()
     found = document(matrix(findings=(regression(culprit=CULPRIT),)), against=matrix())
     finding = found["findings"][0]
     parts = [found, found["results"][0], finding, finding["culprit"], finding["after_build"]]
