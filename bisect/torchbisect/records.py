@@ -1,4 +1,4 @@
-"""What is stored and reported. Stored JSON must keep opening, so new fields need defaults."""
+"""What is stored and reported. `store/forms.py` has the stored form of each."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -188,3 +188,25 @@ class Run:
     notes: tuple[str, ...] = ()
     variables: dict[str, str] = field(default_factory=dict)  # the TORCHBISECT_ ones, for `resume`
     pid: int | None = None
+
+
+@dataclass(frozen=True)
+class UsedProbe:
+    """A probe that a run ran or took from the store, as `bisect logs` lists it."""
+
+    id: str
+    repro: str
+    torch: str
+    cell: Cell
+    status: str
+    reason: str
+    log: str
+
+
+@dataclass(frozen=True)
+class PastSearch:
+    """A search that `--bisect` finished. It covers a cell until that passes again."""
+
+    signature: Signature
+    last_passes: frozenset[str]
+    answer: str

@@ -11,7 +11,8 @@ from torchbisect.plans import Inputs, Job, Metric, Probe, Repro
 from torchbisect.schedule.changes import channel_of
 from torchbisect.schedule.sheet import job_digest
 from torchbisect.settings import Target
-from torchbisect_workers.types import EnvSpec, Overlay, ProjectSpec
+from torchbisect.store import forms
+from torchbisect_workers.types import EnvSpec, Overlay, ProjectSpec, Wheel
 
 PLAIN = EnvSpec("2.9.0", "3.11", "2.9.0", "numpy==2.2.6\ntorch==2.9.0\n")
 FULL = replace(
@@ -59,3 +60,8 @@ def test_what_history_is_filed_under():
     assert (
         channel_of(release("2.9.0", variant="cu130", device="cuda")) == "release cu130 cuda py3.11"
     )
+
+
+def test_a_wheel_that_was_built_from_source_is_found_again():
+    stored = b'{"filename":"torch-2.9.0a0-py3-none-any.whl","url":null,"sha256":"ab","size":7}'
+    assert forms.decode(stored, Wheel) == Wheel("torch-2.9.0a0-py3-none-any.whl", None, "ab", 7)

@@ -69,8 +69,9 @@ def test_several_processes_create_and_fill_one_store(tmp_path):
     code = (
         "import pathlib, sys; from torchbisect.store import Store\n"
         "store = Store(pathlib.Path(sys.argv[1]))\n"
-        "for n in range(50): store.remember('kind', f'{sys.argv[2]}.{n}', 'text')"
+        "for n in range(50): store.remember('lock', f'{sys.argv[2]}.{n}', 'text')"
     )
     writers = [subprocess.Popen([sys.executable, "-c", code, tmp_path, str(n)]) for n in range(4)]
     assert [writer.wait() for writer in writers] == [0] * 4
-    assert len(Store(tmp_path).recall_all("kind")) == 200
+    store = Store(tmp_path)
+    assert {store.recall("lock", f"{w}.{n}") for w in range(4) for n in range(50)} == {"text"}

@@ -58,8 +58,11 @@ class EnvSpec:
 
     @cached_property
     def key(self) -> str:
+        """Names the environment in the cache and in outcomes' keys, so its words never change."""
+        overlay = self.overlay and {"files": self.overlay.files}
+        project = self.project and {"digest": self.project.digest, "install": self.project.install}
         parts = (self.python, self.lock, self.installer, self.interpreter)
-        return digest_of(*parts, self.overlay, self.project, self.setup)[:20]
+        return digest_of(*parts, overlay, project, self.setup)[:20]
 
 
 @dataclass(frozen=True)

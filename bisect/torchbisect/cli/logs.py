@@ -1,37 +1,25 @@
 """`bisect logs`."""
 
 import re
-from dataclasses import asdict, dataclass
 from pathlib import Path
-
-import msgspec
 
 from torchbisect.cli import checking, output
 from torchbisect.errors import UsageError
-from torchbisect.records import Cell, Result, cell_text
+from torchbisect.records import Result, UsedProbe, cell_text
 from torchbisect.reports.text import excerpt, plain, short
 from torchbisect.store import Store
 
-NOTE = "probes used"  # by a run, those answered from the store included
 LINES_EACH = 60
+_JSON_KEYS = ("id", "repro", "torch", "cell", "status", "reason", "log")
 
 
-@dataclass(frozen=True)
-class Line:
-    id: str
-    repro: str
-    torch: str
-    cell: Cell
-    status: str
-    reason: str
-    log: str
-
-
-def line_of(result: Result) -> Line:
+def used_probe(result: Result) -> UsedProbe:
     outcome = result.outcome
     id = Path(outcome.log).name.partition("-")[0]
     label = outcome.build.label
-    return Line(id, result.repro, label, result.cell, outcome.status, outcome.reason, outcome.log)
+    return UsedProbe(
+        id, result.repro, label, result.cell, outcome.status, outcome.reason, outcome.log
+    )
 
 
 def show(id: str | None, every: bool, as_json: bool) -> int:
@@ -44,11 +32,12 @@ def show(id: str | None, every: bool, as_json: bool) -> int:
         run = store.load_run(id)
     except UsageError as error:
         raise UsageError(f"{error} `bisect logs` lists a run's probes.") from None
-    used = msgspec.json.decode(store.recall(NOTE, run.id) or "[]", type=list[Line])
+    used = store.used_probes(run.id)
     known = {line.log for line in used}
-    lines = used + [n for n in map(line_of, store.outcomes_of(run.id)) if n.log not in known]
+    lines = used + [n for n in map(used_probe, store.outcomes_of(run.id)) if n.log not in known]
     if as_json:
-        output.print_json({"id": run.id, "probes": list(map(asdict, lines))})
+        probes = [{key: getattr(line, key) for key in _JSON_KEYS} for line in lines]
+        output.print_json({"id": run.id, "probes": probes})
         return 0
     for line in lines:
         if line.log and (every or line.status != "pass"):

@@ -7,8 +7,6 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 
-import msgspec
-
 from torchbisect.cli import INFRASTRUCTURE, INTERRUPTED, liveness, logs, output
 from torchbisect.cli.invocation import Invocation
 from torchbisect.cli.workbench import Workbench
@@ -84,8 +82,8 @@ class Session:
             probes=self.store.count_outcomes(self.run.id),
             notes=tuple(dict.fromkeys([*self.run.notes, *self.bench.notes()])),
         )
-        used = [logs.line_of(result) for result in self.bench.lab.used.values()]
-        self.store.remember(logs.NOTE, self.run.id, msgspec.json.encode(used).decode())
+        used = [logs.used_probe(result) for result in self.bench.lab.used.values()]
+        self.store.save_used_probes(self.run.id, used)
         self.store.save_run(self.run)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -11,7 +11,6 @@ import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Protocol
 
 import msgspec
@@ -23,6 +22,7 @@ from torchbisect.locks.needs import LOGIN, Needs, indexes
 from torchbisect.plans import Repro
 from torchbisect.records import Build
 from torchbisect.settings import Settings
+from torchbisect.store.forms import NoteKind
 from torchbisect_workers.envs import lockfile
 from torchbisect_workers.envs.interpreters import Description, describe
 from torchbisect_workers.envs.trouble import explained
@@ -31,17 +31,18 @@ from torchbisect_workers.types import EnvSpec, Wheel, digest_of
 
 
 class Memory(Protocol):
-    def recall(self, kind: str, key: str) -> str | None: ...
+    def recall(self, kind: NoteKind, key: str) -> str | None: ...
 
-    def remember(self, kind: str, key: str, text: str) -> None: ...
+    def remember(self, kind: NoteKind, key: str, text: str) -> None: ...
 
 
 class _NotStoredError(Exception):
     pass
 
 
-@dataclass(frozen=True)
-class _Described:
+class _Described(msgspec.Struct, frozen=True):
+    """The stored form of an `interpreter` note."""
+
     stamp: str
     found: Description
 
@@ -169,7 +170,7 @@ class Locks:
             self._store.remember("lock", _digest(lock), lock)
         return _digest(lock)
 
-    def _once(self, kind: str, key: str, find: Callable[[], str] | None) -> str:
+    def _once(self, kind: NoteKind, key: str, find: Callable[[], str] | None) -> str:
         """Threads that want the same answer wait for one search, and share its failure too."""
         slot = (kind, key)
         if slot not in self._answers and not self._settings.relock:
@@ -190,7 +191,7 @@ class Locks:
             raise _NotStoredError
         return answer
 
-    def _find(self, kind: str, key: str, find: Callable[[], str]) -> str | Exception:
+    def _find(self, kind: NoteKind, key: str, find: Callable[[], str]) -> str | Exception:
         try:
             text = find()
         except UsageError as error:

@@ -11,6 +11,7 @@ from torchbisect.interfaces import Context
 from torchbisect.narrow.inquiry import count
 from torchbisect.narrow.repository import Repository
 from torchbisect.records import Build
+from torchbisect.store import forms
 from torchbisect_workers import source
 from torchbisect_workers.blobs import Blobs
 from torchbisect_workers.types import Wheel, digest_of
@@ -39,7 +40,7 @@ class Builder:
 
     def kept(self, sha: str) -> Wheel | None:
         try:
-            wheel = msgspec.json.decode((self._folder / sha).read_bytes(), type=Wheel)
+            wheel = forms.decode((self._folder / sha).read_bytes(), Wheel)
         except (OSError, msgspec.DecodeError):
             return None
         return wheel if Blobs(self.context.settings.cache).has(wheel.sha256 or "") else None
@@ -89,7 +90,7 @@ class Builder:
             _failures[self._folder / sha] = str(error)
             raise
         self._folder.mkdir(parents=True, exist_ok=True)
-        (self._folder / sha).write_bytes(msgspec.json.encode(wheel))
+        (self._folder / sha).write_bytes(forms.encode(wheel, Wheel))
         return wheel
 
     def torch(self, sha: str) -> Build:

@@ -1,32 +1,20 @@
 """`--bisect`: searches each new failure once, from the last build where its cell passed."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal
-
-import msgspec
 
 from torchbisect import search, signatures
 from torchbisect.errors import InfraError, OutOfBudgetError, UsageError
 from torchbisect.plans import Job, Probe
-from torchbisect.records import Build, Finding, Outcome, Result, Signature
+from torchbisect.records import Build, Finding, Outcome, PastSearch, Result
 from torchbisect.schedule import blame, changes
 from torchbisect.schedule.sheet import Group, Sheet, Spot, job_digest
 from torchbisect.store import Store
 from torchbisect_workers.types import digest_of
 
-KIND = "searched"
 MOST_REMEMBERED = 200
 OLD_BUILDS_TRIED = 3  # a nightly that passed may have left the index
-
-
-@dataclass(frozen=True)
-class Searched:
-    """A finished search. It covers a cell until that passes again."""
-
-    signature: Signature
-    last_passes: frozenset[str]
-    answer: str
 
 
 class Searches:
@@ -39,7 +27,7 @@ class Searches:
         self._sheet = sheet
         self._results = results
         self._store = store
-        self._searched: dict[str, list[Searched]] = {}
+        self._searched: dict[str, list[PastSearch]] = {}
 
     def run(self, run_id: str) -> Iterator[None]:
         """Yields after each failure that it has dealt with."""
@@ -50,19 +38,16 @@ class Searches:
         for channel, spots in by_channel.items():
             repro = self._sheet.plan.repro
             key = digest_of(repro.scope, repro.name, channel)
-            stored = self._store.recall(KIND, key) or "[]"
-            self._searched[key] = msgspec.json.decode(stored, type=list[Searched])
+            self._searched[key] = self._store.past_searches(key)
             for group in self._sheet.groups(spots):
                 self._deal_with(group, self._searched[key], run_id)
                 yield
 
     def record(self) -> None:
         for key, searched in self._searched.items():
-            self._store.remember(
-                KIND, key, msgspec.json.encode(searched[-MOST_REMEMBERED:]).decode()
-            )
+            self._store.save_past_searches(key, searched[-MOST_REMEMBERED:])
 
-    def _deal_with(self, group: Group, searched: list[Searched], run_id: str) -> None:
+    def _deal_with(self, group: Group, searched: list[PastSearch], run_id: str) -> None:
         passes = {spot: found for spot in group.spots if (found := self._passes(spot))}
         title = f"{self._sheet.plan.repro.name}: {group.signatures[0].type}"
         if not passes:
@@ -89,7 +74,9 @@ class Searches:
                 self._postpone(passes, title)
             elif not any(map(_was_prevented, findings)):
                 answer = f"run {run_id}: {'; '.join(map(_answer, findings))}"
-                searched.append(Searched(replace(group.signatures[0], traceback=""), marks, answer))
+                searched.append(
+                    PastSearch(replace(group.signatures[0], traceback=""), marks, answer)
+                )
 
     def _postpone(self, spots: Iterable[Spot], title: str) -> None:
         self.unfinished.update(spots)

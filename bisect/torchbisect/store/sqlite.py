@@ -1,4 +1,4 @@
-"""The user's results: one SQLite file, which several commands may share."""
+"""The SQLite file, which several commands may share."""
 
 import sqlite3
 import threading
@@ -11,7 +11,9 @@ from typing import TypeVar
 import msgspec
 
 from torchbisect.errors import InfraError, UsageError
-from torchbisect.records import Cell, Outcome, Result, Run, Signature
+from torchbisect.records import Cell, Outcome, PastSearch, Result, Run, Signature, UsedProbe
+from torchbisect.store import forms
+from torchbisect.store.forms import NoteKind
 
 T = TypeVar("T")
 
@@ -61,7 +63,7 @@ class Store:
             self._db.close()
 
     def save_run(self, run: Run) -> None:
-        row = (run.id, run.config, run.started, msgspec.json.encode(run))
+        row = (run.id, run.config, run.started, forms.encode(run, Run))
         self._write("INSERT OR REPLACE INTO runs VALUES (?, ?, ?, ?)", [row])
 
     def forget_run(self, id: str) -> None:
@@ -92,7 +94,7 @@ class Store:
     def add_outcome(
         self, key: str, attempt: int, run_id: str, repro: str, cell: Cell, outcome: Outcome
     ) -> None:
-        cell_json, data = msgspec.json.encode(cell).decode(), msgspec.json.encode(outcome)
+        cell_json, data = forms.encode(cell, Cell).decode(), forms.encode(outcome, Outcome)
         row = (key, attempt, run_id, repro, cell_json, outcome.status, data)
         self._write("INSERT INTO outcomes VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", [row])
 
@@ -130,7 +132,7 @@ class Store:
 
     def add_results(self, run_id: str, scope: str, channel: str, results: Iterable[Result]) -> None:
         rows = [
-            (run_id, scope, r.repro, _cell_key(r.cell), channel, msgspec.json.encode(r))
+            (run_id, scope, r.repro, _cell_key(r.cell), channel, forms.encode(r, Result))
             for r in results
         ]
         self._write("INSERT INTO results VALUES (NULL, ?, ?, ?, ?, ?, ?)", rows)
@@ -149,16 +151,24 @@ class Store:
         )
         return [self._decode(data, Result) for (data,) in rows]
 
-    def remember(self, kind: str, key: str, text: str) -> None:
+    def save_used_probes(self, run_id: str, used: list[UsedProbe]) -> None:
+        self.remember("probes used", run_id, forms.encode(used, list[UsedProbe]).decode())
+
+    def used_probes(self, run_id: str) -> list[UsedProbe]:
+        return self._decode(self.recall("probes used", run_id) or "[]", list[UsedProbe])
+
+    def save_past_searches(self, key: str, searches: list[PastSearch]) -> None:
+        self.remember("searched", key, forms.encode(searches, list[PastSearch]).decode())
+
+    def past_searches(self, key: str) -> list[PastSearch]:
+        return self._decode(self.recall("searched", key) or "[]", list[PastSearch])
+
+    def remember(self, kind: NoteKind, key: str, text: str) -> None:
         self._write("INSERT OR REPLACE INTO notes VALUES (?, ?, ?)", [(kind, key, text)])
 
-    def recall(self, kind: str, key: str) -> str | None:
+    def recall(self, kind: NoteKind, key: str) -> str | None:
         rows = self._read("SELECT value FROM notes WHERE kind = ? AND key = ?", kind, key)
         return str(rows[0][0]) if rows else None
-
-    def recall_all(self, kind: str) -> dict[str, str]:
-        rows = self._read("SELECT key, value FROM notes WHERE kind = ?", kind)
-        return {row[0]: row[1] for row in rows}
 
     def _open(self) -> None:
         version = self._version()
@@ -213,7 +223,7 @@ class Store:
 
     def _decode(self, data: bytes | str, kind: type[T]) -> T:
         try:
-            return msgspec.json.decode(data, type=kind)
+            return forms.decode(data, kind)
         except (msgspec.MsgspecError, UnicodeError) as error:
             raise self._damaged(error) from None
 
