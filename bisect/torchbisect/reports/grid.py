@@ -14,8 +14,7 @@ from torchbisect.reports.text import short
 
 # Most urgent first. A tone is a status, with expected failures told apart.
 TONES = ("fail", "error", "known", "skip", "pass", "none")
-# Grouping compares pairs, so further distinct ids each stand alone.
-MOST_COMPARED = 100
+MOST_COMPARED = 100  # distinct signatures
 _WORDS = {"fail": "FAIL", "error": "ERROR", "none": "-"}
 
 
@@ -147,16 +146,11 @@ def _failures(results: Iterable[Result]) -> dict[str, Failure]:
     """The failure that each signature id belongs to. Unexpected ones get the first letters."""
     failed = [r for r in results if r.outcome.status == "fail" and r.outcome.signatures]
     failed.sort(key=lambda result: result.expected)
-    distinct: dict[str, Signature] = {}
-    for result in failed:
-        distinct.setdefault(result.outcome.signatures[0].id, result.outcome.signatures[0])
-    every = list(distinct.values())
+    bugs = signatures.wordings((r.outcome.signatures[0] for r in failed), MOST_COMPARED)
     failure_of = {}
-    groups = signatures.group(every[:MOST_COMPARED])
-    groups += [[alone] for alone in range(MOST_COMPARED, len(every))]
-    for position, members in enumerate(sorted(groups, key=min)):
-        failure = Failure(_letter(position), every[min(members)])
-        failure_of.update({every[member].id: failure for member in members})
+    for position, bug in enumerate(bugs):
+        failure = Failure(_letter(position), bug[0])
+        failure_of.update({signature.id: failure for signature in bug})
     for result in failed:
         failure_of[result.outcome.signatures[0].id].results.append(result)
     return failure_of

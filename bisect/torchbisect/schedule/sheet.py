@@ -1,6 +1,6 @@
 """One repro's cells by builds, filled in as outcomes arrive, beside what earlier runs saw."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from torchbisect import search, signatures
@@ -89,18 +89,15 @@ class Sheet:
         old = previous.outcome if previous else None
         return old is not None and (old.finished, old.status) == (new.finished, new.status)
 
-    def groups(self, spots: Collection[Spot]) -> Iterator[Group]:
+    def groups(self, spots: Collection[Spot]) -> list[Group]:
         """The failures among `spots`, by the first signature of each."""
-        by_id: dict[str, tuple[Signature, list[Spot]]] = {}
-        for spot in spots:
-            for first in self.outcomes[spot].signatures[:1]:
-                by_id.setdefault(first.id, (first, []))[1].append(spot)
-        distinct = list(by_id.values())
-        for members in signatures.group([signature for signature, _ in distinct]):
-            yield Group(
-                tuple(distinct[member][0] for member in members),
-                tuple(sorted(spot for member in members for spot in distinct[member][1])),
-            )
+        first = {spot: s for spot in spots for s in self.outcomes[spot].signatures[:1]}
+        bugs = signatures.wordings(first.values())
+        bug_of = {signature.id: bug for bug in bugs for signature in bug}
+        members: dict[str, list[Spot]] = {bug[0].id: [] for bug in bugs}
+        for spot in sorted(first):
+            members[bug_of[first[spot].id][0].id].append(spot)
+        return [Group(bug, tuple(members[bug[0].id])) for bug in bugs]
 
     def rule(self, spots: Sequence[Spot]) -> str | None:
         """Which cells fail so, on the newest build where any does."""

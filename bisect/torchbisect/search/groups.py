@@ -68,9 +68,7 @@ def failing(line: Line, jobs: Sequence[Job], index: int, named: Failure | None) 
 
 def bugs(found: Sequence[Signature]) -> dict[str, int]:
     """For each signature's id, a number that all wordings of one failure share."""
-    distinct = _distinct(found)
-    clusters = signatures.group(list(distinct))
-    return {distinct[i].id: number for number, cluster in enumerate(clusters) for i in cluster}
+    return {s.id: number for number, bug in enumerate(signatures.wordings(found)) for s in bug}
 
 
 def _distinct(found: Sequence[Signature]) -> tuple[Signature, ...]:

@@ -53,6 +53,22 @@ def group(signatures: Sequence[Signature]) -> list[list[int]]:
     return sorted(sorted(index for member in members for index in member) for members in groups)
 
 
+def wordings(
+    found: Iterable[Signature], most_compared: int | None = None
+) -> list[tuple[Signature, ...]]:
+    """Each bug's signatures, one for each id, in the order in which they were first found.
+
+    Grouping compares pairs, so ids beyond `most_compared` each stand alone.
+    """
+    first: dict[str, Signature] = {}
+    for signature in found:
+        first.setdefault(signature.id, signature)
+    every = list(first.values())
+    compared = every[:most_compared]
+    bugs = [tuple(every[index] for index in indices) for indices in group(compared)]
+    return bugs + [(alone,) for alone in every[len(compared) :]]
+
+
 def distinct(signatures: Iterable[Signature]) -> list[Signature]:
     """One signature for each bug, with all its ranks, by lowest rank."""
     ordered = sorted(signatures, key=lambda signature: min(signature.ranks, default=1 << 30))
