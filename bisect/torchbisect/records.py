@@ -1,5 +1,6 @@
 """What is stored and reported. `store/forms.py` has the stored form of each."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -13,11 +14,19 @@ Change = Literal["new", "fixed", "still", "changed", "now_skipped"]
 FindingKind = Literal[
     "regression", "fix", "changed", "always_failing", "no_failure", "inconclusive"
 ]
+PackageChanges = dict[str, tuple[str | None, str | None]]  # None: the package is absent
+LOCATED: tuple[FindingKind, ...] = ("regression", "fix", "changed")
 Cause = Literal["torch", "package", "project", "machine", "unknown"]
 
 
 def cell_text(cell: Cell) -> str:
     return " ".join(f"{axis}={value}" for axis, value in cell.items())
+
+
+def package_changes(old: Mapping[str, str], new: Mapping[str, str]) -> PackageChanges:
+    """Both versions of each package that differs, by name."""
+    names = sorted({*old, *new})
+    return {n: (old.get(n), new.get(n)) for n in names if old.get(n) != new.get(n)}
 
 
 @dataclass(frozen=True)
@@ -138,7 +147,7 @@ class Finding:
     after: str | None = None
     before_build: Build | None = None
     after_build: Build | None = None
-    package_changes: dict[str, tuple[str | None, str | None]] = field(default_factory=dict)
+    package_changes: PackageChanges = field(default_factory=dict)
     untested: tuple[str, ...] = ()
     commit_range: tuple[str, str] | None = None
     culprit: Culprit | None = None

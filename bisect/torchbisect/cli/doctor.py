@@ -15,9 +15,9 @@ from torchbisect.cli.flags import BuildFlags, ProbeFlags
 from torchbisect.cli.listing import local_target
 from torchbisect.errors import InfraError
 from torchbisect.lab.station import Station
-from torchbisect.reports.text import count
 from torchbisect.settings import Settings
 from torchbisect.store import Store
+from torchbisect.words import count
 from torchbisect_workers.envs.files import readable
 from torchbisect_workers.machine import Node
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from torchbisect.cli import checking, output
 from torchbisect.cli.flags import BuildFlags, CellFlags, LockFlags
 from torchbisect.errors import UsageError
-from torchbisect.reports.text import count, short
+from torchbisect.words import count, short
 from torchbisect_workers.envs import Cache, Entry
 from torchbisect_workers.envs.files import readable
 

@@ -6,8 +6,9 @@ from torchbisect.cli import checking, output
 from torchbisect.cli.flags import BuildFlags, CellFlags
 from torchbisect.plans import Plan
 from torchbisect.records import cell_text
-from torchbisect.reports.text import count, one_line
+from torchbisect.reports.text import one_line
 from torchbisect.settings import Settings, Target
+from torchbisect.words import count
 from torchbisect_workers.machine import this_node
 
 

@@ -6,8 +6,9 @@ from pathlib import Path
 from torchbisect.cli import checking, output
 from torchbisect.errors import UsageError
 from torchbisect.records import Result, UsedProbe, cell_text
-from torchbisect.reports.text import excerpt, plain, short
+from torchbisect.reports.text import excerpt, plain
 from torchbisect.store import Store
+from torchbisect.words import short
 
 LINES_EACH = 60
 _JSON_KEYS = ("id", "repro", "torch", "cell", "status", "reason", "log")

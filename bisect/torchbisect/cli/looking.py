@@ -10,8 +10,9 @@ from typing import Literal
 from torchbisect.cli import INFRASTRUCTURE, checking, liveness, output
 from torchbisect.records import Run, cell_text
 from torchbisect.reports import Format, render
-from torchbisect.reports.text import duration, plain, short
+from torchbisect.reports.text import duration, plain
 from torchbisect.store import Store
+from torchbisect.words import short
 
 HISTORY = 30  # earlier runs in the page's plots
 RECENT = 5

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 from torchbisect.plans import Job, Probe
 from torchbisect.records import Build, Outcome, cell_text
-from torchbisect.reports.text import count, duration, headline, one_line, plain, short
+from torchbisect.reports.text import duration, headline, one_line, plain
+from torchbisect.words import count, short
 
 if TYPE_CHECKING:
     from rich.live import Live

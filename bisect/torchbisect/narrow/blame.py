@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 
 from torchbisect.narrow.bench import Make, Span
 from torchbisect.narrow.commits import Commit, Route, compare_url, uncancelled
-from torchbisect.narrow.inquiry import Inquiry, count, name
+from torchbisect.narrow.inquiry import Inquiry, name
 from torchbisect.narrow.repository import Repository
+from torchbisect.words import count
 
 
 def set_range(inquiry: Inquiry, repository: Repository, old: str, new: str) -> None:

@@ -8,10 +8,10 @@ from packaging.utils import parse_wheel_filename
 
 from torchbisect.errors import UntestableError
 from torchbisect.interfaces import Context
-from torchbisect.narrow.inquiry import count
 from torchbisect.narrow.repository import Repository
 from torchbisect.records import Build
 from torchbisect.store import forms
+from torchbisect.words import count
 from torchbisect_workers import source
 from torchbisect_workers.blobs import Blobs
 from torchbisect_workers.types import Wheel, digest_of

@@ -4,8 +4,9 @@ from dataclasses import replace
 
 from torchbisect.narrow.bench import Bench, Span
 from torchbisect.narrow.blame import lasting
-from torchbisect.narrow.inquiry import SIDES, count
+from torchbisect.narrow.inquiry import SIDES
 from torchbisect.records import Build
+from torchbisect.words import count
 
 
 def builds_needed(bench: Bench, suspects: list[int]) -> int:

@@ -8,9 +8,10 @@ from torchbisect.narrow.builder import Builder
 from torchbisect.narrow.commits import Route
 from torchbisect.narrow.files import Mix, narrow_mix
 from torchbisect.narrow.hunks import FileDiff
-from torchbisect.narrow.inquiry import Inquiry, count, name
+from torchbisect.narrow.inquiry import Inquiry, name
 from torchbisect.narrow.repository import Repository
 from torchbisect.records import Build
+from torchbisect.words import count
 
 _BY_ITSELF = "`--from-source always` settles it with about {}"
 

@@ -12,10 +12,11 @@ from torchbisect.interfaces import Side
 from torchbisect.narrow import paths
 from torchbisect.narrow.delta import Smallest, smallest
 from torchbisect.narrow.hunks import FileDiff
-from torchbisect.narrow.inquiry import SIDES, Inquiry, count, name, other
+from torchbisect.narrow.inquiry import SIDES, Inquiry, name, other
 from torchbisect.narrow.nightlies import same_series
 from torchbisect.narrow.overlays import with_files
 from torchbisect.records import Build, Culprit, Finding
+from torchbisect.words import count
 
 T = TypeVar("T")
 Hunk = tuple[FileDiff, int]

@@ -6,10 +6,10 @@ from itertools import product
 from typing import Any, get_args
 
 from torchbisect.interfaces import Boundary, Context, Located, Prepare, Side
-from torchbisect.narrow.commits import is_sha
 from torchbisect.plans import Job, Probe
 from torchbisect.records import Build, Finding, Outcome, Signature
 from torchbisect.settings import Level
+from torchbisect.words import short
 
 LEVELS: tuple[Level, ...] = get_args(Level)
 SIDES: tuple[Side, Side] = ("before", "after")
@@ -20,11 +20,7 @@ def other(side: Side) -> Side:
 
 
 def name(build: Build) -> str:
-    return build.label[:12] if is_sha(build.label) else build.label
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
+    return short(build.label)
 
 
 @dataclass

@@ -4,8 +4,9 @@ from functools import cache
 
 from packaging.version import Version
 
-from torchbisect.narrow.inquiry import Inquiry, count, name
-from torchbisect.records import Build
+from torchbisect.narrow.inquiry import Inquiry, name
+from torchbisect.records import Build, package_changes
+from torchbisect.words import count
 
 
 def narrow_to_nightlies(inquiry: Inquiry, nightlies: list[Build]) -> str | None:
@@ -51,8 +52,7 @@ def _is_backwards(old: Build, new: Build) -> bool:
 def _move(inquiry: Inquiry, before: Build, after: Build) -> None:
     was = " to ".join(name(end) for end in inquiry.ends.values())
     inquiry.ends = {"before": before, "after": after}
-    old, new = inquiry.packages(before), inquiry.packages(after)
-    changed = sorted(p for p in {*old, *new} - {"torch"} if old.get(p) != new.get(p))
+    moved = package_changes(inquiry.packages(before), inquiry.packages(after))
     seen = [
         outcome.build if (outcome := inquiry.outcome(build)) else build for build in (before, after)
     ]
@@ -62,6 +62,6 @@ def _move(inquiry: Inquiry, before: Build, after: Build) -> None:
         after=after.label,
         before_build=seen[0],
         after_build=seen[1],
-        package_changes={package: (old.get(package), new.get(package)) for package in changed},
+        package_changes={name: change for name, change in moved.items() if name != "torch"},
     )
     inquiry.note(f"narrowed from {was}")

@@ -14,12 +14,13 @@ from torchbisect.narrow import blame
 from torchbisect.narrow.bench import Span, locate
 from torchbisect.narrow.builder import Builder
 from torchbisect.narrow.commits import is_sha
-from torchbisect.narrow.inquiry import Inquiry, count
+from torchbisect.narrow.inquiry import Inquiry
 from torchbisect.narrow.opening import package_repository
 from torchbisect.narrow.repository import Repository
 from torchbisect.narrow.revisions import resolve
 from torchbisect.plans import Repro
 from torchbisect.records import Build
+from torchbisect.words import count
 
 
 def _package(context: Context) -> str:

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from torchbisect import signatures
-from torchbisect.records import Change, Outcome, Result, Run
+from torchbisect.changes import change_between
+from torchbisect.records import Change, Result, Run
 
 CellKey = tuple[str, frozenset[tuple[str, str]]]
 
@@ -45,15 +45,4 @@ def _beside(result: Result, theirs: dict[str, Result]) -> Result:
         for name, value in new.metrics.items()
         if old.metrics.get(name, value) != value
     }
-    return replace(result, change=_change(old, new), previous=old.build.label, moved=moved)
-
-
-def _change(old: Outcome, new: Outcome) -> Change | None:
-    if new.status == "fail":
-        if old.status != "fail":
-            return "new"
-        pairs = [(a, b) for a in old.signatures for b in new.signatures]
-        return "still" if not pairs or any(signatures.same(*pair) for pair in pairs) else "changed"
-    if new.status == "skip" and old.status != "skip":
-        return "now_skipped"
-    return "fixed" if (old.status, new.status) == ("fail", "pass") else None
+    return replace(result, change=change_between(old, new), previous=old.build.label, moved=moved)

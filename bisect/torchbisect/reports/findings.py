@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from torchbisect.records import Build, Culprit, Finding, Signature, cell_text
+from torchbisect.records import LOCATED, Build, Culprit, Finding, Signature, cell_text
 from torchbisect.reports.outline import (
     Code,
     Entry,
@@ -16,9 +16,9 @@ from torchbisect.reports.outline import (
     link,
     listed,
 )
-from torchbisect.reports.text import count, headline, number, one_line, short, step
+from torchbisect.reports.text import headline, number, one_line, step
+from torchbisect.words import count, short
 
-LOCATED = ("regression", "fix", "changed")
 _ENDS = {
     "regression": ("last good", "first bad"),
     "fix": ("last bad", "first good"),

@@ -10,7 +10,7 @@ from torchbisect import signatures
 from torchbisect.records import Build, Cell, Finding, Result, Run, Signature
 from torchbisect.reports.collapse import MOST_BLOCKS, Block, Space
 from torchbisect.reports.compare import CellKey, cell_key
-from torchbisect.reports.text import short
+from torchbisect.words import short
 
 # Most urgent first. A tone is a status, with expected failures told apart.
 TONES = ("fail", "error", "known", "skip", "pass", "none")

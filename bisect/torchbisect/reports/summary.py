@@ -6,13 +6,14 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import TypeVar
 
-from torchbisect.records import Finding, Result, Run, cell_text
+from torchbisect.records import LOCATED, Finding, Result, Run, cell_text
 from torchbisect.reports import repeat
 from torchbisect.reports.compare import compare
-from torchbisect.reports.findings import LOCATED, claim, finding_entry, traceback_of
+from torchbisect.reports.findings import claim, finding_entry, traceback_of
 from torchbisect.reports.grid import Failure, Grid, tone_of
 from torchbisect.reports.outline import Code, Entry, Fact, Phrase, Section, capped, fact, listed
-from torchbisect.reports.text import count, duration, headline, one_line, short, step
+from torchbisect.reports.text import duration, headline, one_line, step
+from torchbisect.words import count, short
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)

@@ -11,7 +11,8 @@ from torchbisect.records import Run
 from torchbisect.reports.grid import Row, Table
 from torchbisect.reports.outline import Entry, Phrase, Section, urls, words
 from torchbisect.reports.summary import Summary
-from torchbisect.reports.text import count, defuse, excerpt, one_line, plain
+from torchbisect.reports.text import defuse, excerpt, one_line, plain
+from torchbisect.words import count
 
 MOST_ROWS = 30
 MOST_ENTRIES = 30

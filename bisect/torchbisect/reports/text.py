@@ -66,15 +66,6 @@ def _runs_on(line: str, following: str) -> bool:
     return wrapped or line.endswith(":")
 
 
-def short(label: str) -> str:
-    """A build's label or a SHA, as people quote it."""
-    return label[:12] if re.fullmatch(r"[0-9a-f]{40}", label) else label
-
-
-def count(number: int, noun: str, plural: str | None = None) -> str:
-    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
-
-
 def number(value: MetricValue, digits: int = 6) -> str:
     return value if isinstance(value, str) else f"{value:.{digits}g}"
 

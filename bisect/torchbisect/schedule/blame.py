@@ -1,18 +1,8 @@
 """Why a build that used to pass fails now, when torch cannot be the reason. No I/O."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 
-from torchbisect.records import Cause, Finding, Outcome, Result
-
-PackageChanges = dict[str, tuple[str | None, str | None]]
-
-
-def package_changes(old: Mapping[str, str], new: Mapping[str, str]) -> PackageChanges:
-    if not old or not new:
-        return {}  # one of the locks is not known
-    names = sorted(old.keys() | new.keys())
-    return {n: (old.get(n), new.get(n)) for n in names if old.get(n) != new.get(n)}
+from torchbisect.records import Cause, Finding, Outcome, PackageChanges, Result
 
 
 def differences(then: Result, now: Outcome, job: str, packages: PackageChanges) -> dict[Cause, str]:

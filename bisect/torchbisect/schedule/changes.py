@@ -6,9 +6,10 @@ from functools import cache
 
 from packaging.version import InvalidVersion, Version
 
-from torchbisect import metrics, signatures
+from torchbisect import metrics
+from torchbisect.changes import change_between
 from torchbisect.plans import Metric
-from torchbisect.records import Build, Change, Outcome, Result
+from torchbisect.records import Build, Result
 
 
 def channel_of(build: Build) -> str:
@@ -44,23 +45,6 @@ def previous_of(build: Build, past: Sequence[Result]) -> Result | None:
     return next(iter(not_after(build, past) or past), None)
 
 
-def same_failure(old: Outcome, new: Outcome) -> bool:
-    # Any pair will do: which rank fails first, and how, varies from run to run.
-    return any(signatures.same(a, b) for a in old.signatures for b in new.signatures)
-
-
-def change_between(old: Outcome, new: Outcome) -> Change | None:
-    if new.status == "fail":
-        if old.status != "fail":
-            return "new"
-        return "still" if same_failure(old, new) else "changed"
-    if age(old.build) > age(new.build):
-        return None  # an older build fixed nothing
-    if new.status == "skip" and old.status != "skip":
-        return "now_skipped"
-    return "fixed" if (old.status, new.status) == ("fail", "pass") else None
-
-
 def compared(result: Result, past: Sequence[Result], watched: Sequence[Metric]) -> Result:
     new = result.outcome
     previous = previous_of(new.build, past)
@@ -78,4 +62,7 @@ def compared(result: Result, past: Sequence[Result], watched: Sequence[Metric]) 
         and metric.name in new.metrics
         and metrics.moved(metric, old.metrics[metric.name], new.metrics[metric.name])
     }
-    return replace(result, change=change_between(old, new), previous=old.build.label, moved=moved)
+    # A build that is older than the one that failed has fixed nothing.
+    is_news = new.status == "fail" or age(old.build) <= age(new.build)
+    change = change_between(old, new) if is_news else None
+    return replace(result, change=change, previous=old.build.label, moved=moved)

@@ -7,7 +7,7 @@ from typing import Literal
 from torchbisect import search, signatures
 from torchbisect.errors import InfraError, OutOfBudgetError, UsageError
 from torchbisect.plans import Job, Probe
-from torchbisect.records import Build, Finding, Outcome, PastSearch, Result
+from torchbisect.records import Build, Finding, Outcome, PastSearch, Result, package_changes
 from torchbisect.schedule import blame, changes
 from torchbisect.schedule.sheet import Group, Sheet, Spot, job_digest
 from torchbisect.store import Store
@@ -123,7 +123,8 @@ class Searches:
         )
         then, good, now = self._run_again(job, passes[cheapest])
         if now.status == "fail":
-            packages = blame.package_changes(*map(sheet.context.lab.packages, (then.outcome, now)))
+            old, new = map(sheet.context.lab.packages, (then.outcome, now))
+            packages = package_changes(old, new) if old and new else {}  # a lock may be unknown
             return [blame.not_torch(finding, then, now, job_digest(job), packages)]
         if good.label == bad.label:
             why = f"{bad.label} failed, then passed again: it is flaky, so use `bisect start`"

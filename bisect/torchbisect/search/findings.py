@@ -5,14 +5,13 @@ from dataclasses import replace
 from typing import Literal
 
 from torchbisect.plans import Job
-from torchbisect.records import Finding, Outcome, Signature, Step
+from torchbisect.records import LOCATED, Finding, Outcome, Signature, Step, package_changes
 from torchbisect.search import rules
 from torchbisect.search.failures import Searched
 from torchbisect.search.hunt import Caught
 from torchbisect.search.line import Line
 from torchbisect.search.targets import Failure, headline
 
-LOCATED = ("regression", "fix", "changed")
 # Each begins a `stopped_because` or a note, which is how a stored finding is recognised.
 OUT_OF_TIME = "the time budget ran out"
 INFRASTRUCTURE = "errors prevented an answer"
@@ -67,7 +66,7 @@ def trail(line: Line, job: Job, target: Failure | None) -> tuple[Step, ...]:
 def between(line: Line, job: Job, old: int, new: int, shown: tuple[Outcome, Outcome]) -> Finding:
     """What every located change says about its two builds."""
     before, after = (line.context.lab.packages(outcome) for outcome in shown)
-    moved = (name for name in sorted({*before, *after}) if before.get(name) != after.get(name))
+    moved = package_changes(before, after)
     return Finding(
         job.repro.name,
         job.cell,
@@ -78,7 +77,7 @@ def between(line: Line, job: Job, old: int, new: int, shown: tuple[Outcome, Outc
         after=line.labels[new],
         before_build=shown[0].build,
         after_build=shown[1].build,
-        package_changes={n: (before.get(n), after.get(n)) for n in moved if n != "torch"},
+        package_changes={name: change for name, change in moved.items() if name != "torch"},
         untested=tuple(line.labels[old + 1 : new]),
         stopped_because=_gap(line, job, old, new),
     )

@@ -16,7 +16,8 @@ from torchbisect.reports.page import plots
 from torchbisect.reports.page.details import Details
 from torchbisect.reports.page.trail import tracks
 from torchbisect.reports.summary import Summary
-from torchbisect.reports.text import count, defuse, excerpt, plain
+from torchbisect.reports.text import defuse, excerpt, plain
+from torchbisect.words import count
 
 MOST_ENTRIES = 100
 ROWS_AT_ONCE = 200

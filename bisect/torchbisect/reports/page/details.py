@@ -14,9 +14,9 @@ from torchbisect.reports.text import (
     number,
     one_line,
     plain,
-    short,
     step,
 )
+from torchbisect.words import short
 
 FILE_BYTES = 32_000
 FILES_PER_PROBE = 16

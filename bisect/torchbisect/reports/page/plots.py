@@ -11,7 +11,8 @@ from torchbisect.records import Cell, Finding, MetricValue, Result, Run, cell_te
 from torchbisect.reports.collapse import Space
 from torchbisect.reports.compare import CellKey, cell_key
 from torchbisect.reports.grid import TONES, Table, tone_of
-from torchbisect.reports.text import count, number, short
+from torchbisect.reports.text import number
+from torchbisect.words import count, short
 
 WIDTH, HEIGHT = 520, 190
 LEFT, RIGHT, TOP, BOTTOM = 76, 40, 12, 28

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 
-from torchbisect.records import Finding, Step
-from torchbisect.reports.findings import LOCATED
-from torchbisect.reports.text import short
+from torchbisect.records import LOCATED, Finding, Step
+from torchbisect.words import short
 
 _TONES = {"pass": "pass", "target": "fail", "other": "known", "skip": "skip", "error": "error"}
 _SIGNS = {"pass": "✓", "target": "✕", "other": "?", "skip": "–", "error": "!"}
