@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from frozen import interface
 from standins.runs import VIEW, WRONG, cells, result, run, signature
 from torchbisect.reports import render, repeat
 from torchbisect.reports.collapse import Space
@@ -79,12 +80,27 @@ def test_builds_with_one_label_keep_their_own_columns():
             "run train --case save --set cp=2 --torch 2.9.0 --config ci.yaml --with=tyro",
         ),
         ("run bugs/train.py", "run bugs/train.py --case save --set cp=2 --torch 2.9.0"),
+        ("run ci/train.sh", "run ci/train.sh --case save --set cp=2 --torch 2.9.0"),
+        ("run --rerun ./train", "run ./train --case save --set cp=2 --torch 2.9.0"),
+        (
+            "run --config train.yaml",
+            "run train --case save --set cp=2 --torch 2.9.0 --config train.yaml",
+        ),
         ("run -- sh --config x", "run --case save --set cp=2 --torch 2.9.0 -- sh --config x"),
     ],
 )
 def test_the_command_for_one_cell_keeps_what_shapes_the_probe(argv, expected):
     one = result({"case": "save", "cp": "2"})
     assert repeat.one_cell(run([one], argv=tuple(argv.split())), one) == f"bisect {expected}"
+
+
+def test_the_command_for_one_cell_knows_every_flag_that_takes_no_value():
+    lines = (line.split() for line in interface.flags() if " takes nothing" in line)
+    switches = [words[2] for words in lines if words[1] == "run"]
+    assert switches
+    for switch in switches:
+        one = result({})
+        assert "train.sh" in repeat.one_cell(run([one], argv=("run", switch, "train.sh")), one)
 
 
 def calls_to_render(size, format):

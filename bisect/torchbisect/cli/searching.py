@@ -15,11 +15,11 @@ from torchbisect.cli.flags import (
     QuestionFlags,
 )
 from torchbisect.cli.invocation import Invocation
-from torchbisect.cli.repeating import repeat_command
 from torchbisect.cli.session import Session, storable
 from torchbisect.errors import UsageError
 from torchbisect.plans import Plan
 from torchbisect.records import Finding, LeftOut, cell_text
+from torchbisect.reports import repeat
 from torchbisect.settings import SearchOptions, Selection
 
 
@@ -67,8 +67,9 @@ class _Work:
         plans = zip(self._repros, self.plans, strict=False)
         named = next((n for n, plan in plans if plan.repro.name == finding.repro), finding.repro)
         flags = self._flags
-        groups = (flags.cells, flags.probes, flags.locks, flags.builds, flags.depth)
-        words = repeat_command(finding, named, self._call.command, self._options, groups)
+        groups = (flags.cells, flags.probes, flags.locks, flags.builds, flags.depth, self._options)
+        given = {_flag(name): value for group in groups for name, value in vars(group).items()}
+        words = repeat.one_finding(finding, named, self._call.command, self._options, given)
         return replace(finding, repeat=storable(words))
 
 
@@ -139,6 +140,10 @@ def run(
         )
 
     return work.conduct(run_matrix)
+
+
+def _flag(field: str) -> str:
+    return "--with" if field == "requirements" else f"--{field.replace('_', '-')}"
 
 
 def _with_python_of(builds: list[str], selection: Selection, flags: Flags) -> Selection:

@@ -1,26 +1,27 @@
 """Commands for a reader to paste."""
 
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import PurePath
 
-from torchbisect.records import Result, Run
+from torchbisect.records import LOCATED, Build, Cell, Finding, Result, Run
+from torchbisect.settings import SearchOptions
 
-# Flags that shape a probe. The others choose cells and builds, or say how to report.
-_KEPT = (
-    "--config",
-    "--ranks",
-    "--timeout",
-    "--with",
-    "--as-of",
-    "--python",
-    "--device",
-    "--variant",
-    "--index",
-    "--nightly-index",
-    "--installer",
-    "--launcher",
+Flag = tuple[str, ...]  # with its value, as one word or two
+
+# The flags that bear on a result, in the order in which they are written. The others choose cells
+# and builds, or say how to report.
+_OF_A_PROBE = (
+    *("--config", "--ranks", "--timeout", "--with", "--as-of", "--python", "--device", "--variant"),
+    *("--index", "--nightly-index"),
 )
+_OF_A_SEARCH = (
+    *("--torch-repo", "--source-command", "--depth", "--expect", "--like", "--metric"),
+    *("--package", "--package-repo", "--torch"),
+)
+_HOW_IT_RUNS = {"--installer": "uv", "--launcher": "auto"}
+_DEFAULTS = {**_HOW_IT_RUNS, "--from-source": "ask"}
+_SWITCHES = ("--bisect", "--json", "--relock", "--rerun")  # they take no value
 
 
 def typed(run: Run) -> str:
@@ -30,29 +31,82 @@ def typed(run: Run) -> str:
 def one_cell(run: Run, result: Result) -> str:
     """The run's command, narrowed to one cell on one build."""
     split = run.argv.index("--") if "--" in run.argv else len(run.argv)
-    flags, command = run.argv[:split], run.argv[split:]
-    scripts = [word for word in flags if word.endswith(".py") and _names(word, result.repro)]
-    words = ["bisect", "run", *(() if command else scripts[:1] or [result.repro])]
-    for axis, value in result.cell.items():
-        words += ["--case", value] if axis == "case" else ["--set", f"{axis}={value}"]
-    build = result.outcome.build
-    wheels = [
-        spec
-        for word in flags
-        for spec in word.removeprefix("--torch=").split(",")
-        if build.kind == "wheel" and build.wheel and PurePath(spec).name == build.wheel.filename
+    repros, flags = _parsed(run.argv[1:split])
+    named = (word for word in repros if result.repro in (word, PurePath(word).stem))
+    repro = result.repro if result.repro in repros else next(named, result.repro)
+    specs = (flag[-1].removeprefix("--torch=") for flag in flags if _name(flag) == "--torch")
+    torch = _as_given(result.outcome.build, specs)
+    kept = [flag for flag in flags if _name(flag) in (*_OF_A_PROBE, *_HOW_IT_RUNS)]
+    wanted = [*_cell_flags(result.cell), ("--torch", torch), *kept]
+    return _command("run", repro, wanted, run.argv[split + 1 :])
+
+
+def one_finding(
+    finding: Finding,
+    repro: str,
+    command: Sequence[str],
+    options: SearchOptions,
+    given: Mapping[str, object],
+) -> str:
+    """The shortest search that shows the finding again. `given` has each flag's value."""
+    flags = [*_ends(finding, options), *_cell_flags(finding.cell)]
+    for flag in (*_OF_A_PROBE, *_OF_A_SEARCH, *_DEFAULTS):
+        value = given.get(flag)
+        values = value if isinstance(value, list) else [value]
+        flags += [(flag, str(each)) for each in values if each not in (None, _DEFAULTS.get(flag))]
+    return _command("start", repro, flags, command)
+
+
+def _command(verb: str, repro: str, flags: Iterable[Flag], command: Sequence[str]) -> str:
+    words = [word for flag in flags for word in flag]
+    return shlex.join(["bisect", verb, *([*words, "--", *command] if command else [repro, *words])])
+
+
+def _cell_flags(cell: Cell) -> list[Flag]:
+    return [
+        ("--case", value) if axis == "case" else ("--set", f"{axis}={value}")
+        for axis, value in cell.items()
     ]
-    words += ["--torch", build.interpreter or (wheels[0] if wheels else build.label)]
-    return shlex.join([*words, *_kept(flags), *command])
 
 
-def _names(path: str, repro: str) -> bool:
-    return repro in (path, PurePath(path).name, PurePath(path).stem)
+def _parsed(argv: Sequence[str]) -> tuple[list[str], list[Flag]]:
+    """The repros as they were typed, and each flag that has a value."""
+    flags: list[Flag] = []
+    repros, words = [], iter(argv)
+    for word in words:
+        if not word.startswith("--"):
+            repros.append(word)
+        elif word not in _SWITCHES:
+            flags.append((word,) if "=" in word else (word, next(words, "")))
+    return repros, flags
 
 
-def _kept(flags: Sequence[str]) -> Iterator[str]:
-    for position, word in enumerate(flags):
-        if word in _KEPT:
-            yield from flags[position : position + 2]
-        elif word.partition("=")[0] in _KEPT:
-            yield word
+def _name(flag: Flag) -> str:
+    return flag[0].partition("=")[0]
+
+
+def _as_given(build: Build, lists: Iterable[str]) -> str:
+    """The BUILD that names it. A wheel or an interpreter has no name but its path."""
+    filename = build.wheel.filename if build.kind == "wheel" and build.wheel else None
+    specs = (spec for specs in lists for spec in specs.split(","))
+    paths = (spec for spec in specs if PurePath(spec).name == filename)
+    return build.interpreter or next(paths, build.label)
+
+
+def _ends(finding: Finding, options: SearchOptions) -> Iterator[Flag]:
+    good, bad = options.good, options.bad
+    before = _published(finding.before, finding.before_build)
+    after = _published(finding.after, finding.after_build)
+    is_located = finding.kind in LOCATED
+    if before and after and before != after and is_located:
+        good, bad = (after, before) if finding.kind == "fix" else (before, after)
+    if good:
+        yield "--good", good
+    if bad:
+        yield "--bad", bad
+    if options.find and not (is_located and before and after and finding.kind != "changed"):
+        yield "--find", options.find
+
+
+def _published(label: str | None, build: Build | None) -> str | None:
+    return None if build is None or build.kind in ("wheel", "interpreter") else label
