@@ -154,3 +154,9 @@ def test_doctor_names_what_is_wrong_and_the_fix(site):
     assert checks.keys() >= {"torch", "nightly", "disk", "compiler", "git", "ray", "node"}
     wrong = site.bisect("doctor", env={"RAY_AUTH_TOKEN": "0" * 32}, code=3).stdout
     assert "RAY_AUTH_TOKEN" in wrong
+
+
+def test_no_command_prints_a_credential_in_its_json(site):
+    site.write("job.log", "RuntimeError: cannot fetch https://me:hunter2@host/data")
+    message = site.json("triage", "job.log", code=0)["signature"]["message"]
+    assert message == "cannot fetch https://****@host/data"

@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 from standins.logs import VARIANTS, traceback
 from torchbisect import logtext
 from torchbisect.errors import UsageError
+from torchbisect.reports.triage import to_json, to_text
 from torchbisect.signatures import judge, matches, read_log, same
-from torchbisect.triage import to_json, to_text, triage
+from torchbisect.triage import triage
 from torchbisect_workers.types import ProbeEnd, RankEnd
 
 LOGS = Path(__file__).with_name("logs")

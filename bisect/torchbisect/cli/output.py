@@ -1,16 +1,15 @@
 """Results go to stdout, and everything else to stderr."""
 
-import json
 import sys
 from collections.abc import Mapping, Sequence
 
 from torchbisect.records import Run
+from torchbisect.reports.json_text import dumps
 from torchbisect.reports.text import one_line, plain
 
 
 def print_json(document: Mapping[str, object]) -> None:
-    # Escaped, so that the text is still exact but a CI runner finds no command in it.
-    print(json.dumps({"schema": 1, **document}, indent=2).replace("##[", "#\\u0023["))
+    print(dumps(document), end="")
 
 
 def print_rows(rows: Sequence[Sequence[str]], indent: str = "") -> None:

@@ -14,6 +14,7 @@ from torchbisect.store import Store
 
 def triage(log: str, config_path: str | None, as_json: bool) -> int:
     from torchbisect import triage as reader
+    from torchbisect.reports.triage import to_json, to_text
 
     patterns = config.failure_patterns(config.load(config_path))
     stored = Store(checking.settings().home).failures()
@@ -23,9 +24,9 @@ def triage(log: str, config_path: str | None, as_json: bool) -> int:
     except OSError as error:
         raise UsageError(f"cannot read {log}: {error.strerror}. Give a log's path, or -.") from None
     if as_json:
-        output.print_json(reader.to_json(found))
+        output.print_json(to_json(found))
     else:
-        print(plain(reader.to_text(found)).rstrip("\n"))
+        print(plain(to_text(found)).rstrip("\n"))
     return 0 if found.signatures else 1
 
 

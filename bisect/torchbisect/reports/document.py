@@ -1,25 +1,16 @@
 """The JSON document. Every key here is public for ever, so each is named on purpose."""
 
-import json
-import math
-import re
 from datetime import datetime, timezone
-from functools import lru_cache
-
-import msgspec
 
 from torchbisect.records import Build, Culprit, Finding, Result, Run, Signature
-from torchbisect_workers.redact import redact
+from torchbisect.reports.json_text import dumps
 
-SCHEMA = 1
 Object = dict[str, object]
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def render_json(run: Run, against: Run | None = None) -> str:
     started = datetime.fromtimestamp(run.started, timezone.utc)
     document: Object = {
-        "schema": SCHEMA,
         "id": run.id,
         "command": run.command,
         "state": run.state,
@@ -35,30 +26,6 @@ def render_json(run: Run, against: Run | None = None) -> str:
     if against:
         document["against"] = _against(run, against)
     return dumps(document)
-
-
-def dumps(document: object) -> str:
-    """Strict JSON in ASCII, with no credentials, that is safe to print in a CI log."""
-    # json's own indenting is pure Python, and takes several times the time and memory.
-    text = msgspec.json.format(json.dumps(_strict(document), allow_nan=False), indent=2)
-    return text.replace("##", "#\\u0023") + "\n"
-
-
-def _strict(value: object) -> object:
-    if isinstance(value, str):
-        return _string(value)
-    if isinstance(value, dict):
-        return {_string(key): _strict(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_strict(item) for item in value]
-    if isinstance(value, float) and not math.isfinite(value):
-        return str(value)
-    return value
-
-
-@lru_cache(maxsize=1024)
-def _string(text: str) -> str:
-    return redact(_SURROGATE.sub("\ufffd", text))
 
 
 def build_object(build: Build | None) -> Object | None:

@@ -5,6 +5,7 @@ from itertools import groupby
 from typing import Any
 
 from torchbisect.records import Signature, cell_text
+from torchbisect.reports.document import signature_object
 from torchbisect.signatures.frames import telling
 from torchbisect.signatures.identity import compiled_frame
 from torchbisect.signatures.unwrap import CUT_OFF
@@ -18,25 +19,14 @@ _UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 def to_json(triage: Triage) -> dict[str, Any]:
     root = triage.signature
     return {
-        "schema": 1,
-        "signature": root and _signature(root),
-        "signatures": [_signature(signature) for signature in triage.signatures],
-        "others": [_signature(signature) for signature in triage.others],
+        "signature": signature_object(root),
+        "signatures": [signature_object(signature) for signature in triage.signatures],
+        "others": [signature_object(signature) for signature in triage.others],
         "ranks": list(root.ranks) if root else [],
         "build": {"version": triage.version},
         "cell": triage.cell,
         "matches": list(triage.matches),
         "next": triage.next,
-    }
-
-
-def _signature(signature: Signature) -> dict[str, Any]:
-    return {
-        "id": signature.id,
-        "kind": signature.kind,
-        "type": signature.type,
-        "message": signature.message,
-        "ranks": list(signature.ranks),
     }
 
 
