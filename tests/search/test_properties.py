@@ -1,5 +1,7 @@
 """What must hold for the cores on any history, whatever the order in which results arrive."""
 
+from dataclasses import replace
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -89,7 +91,8 @@ def test_a_step_without_noise_is_inside_the_one_jump(history, width, levels):
     values = dict(zip(("absent", "shown"), levels, strict=True))
     core = Numbers(gaps)
     while asks := core.ask(width):
-        core = core.tell(Reading(build, values.get(seen[build])) for build in asks)
+        readings = (Reading(build, values.get(seen[build])) for build in asks)
+        core = replace(core, told=(*core.told, *readings))
     (jump,) = core.jumps
     assert core.settled and jump.before < culprit <= jump.after
     assert (jump.old, jump.new) == levels

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise, product
 from typing import NamedTuple
@@ -45,9 +45,6 @@ class Numbers:
     open_ended: bool = False
     unavailable: frozenset[int] = frozenset()
     told: tuple[Reading, ...] = ()
-
-    def tell(self, readings: Iterable[Reading]) -> "Numbers":
-        return replace(self, told=(*self.told, *readings))
 
     def ask(self, width: int = 1, cheap: Collection[int] = ()) -> list[int]:
         """The builds to run next, repeats included. Empty when it is settled or out of probes."""

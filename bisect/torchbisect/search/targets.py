@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 
 from torchbisect import signatures
 from torchbisect.errors import UsageError
@@ -60,7 +59,7 @@ def named(options: SearchOptions) -> Failure | None:
     if options.metric is not None and not options.metric.strip():
         raise UsageError("--metric is empty: give the NAME of a NAME=number that the repro prints")
     if options.like is not None:
-        return Failure(_logged(options.like))
+        return Failure(tuple(signatures.read_log(options.like)))
     return None if options.expect is None else Failure(regex=_checked(options.expect))
 
 
@@ -74,16 +73,6 @@ def _checked(regex: str) -> str:
             f"--expect {regex!r} is not a regex: {error}. Put a backslash before ( [ * + ?"
         ) from error
     return regex
-
-
-def _logged(path: str) -> tuple[Signature, ...]:
-    try:
-        found = signatures.read_log(Path(path))
-    except OSError as error:
-        raise UsageError(f"--like {path}: {error.strerror}. Give the path of a log") from error
-    if not found:
-        raise UsageError(f"--like {path} holds no failure: give a log with its traceback")
-    return tuple(found)
 
 
 def is_nan(value: MetricValue | None) -> bool:
