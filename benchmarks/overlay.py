@@ -14,11 +14,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from torchbisect import config
-from torchbisect.cli import checking
-from torchbisect.history import IndexCatalog
-from torchbisect.locks import Locks
-from torchbisect.narrow.overlays import with_files
-from torchbisect.settings import Selection
+from torchbisect.builds import IndexCatalog
+from torchbisect.builds.overlays import with_files
+from torchbisect.cli import options
+from torchbisect.model.options import Selection
+from torchbisect.probes.requirements import Locks
 from torchbisect.store import Store
 from torchbisect_workers.envs import Cache, Environment
 from torchbisect_workers.envs.cache import MOST_OVERLAYS
@@ -46,7 +46,7 @@ def _compiled(environment: Environment) -> set[str]:
 
 def measure(release: str = "2.9.0") -> tuple[list[float], list[float], set[str], set[str]]:
     """Each overlay's seconds and CPU seconds, the files changed, and those compiled again."""
-    settings = checking.settings()
+    settings = options.settings()
     selection = Selection(command=(Path(sys.executable).name,))
     repro = config.plan(config.load(None), selection, settings.home)[0].repro
     catalog, cache = (

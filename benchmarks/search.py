@@ -16,12 +16,12 @@ from statistics import fmean
 import numpy as np
 from git_bayesect import Bisector
 
-from torchbisect import search
-from torchbisect.records import Outcome
-from torchbisect.settings import SearchOptions
+from torchbisect.investigate import investigate
+from torchbisect.model.options import SearchOptions
+from torchbisect.model.records import Outcome
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
-from standins.lab import SimulatedLab, context_of, failure, number, plan_of, releases
+from standins.prober import SimulatedProber, context_of, failure, number, plan_of, releases
 
 BUILDS = 64
 BAND = 8
@@ -86,7 +86,7 @@ class History:
 Answer = tuple[tuple[int, int] | None, int]  # the last good and first bad build, and the rounds
 
 
-class Lab(SimulatedLab):
+class Lab(SimulatedProber):
     def packages(self, outcome: Outcome) -> dict[str, str]:
         """Only torch differs, so narrowing has no other package to rule out."""
         return {"torch": outcome.build.version}
@@ -94,13 +94,13 @@ class Lab(SimulatedLab):
 
 def torchbisect(history: History) -> Answer:
     builds = releases(BUILDS)
-    lab = Lab(lambda probe: RESULTS[history.run(number(probe.build))], history.scenario.workers)
-    context = context_of(lab, builds, good=builds[0].label, bad=builds[-1].label)
-    found = search.investigate(context, plan_of())
+    prober = Lab(lambda probe: RESULTS[history.run(number(probe.build))], history.scenario.workers)
+    context = context_of(prober, builds, good=builds[0].label, bad=builds[-1].label)
+    found = investigate(context, plan_of())
     labels = [build.label for build in builds]
     if [finding.kind for finding in found] != ["regression"]:
-        return None, lab.clock
-    return (labels.index(found[0].before), labels.index(found[0].after)), lab.clock
+        return None, prober.clock
+    return (labels.index(found[0].before), labels.index(found[0].after)), prober.clock
 
 
 def bayesect(history: History) -> Answer:

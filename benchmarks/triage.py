@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from itertools import count
 from typing import Any
 
-from torchbisect import triage
+from torchbisect.failures import triage
 
 LIMIT_MB = 200
 ROOT = "the last failure of the log"

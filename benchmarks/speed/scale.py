@@ -12,11 +12,11 @@ from pathlib import Path
 from speed.matrix import TORCH
 from speed.measuring import Row, bisect, median, require
 from torchbisect import config
-from torchbisect.cli import checking
+from torchbisect.cli import options
 from torchbisect.cli.flags import CellFlags
-from torchbisect.cli.workbench import Workbench
-from torchbisect.plans import Probe
-from torchbisect.settings import SearchOptions
+from torchbisect.cli.wiring import Wiring
+from torchbisect.model.options import SearchOptions
+from torchbisect.model.plans import Probe
 from torchbisect.store import Store
 
 FORMATS = ("table", "markdown", "json", "junit", "html")
@@ -62,17 +62,17 @@ def _filled(folder: Path, cells: int, attempts: int) -> Path:
     os.chdir(folder)
     try:
         (real,) = store.outcomes_of(one.json["id"])
-        selection = checking.selection([], (), CellFlags())
+        selection = options.selection([], (), CellFlags())
         (plan,) = config.plan(config.load(None), selection, home)
-        bench = Workbench(replace(checking.settings(), home=home), SearchOptions(), store, "filled")
-        (build,) = bench.context(plan.repro).catalog.expand([TORCH])
-        env = bench.lab.provider.spec(plan.repro, build)
+        wiring = Wiring(replace(options.settings(), home=home), SearchOptions(), store, "filled")
+        (build,) = wiring.context(plan.repro).catalog.expand([TORCH])
+        env = wiring.prober.environments.spec(plan.repro, build)
         for attempt in range(attempts):
             for job in plan.jobs:
-                ticket = bench.lab.desk.ticket(Probe(job, build, attempt))
+                ticket = wiring.prober.cache.ticket(Probe(job, build, attempt))
                 ticket.env = env
-                bench.lab.desk.keep(ticket, real.outcome)
-        bench.close()
+                wiring.prober.cache.keep(ticket, real.outcome)
+        wiring.close()
     finally:
         os.chdir(before)
     return folder

@@ -16,8 +16,8 @@ import pytest
 from standins import wheels
 from standins.index import Index
 from standins.repo import History
-from torchbisect.cli import checking
-from torchbisect.narrow import paths
+from torchbisect.cli import options
+from torchbisect.git import paths
 from torchbisect_workers.envs import usage
 from torchbisect_workers.envs.environment import READY
 
@@ -148,7 +148,7 @@ def nightlies(tmp_path):
             Path(environment["path"], READY).unlink()  # so that a remnant counts as half made
             shutil.rmtree(environment["path"], ignore_errors=True)
     served = {(entry.wheel.name, entry.wheel.version) for entry in index.entries.values()}
-    cache = checking.settings().cache
+    cache = options.settings().cache
     usage.discard(cache, [a for a in usage.archives(cache) if a.package in served and not a.linked])
 
 

@@ -8,8 +8,8 @@ import pytest
 from standins.logs import VARIANTS
 from torchbisect import config
 from torchbisect.config.loading import bundled_path
-from torchbisect.signatures import read_log, same
-from torchbisect.triage import triage
+from torchbisect.failures.signatures import read_log, same
+from torchbisect.failures.triage import triage
 
 TESTS = Path(__file__).parents[1]
 REPORTS = TESTS.parents[1] / "shared" / "reports"
@@ -82,5 +82,5 @@ def test_a_report_cut_anywhere_after_its_error(read, name):
 )
 def test_a_report_is_the_same_as_its_repros_failure_on_each_release(name, probes):
     (pasted,) = read_log(REPORTS / f"{name}.txt")
-    found = [read_log(path)[0] for path in (TESTS / "verdicts" / "logs").glob(f"{probes}-*")]
+    found = [read_log(path)[0] for path in (TESTS / "failures" / "logs").glob(f"{probes}-*")]
     assert len(found) > 1 and all(same(pasted, probe) for probe in found)

@@ -106,7 +106,7 @@ def imported(site, *args):
 
 @pytest.mark.parametrize("words", ["--help", "list", "status", "show"])
 def test_quick_commands_import_nothing_heavy(laptop, words):
-    heavy = {"ray", "git", "requests", "jinja2", "pypi_simple", "torchbisect.lab"}
+    heavy = {"ray", "git", "requests", "jinja2", "pypi_simple", "torchbisect.probes"}
     assert not imported(laptop, words) & (heavy if words == "list" else heavy | {"yaml"})
 
 

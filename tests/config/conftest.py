@@ -4,8 +4,8 @@ import textwrap
 import pytest
 
 from torchbisect import config
-from torchbisect.errors import UsageError
-from torchbisect.settings import Selection
+from torchbisect.model.errors import UsageError
+from torchbisect.model.options import Selection
 
 
 class Folder:

@@ -1,7 +1,7 @@
 import pytest
 
-from torchbisect.cli import checking
-from torchbisect.errors import UsageError
+from torchbisect.cli import options
+from torchbisect.model.errors import UsageError
 
 TIMES = {
     "90": 90,
@@ -24,11 +24,11 @@ TIMES = {
 @pytest.mark.parametrize(("text", "seconds"), TIMES.items())
 def test_a_flag_and_the_config_read_a_time_alike(folder, text, seconds):
     [plan] = folder.plans(f"repros: {{a: {{script: a.py, timeout: {text}}}}}")
-    assert plan.jobs[0].timeout == checking.seconds(text, "--timeout") == seconds
+    assert plan.jobs[0].timeout == options.seconds(text, "--timeout") == seconds
 
 
 @pytest.mark.parametrize("text", ["0", "0h0m", "-1", "h", "1w", "1..5", "1_", "1e999", "nan"])
 def test_both_refuse_what_is_no_time(folder, text):
     assert "is no time above 0" in folder.refusal(f"script: a.py\ntimeout: {text}")
     with pytest.raises(UsageError, match=r"--budget .* is no length of time"):
-        checking.seconds(text, "--budget")
+        options.seconds(text, "--budget")

@@ -7,7 +7,8 @@ import pytest
 
 from torchbisect import config
 from torchbisect.config import limits
-from torchbisect.settings import Selection
+from torchbisect.model.options import Selection
+from torchbisect.probes.repro_files import inputs_stamp
 
 PROJECT = "command: x\nproject: ."
 
@@ -103,13 +104,13 @@ def test_too_much_data_in_a_project_is_refused_before_it_is_read(folder):
 def test_the_stamp_notices_edits_but_not_a_rewrite(folder):
     folder.write("a.py", "x = 1")
     found = inputs(folder)
-    before = config.inputs_stamp(found)
+    before = inputs_stamp(found)
     folder.write("a.py", "x = 1")
-    assert config.inputs_stamp(found) == before
+    assert inputs_stamp(found) == before
     folder.write("a.py", "x = 2")
-    edited = config.inputs_stamp(found)
+    edited = inputs_stamp(found)
     (folder.path / "a.py").unlink()
-    assert len({before, edited, config.inputs_stamp(found)}) == 3
+    assert len({before, edited, inputs_stamp(found)}) == 3
 
 
 def test_a_configs_name_is_the_same_in_every_clone(folder, tmp_path):

@@ -9,8 +9,8 @@ import yaml
 
 from torchbisect import config, scaffold
 from torchbisect.config import limits
-from torchbisect.plans import Known, Metric, Parity, Requirement
-from torchbisect.settings import Selection
+from torchbisect.model.options import Selection
+from torchbisect.model.plans import Known, Metric, Parity, Requirement
 from torchbisect_workers.types import OUT_MARK
 
 ROOT = Path(__file__).parents[2]

@@ -8,9 +8,9 @@ import pytest
 from packaging.requirements import Requirement as Parsed
 
 from standins.site import Site
-from torchbisect.history import IndexCatalog
-from torchbisect.locks import Locks
-from torchbisect.plans import Inputs, Repro, Requirement
+from torchbisect.builds import IndexCatalog
+from torchbisect.model.plans import Inputs, Repro, Requirement
+from torchbisect.probes.requirements import Locks
 from torchbisect.store import Store
 from torchbisect_workers.envs import Cache, installers
 from torchbisect_workers.envs.lockfile import versions

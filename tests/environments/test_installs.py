@@ -9,9 +9,9 @@ import psutil
 import pytest
 
 from standins import wheels
-from torchbisect.errors import InfraError, UntestableError
+from torchbisect.model.errors import InfraError, UntestableError
 from torchbisect_workers.envs import Cache, installers
-from torchbisect_workers.envs.commands import Done
+from torchbisect_workers.envs.commands import Completed
 from torchbisect_workers.envs.maker import same_torch
 from torchbisect_workers.envs.pythons import find_python
 
@@ -22,7 +22,9 @@ def downloads(world):
 
 def test_a_failed_install_is_told_by_its_error_and_not_its_progress():
     progress = "Downloading triton (199.7MiB)\n Downloaded triton\nPrepared 13 packages in 1m 28s\n"
-    assert Done(2, f"{progress}error: Failed to install\n").tail() == "  error: Failed to install"
+    assert (
+        Completed(2, f"{progress}error: Failed to install\n").tail() == "  error: Failed to install"
+    )
 
 
 def test_an_environment_is_made_once_and_then_needs_no_network(world, installer):

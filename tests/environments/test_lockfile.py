@@ -1,4 +1,4 @@
-from torchbisect.locks import wanted
+from torchbisect.probes.requirements import wanted
 from torchbisect_workers.envs import lockfile
 
 LOCAL = "file://${TORCHBISECT_WHEELS}/" + "0" * 64 + "/torch-2.8.0%2Bcpu-py3-none-any.whl"

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from torchbisect.errors import UntestableError
+from torchbisect.model.errors import UntestableError
 from torchbisect_workers.blobs import Blobs
 from torchbisect_workers.envs import bytecode, cache
 from torchbisect_workers.types import Overlay

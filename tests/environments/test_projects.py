@@ -5,7 +5,7 @@ from importlib import metadata
 import pytest
 
 from standins import wheels
-from torchbisect.errors import UntestableError, UsageError
+from torchbisect.model.errors import UntestableError, UsageError
 from torchbisect_workers.envs import maker
 from torchbisect_workers.envs.lockfile import versions
 from torchbisect_workers.types import ProjectSpec

@@ -9,11 +9,11 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from standins.lab import SimulatedLab, context_of, failure, number, plan_of, release
+from standins.prober import SimulatedProber, context_of, failure, number, plan_of, release
 from standins.simulated import FAILURE, World, shows_bug
-from torchbisect import search
-from torchbisect.plans import Metric
-from torchbisect.records import Signature, cell_text
+from torchbisect.investigate import investigate
+from torchbisect.model.plans import Metric
+from torchbisect.model.records import Signature, cell_text
 
 RECORDED = Path(__file__).with_name("sequences.txt")
 BUG = failure("view size is not compatible with the input")
@@ -50,8 +50,8 @@ def _commands(dice, size, plan, behave, options):
         return 1 + (number(probe.build) + probe.attempt) % 3
 
     for budget in dice.choice([[None], [None], [dice.randrange(15), None]]):
-        lab = SimulatedLab(nth, width, store=store, budget=budget, duration=duration)
-        yield lab, search.investigate(context_of(lab, builds, **options), plan)
+        prober = SimulatedProber(nth, width, store=store, budget=budget, duration=duration)
+        yield prober, investigate(context_of(prober, builds, **options), plan)
 
 
 def failures(dice):
@@ -116,7 +116,7 @@ def commits(dice):
         }
         for world.budget in dice.choice([[None], [None], [dice.randrange(9), None]]):
             found = world.investigate(before, after, **options)
-            yield world.lab, found
+            yield world.prober, found
 
 
 def _history(dice, world):
@@ -178,9 +178,9 @@ def word(probe):
 
 def lines(kind):
     for seed in range(KINDS[kind]):
-        for lab, found in kind(random.Random(seed)):
+        for prober, found in kind(random.Random(seed)):
             answers = "; ".join(f"{f.kind} {f.before} {f.after} {f.level}" for f in found)
-            yield f"{kind.__name__} {seed}: {' '.join(map(word, lab.ran))} => {answers}"
+            yield f"{kind.__name__} {seed}: {' '.join(map(word, prober.ran))} => {answers}"
 
 
 if __name__ == "__main__":

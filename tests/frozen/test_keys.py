@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 
-from standins.lab import release
-from torchbisect.lab import reuse
-from torchbisect.plans import Inputs, Job, Metric, Probe, Repro
-from torchbisect.schedule.changes import channel_of
-from torchbisect.schedule.sheet import job_digest
-from torchbisect.settings import Target
+from standins.prober import release
+from torchbisect.matrix.comparing import channel_of
+from torchbisect.matrix.result_grid import job_digest
+from torchbisect.model.options import Target
+from torchbisect.model.plans import Inputs, Job, Metric, Probe, Repro
+from torchbisect.probes import outcome_cache
 from torchbisect.store import forms
 from torchbisect_workers.types import EnvSpec, Overlay, ProjectSpec, Wheel
 
@@ -52,7 +52,8 @@ def test_environment_keys():
 def test_outcome_keys(launch, warm, key):
     probe = Probe(JOB, release("2.9.0"), **launch)
     passed = {"OMP_NUM_THREADS": "2", "HF_TOKEN": "renewed often"}
-    assert reuse.key_of(reuse.recipe_of(probe, passed, "a machine", warm), FULL) == key
+    recipe = outcome_cache.recipe_of(probe, passed, "a machine", warm)
+    assert outcome_cache.key_of(recipe, FULL) == key
 
 
 def test_what_history_is_filed_under():

@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 
 from standins.site import Site
-from torchbisect.lab.warmth import warm_plan
-from torchbisect.signatures import judge
+from torchbisect.failures.signatures import judge
+from torchbisect.probes.warm_start import warm_plan
 from torchbisect_workers.envs.environment import read_ready
 from torchbisect_workers.launch import warm
-from torchbisect_workers.launch.probe import Launch
+from torchbisect_workers.launch.probe import ProbeLaunch
 from torchbisect_workers.orders import Host, Needs, ProbeOrder
 from torchbisect_workers.types import EnvSpec
 
@@ -63,7 +63,7 @@ class Node:
             warm=warm_plan([source.encode()]) if warm else None,
         )
         host = Host(self.cache, 10**9, {"PATH": os.environ["PATH"], **more.get("shell", {})})
-        return Launch(order, host, self.environment, self.root, self.folder)
+        return ProbeLaunch(order, host, self.environment, self.root, self.folder)
 
     def run(self, *args, **options):
         self.end = self.launch(*args, **options).run()

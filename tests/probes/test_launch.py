@@ -84,13 +84,13 @@ def test_nothing_outlives_a_probe(node, is_warm):
     assert len(pids) == 4 and not any(map(is_alive, pids))
 
 
-def test_a_killed_keeper_is_no_verdict_and_leaves_nothing(node):
-    def kill_keeper():
+def test_a_killed_supervisor_is_no_verdict_and_leaves_nothing(node):
+    def kill_supervisor():
         eventually(lambda: len(pids_in(node.root)) == 2)
         rank = next(p for p in map(psutil.Process, pids_in(node.root)) if p.name() != "sleep")
         os.kill(rank.parent().ppid(), signal.SIGKILL)
 
-    threading.Thread(target=kill_keeper).start()
+    threading.Thread(target=kill_supervisor).start()
     with pytest.raises(InfraError, match="watched the probe was killed"):
         node.run(HEAD + DAEMON + "time.sleep(600)")
     assert not any(map(is_alive, pids_in(node.root)))

@@ -4,8 +4,8 @@ import pytest
 
 from standins.github import APP_TOKEN, BOT, FORK_TOKEN, PERSONAL_TOKEN, Fault, GitHub
 from standins.runs import matrix, result, run, signature
-from torchbisect.errors import UsageError
-from torchbisect.github import address, api, comment
+from torchbisect.model.errors import UsageError
+from torchbisect.reports.github import address, api, comment
 
 GREEN = run([result({})])
 

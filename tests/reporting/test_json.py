@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from standins.runs import CULPRIT, VIEW, WRONG, matrix, regression, result, run, saying, sha
-from torchbisect.records import Culprit, Finding
+from torchbisect.model.records import Culprit, Finding
 from torchbisect.reports import render
 
 

@@ -8,10 +8,10 @@ from markdown_it import MarkdownIt
 
 from standins.logs import traceback
 from standins.runs import CULPRIT, matrix, regression, result, run, saying, signature
+from torchbisect.failures.signatures.unwrap import read_exception
+from torchbisect.failures.triage import triage
 from torchbisect.reports import render
 from torchbisect.reports.markdown import SHORTENED, render_markdown
-from torchbisect.signatures.unwrap import read_exception
-from torchbisect.triage import triage
 
 PARSER = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 PIECES = [

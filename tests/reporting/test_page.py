@@ -5,7 +5,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from standins.runs import WRONG, cells, matrix, regression, result, run, saying
-from torchbisect.records import MetricStep, Step
+from torchbisect.model.records import MetricStep, Step
 from torchbisect.reports import render
 from torchbisect.reports.page import details
 

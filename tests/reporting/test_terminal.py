@@ -4,7 +4,7 @@ import pytest
 from rich.console import Console
 
 from standins.runs import CULPRIT, WRONG, cells, matrix, regression, result, run, saying, sha
-from torchbisect.records import Finding, MetricStep
+from torchbisect.model.records import Finding, MetricStep
 from torchbisect.reports.terminal import print_run
 
 

@@ -8,8 +8,8 @@ import pytest
 import yaml
 
 from torchbisect import config, scaffold
-from torchbisect.errors import UsageError
-from torchbisect.settings import Selection
+from torchbisect.model.errors import UsageError
+from torchbisect.model.options import Selection
 
 
 def workflows(folder):

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from torchbisect.search.bisection import Bisection
 from torchbisect.search.evidence import Told
-from torchbisect.search.numbers import Numbers, Reading
 from torchbisect.search.rules import fails_when
+from torchbisect.search.steps import Reading, StepFinder
 
 seeded = settings(max_examples=100, derandomize=True, deadline=None, database=None)
 
@@ -89,7 +89,7 @@ def test_only_the_set_of_outcomes_matters(data, size):
 def test_a_step_without_noise_is_inside_the_one_jump(history, width, levels):
     gaps, culprit, seen = history
     values = dict(zip(("absent", "shown"), levels, strict=True))
-    core = Numbers(gaps)
+    core = StepFinder(gaps)
     while asks := core.ask(width):
         readings = (Reading(build, values.get(seen[build])) for build in asks)
         core = replace(core, told=(*core.told, *readings))

@@ -4,8 +4,8 @@ import hashlib
 import itertools
 from dataclasses import replace
 
-from torchbisect.records import (
-    Build,
+from torchbisect.model.builds import Build
+from torchbisect.model.records import (
     Culprit,
     Finding,
     Frame,

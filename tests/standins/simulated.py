@@ -11,14 +11,15 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from standins.lab import SimulatedLab, failure, outcome_of
+from standins.prober import SimulatedProber, failure, outcome_of
 from standins.repo import History
-from torchbisect import search
-from torchbisect.errors import InfraError, OutOfBudgetError, UntestableError, UsageError
-from torchbisect.interfaces import Context, Window
-from torchbisect.plans import Inputs, Job, Plan, Repro
-from torchbisect.records import Build, Signature
-from torchbisect.settings import SearchOptions, Settings, Target
+from torchbisect.investigate import investigate
+from torchbisect.model.builds import Build, Window
+from torchbisect.model.errors import InfraError, OutOfBudgetError, UntestableError, UsageError
+from torchbisect.model.options import SearchOptions, Settings, Target
+from torchbisect.model.plans import Inputs, Job, Plan, Repro
+from torchbisect.model.protocols import Context
+from torchbisect.model.records import Signature
 from torchbisect_workers.blobs import Blobs
 from torchbisect_workers.types import Wheel
 
@@ -86,16 +87,18 @@ class World:
     def remove(self, build):
         self.published[self.published.index(build)] = replace(build, wheel=None, unavailable="gap")
 
-    def context(self, torch_repo=None, lab=None, **options):
+    def context(self, torch_repo=None, prober=None, **options):
         repo = str(self.history.path) if torch_repo is None else torch_repo
         settings = Settings(self.folder / "home", self.folder / "cache", torch_repo=repo)
-        return Context(settings, SearchOptions(**options), lab or WorldLab(self), self, self)
+        return Context(settings, SearchOptions(**options), prober or WorldProber(self), self, self)
 
     def investigate(self, before, after, torch_repo=None, signature=FAILURE, **options):
         """What `bisect start` finds, given these two as its ends."""
-        self.lab = WorldLab(self, (before, after), signature)
-        context = self.context(torch_repo, self.lab, good=before.label, bad=after.label, **options)
-        return search.investigate(context, Plan(self.job.repro, (self.job,)))
+        self.prober = WorldProber(self, (before, after), signature)
+        context = self.context(
+            torch_repo, self.prober, good=before.label, bad=after.label, **options
+        )
+        return investigate(context, Plan(self.job.repro, (self.job,)))
 
     def deepen(self, *args, **options):
         (finding,) = self.investigate(*args, **options)
@@ -154,7 +157,7 @@ class World:
         return Window(ends, ends[0].kind)
 
 
-class WorldLab(SimulatedLab):
+class WorldProber(SimulatedProber):
     """Serves one command. The world's `probed` and `budget` leave out the two given ends."""
 
     def __init__(self, world, ends=(), signature=FAILURE):

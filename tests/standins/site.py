@@ -14,7 +14,7 @@ from unittest import mock
 from standins import wheels
 from standins.index import USUAL, Index
 from torchbisect.cli.app import dispatch
-from torchbisect.settings import Settings, Target
+from torchbisect.model.options import Settings, Target
 
 TIME_LIMIT = 300
 _FOREIGN = re.compile(

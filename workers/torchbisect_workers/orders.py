@@ -54,7 +54,7 @@ class ProbeOrder:
 
 
 @dataclass(frozen=True)
-class Span:
+class NodeShare:
     """One node's share of a cell that no node holds alone."""
 
     nodes: int

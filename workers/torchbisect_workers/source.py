@@ -13,7 +13,7 @@ import tomli
 
 from torchbisect_workers import git
 from torchbisect_workers.blobs import Blobs
-from torchbisect_workers.envs.commands import WATCHER, Done, finish, run
+from torchbisect_workers.envs.commands import WATCHER, Completed, finish, run
 from torchbisect_workers.envs.installers import workbench
 from torchbisect_workers.envs.pythons import find_python, lend_pip, uv
 from torchbisect_workers.envs.trouble import check_disk
@@ -28,7 +28,7 @@ _TAIL_BYTES = 20_000
 
 
 @dataclass(frozen=True)
-class Order:
+class BuildOrder:
     package: str
     remote: git.Remote
     commit: str
@@ -38,20 +38,20 @@ class Order:
     timeout: float
 
 
-def build_wheel(cache: Path, order: Order) -> Wheel:
+def build_wheel(cache: Path, order: BuildOrder) -> Wheel:
     """Raises UntestableError if the commit does not build, and InfraError if none could."""
     recipe = digest_of(order.remote.url, order.python, order.device, order.command)
     folder = cache / "source" / f"{order.package}-{recipe[:12]}"
     with locked(folder / "lock") as lock, tempfile.TemporaryDirectory(dir=folder) as out:
-        yard = _Yard(cache, folder, order, lock)
-        yard.check_out()
-        yard.equip()
-        path = yard.build(Path(out))
+        checkout = SourceCheckout(cache, folder, order, lock)
+        checkout.check_out()
+        checkout.equip()
+        path = checkout.build(Path(out))
         return Wheel(path.name, sha256=Blobs(cache).put_file(path), size=path.stat().st_size)
 
 
-class _Yard:
-    def __init__(self, cache: Path, folder: Path, order: Order, lock: int) -> None:
+class SourceCheckout:
+    def __init__(self, cache: Path, folder: Path, order: BuildOrder, lock: int) -> None:
         self.cache, self.order, self.lock = cache, order, lock
         self.checkout, self.venv = folder / "checkout", folder / "venv"
         self.log = folder / "logs" / f"{order.commit}.log"
@@ -159,7 +159,7 @@ class _Yard:
         inherited = {k: v for k, v in inherited.items() if not k.startswith("GIT_CONFIG_")}
         return defaults | inherited | ours
 
-    def _git(self, *args: str) -> Done:
+    def _git(self, *args: str) -> Completed:
         local = {"protocol.file.allow": "always"} if self.order.remote.is_local else {}
         config = {**local, "core.hooksPath": os.devnull, "gc.autoDetach": "false"}
         variables = {**self.shell, **self.order.remote.variables(**config)}
@@ -168,25 +168,25 @@ class _Yard:
             with start as process:
                 return self._logged(finish(process, variables, self._seconds_left()))
         except git.GitError as error:
-            return self._logged(Done(127, f"{error}\n"))
+            return self._logged(Completed(127, f"{error}\n"))
 
-    def _streamed(self, words: Sequence[str], variables: Mapping[str, str]) -> Done:
+    def _streamed(self, words: Sequence[str], variables: Mapping[str, str]) -> Completed:
         words = ["sh", "-c", _LOGGED, str(self.log), *words]
         left = self._seconds_left()
         done = run(words, variables, self.checkout, holding=[self.lock], timeout=left)
         with self.log.open("rb") as log:
             log.seek(max(0, self.log.stat().st_size - _TAIL_BYTES))
-            return Done(done.code, redact(log.read().decode(errors="replace")))
+            return Completed(done.code, redact(log.read().decode(errors="replace")))
 
     def _seconds_left(self) -> float:
         return max(self.deadline - time.monotonic(), 0.0)
 
-    def _logged(self, done: Done) -> Done:
+    def _logged(self, done: Completed) -> Completed:
         with self.log.open("a", encoding="utf-8") as log:
             log.write(done.output)
         return done
 
-    def _require(self, done: Done, problem: str) -> None:
+    def _require(self, done: Completed, problem: str) -> None:
         if done.ok:
             return
         check_disk(done, self.cache)

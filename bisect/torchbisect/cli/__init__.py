@@ -6,7 +6,7 @@ import signal
 import sys
 from typing import NoReturn
 
-from torchbisect.errors import InfraError, UsageError
+from torchbisect.model.errors import InfraError, UsageError
 
 USAGE, INFRASTRUCTURE, INTERRUPTED = 2, 3, 130
 

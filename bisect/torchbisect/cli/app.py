@@ -12,6 +12,7 @@ from torchbisect.cli.flags import (
     CellFlags,
     ConfigPath,
     DepthFlags,
+    Invocation,
     Jobs,
     Json,
     LockFlags,
@@ -21,8 +22,7 @@ from torchbisect.cli.flags import (
     flag,
     grouped,
 )
-from torchbisect.cli.invocation import Invocation
-from torchbisect.errors import UsageError
+from torchbisect.model.errors import UsageError
 from torchbisect_workers import __version__
 
 _PLAIN = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
@@ -128,9 +128,9 @@ def resume(id: RunId = None, budget: Budget = None, jobs: Jobs = None, json: Jso
 @app.command()
 def status(id: RunId = None, json: Json = False) -> int:
     """Say how far a run has come."""
-    from torchbisect.cli import looking
+    from torchbisect.cli import show
 
-    return looking.status(id, json)
+    return show.status(id, json)
 
 
 @app.command()
@@ -155,9 +155,9 @@ def show(
     json: Json = False,
 ) -> int:
     """Print a stored run's result."""
-    from torchbisect.cli import looking
+    from torchbisect.cli import show
 
-    return looking.show(id, "json" if json else format, against)
+    return show.show(id, "json" if json else format, against)
 
 
 @app.command()
@@ -170,9 +170,9 @@ def comment(
     json: Json = False,
 ) -> int:
     """Keep a run's result in one comment on a pull request."""
-    from torchbisect.cli import looking
+    from torchbisect.cli import show
 
-    return looking.comment(id, pr, github_repo, against, dry_run, json)
+    return show.comment(id, pr, github_repo, against, dry_run, json)
 
 
 @app.command()
@@ -182,9 +182,9 @@ def triage(
     json: Json = False,
 ) -> int:
     """Read a pasted log, and say what failed and what to run next."""
-    from torchbisect.cli import reading
+    from torchbisect.cli.triage import triage
 
-    return reading.triage(log, config, json)
+    return triage(log, config, json)
 
 
 @app.command("list")
@@ -256,9 +256,9 @@ def init(
     json: Json = False,
 ) -> int:
     """Write a first matrix.yaml and repro here."""
-    from torchbisect.cli import reading
+    from torchbisect.cli.init import init
 
-    return reading.init(github, json)
+    return init(github, json)
 
 
 @app.command()

@@ -9,15 +9,15 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal
 
-from torchbisect import history
-from torchbisect.cli import INFRASTRUCTURE, checking, output
+from torchbisect.builds import check_indexes
+from torchbisect.cli import INFRASTRUCTURE, options, output
 from torchbisect.cli.flags import BuildFlags, ProbeFlags
 from torchbisect.cli.listing import local_target
-from torchbisect.errors import InfraError
-from torchbisect.lab.station import Station
-from torchbisect.settings import Settings
+from torchbisect.model.errors import InfraError
+from torchbisect.model.options import Settings
+from torchbisect.model.words import count
+from torchbisect.probes.cluster import Cluster
 from torchbisect.store import Store
-from torchbisect.words import count
 from torchbisect_workers.envs.files import readable
 from torchbisect_workers.machine import Node
 
@@ -33,10 +33,10 @@ class Check:
 
 
 def examine(builds: BuildFlags, ray_address: str | None, as_json: bool) -> int:
-    settings = checking.settings(builds, probes=ProbeFlags(ray_address=ray_address))
+    settings = options.settings(builds, probes=ProbeFlags(ray_address=ray_address))
     checks = [
         Check(name, "ok" if ok else "warning" if "nightly" in name else "problem", detail)
-        for name, ok, detail in history.check_indexes(settings, local_target(settings, builds))
+        for name, ok, detail in check_indexes(settings, local_target(settings, builds))
     ]
     checks += [_disk(settings), *_programs(), *_store_and_ray(settings)]
     if as_json:
@@ -82,9 +82,9 @@ def _store_and_ray(settings: Settings) -> Iterator[Check]:
         return
     yield Check("store", "ok", str(store.path))
     try:
-        with closing(Station(settings, store, lambda _: None)) as station:
-            station.wait_until_ready()
-            nodes = station.nodes()
+        with closing(Cluster(settings, store, lambda _: None)) as cluster:
+            cluster.wait_until_ready()
+            nodes = cluster.nodes()
     except InfraError as error:
         yield Check("ray", "problem", str(error))
         return

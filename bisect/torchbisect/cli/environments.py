@@ -6,16 +6,16 @@ from collections.abc import Iterable
 from contextlib import closing
 from pathlib import Path
 
-from torchbisect.cli import checking, output
+from torchbisect.cli import options, output
 from torchbisect.cli.flags import BuildFlags, CellFlags, LockFlags
-from torchbisect.errors import UsageError
-from torchbisect.words import count, short
-from torchbisect_workers.envs import Cache, Entry
+from torchbisect.model.errors import UsageError
+from torchbisect.model.words import count, short
+from torchbisect_workers.envs import Cache, CachedEnvironment
 from torchbisect_workers.envs.files import readable
 
 
 def _cache() -> Cache:
-    settings = checking.settings()
+    settings = options.settings()
     return Cache(settings.cache, settings.cache_size)
 
 
@@ -65,22 +65,23 @@ def path(
     builds: BuildFlags,
     as_json: bool,
 ) -> int:
-    from torchbisect import config, narrow
-    from torchbisect.cli.workbench import Workbench
-    from torchbisect.settings import SearchOptions
+    from torchbisect import config
+    from torchbisect.cli.wiring import Wiring
+    from torchbisect.investigate import levels
+    from torchbisect.model.options import SearchOptions
     from torchbisect.store import Store
 
-    settings = checking.settings(builds, locks)
+    settings = options.settings(builds, locks)
     # Without a repro, a command that needs nothing stands for "torch alone".
     repros, command = ([name], ()) if name else ([], (Path(sys.executable).name,))
-    selection = checking.selection(repros, command, CellFlags(), builds, locks)
+    selection = options.selection(repros, command, CellFlags(), builds, locks)
     repro = config.plan(config.load(config_path), selection, settings.home)[0].repro
-    with closing(Workbench(settings, SearchOptions(), Store(settings.home), "env")) as bench:
-        context = bench.context(repro)
-        build = narrow.runnable(context, repro, context.catalog.resolve(spec))
+    with closing(Wiring(settings, SearchOptions(), Store(settings.home), "env")) as wiring:
+        context = wiring.context(repro)
+        build = levels.runnable(context, repro, context.catalog.resolve(spec))
         if build.unavailable:
             raise UsageError(f"{spec} cannot be installed: {build.unavailable}")
-        with bench.lab.provider.environment(repro, build) as environment:
+        with wiring.prober.environments.environment(repro, build) as environment:
             found = {"path": str(environment.path), "python": str(environment.python)}
     if as_json:
         output.print_json({"torch": build.label, **found})
@@ -89,7 +90,7 @@ def path(
     return 0
 
 
-def _rows(entries: Iterable[Entry]) -> list[dict[str, object]]:
+def _rows(entries: Iterable[CachedEnvironment]) -> list[dict[str, object]]:
     return [
         {"torch": e.label, "version": e.version, "python": e.python, "path": str(e.path)}
         | {"bytes": e.size, "last_used": e.last_used, "in_use": e.in_use, "overlay": e.overlay}

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from typer import Option
 
-from torchbisect.settings import Find, Level
+from torchbisect.model.options import Find, Level
 from torchbisect_workers.types import Installer
 
 Device = Literal["auto", "cpu", "cuda", "rocm", "xpu", "hpu"]
@@ -26,6 +26,15 @@ ConfigPath = Annotated[
 ]
 Budget = Annotated[str | None, flag("DURATION", "Stop after this long, such as 45m or 2h.")]
 Jobs = Annotated[int | None, flag("N", "Probes at once. Default: a core for each rank.", min=1)]
+
+
+@dataclass(frozen=True)
+class Invocation:
+    """How the program was called."""
+
+    argv: tuple[str, ...]
+    command: tuple[str, ...] = ()  # the words after `--`
+    resumes: str | None = None  # the ID of the run that it goes on with
 
 
 @dataclass(frozen=True)

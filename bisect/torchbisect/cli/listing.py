@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from torchbisect.cli import checking, output
+from torchbisect.cli import options, output
 from torchbisect.cli.flags import BuildFlags, CellFlags
-from torchbisect.plans import Plan
-from torchbisect.records import cell_text
+from torchbisect.model.options import Settings, Target
+from torchbisect.model.plans import Plan
+from torchbisect.model.records import cell_text
+from torchbisect.model.words import count
 from torchbisect.reports.text import one_line
-from torchbisect.settings import Settings, Target
-from torchbisect.words import count
 from torchbisect_workers.machine import this_node
 
 
@@ -16,7 +16,7 @@ def cells(repros: list[str], command: tuple[str, ...], flags: CellFlags, as_json
     from torchbisect import config
 
     loaded = config.load(flags.config)
-    plans = config.plan(loaded, checking.selection(repros, command, flags))
+    plans = config.plan(loaded, options.selection(repros, command, flags))
     about = config.descriptions(loaded)
     if as_json:
         output.print_json({"repros": [_described(p, about.get(p.repro.name, "")) for p in plans]})
@@ -40,16 +40,16 @@ def _described(plan: Plan, description: str) -> dict[str, object]:
 
 
 def local_target(settings: Settings, flags: BuildFlags) -> Target:
-    target = checking.target(flags)
+    target = options.target(flags)
     if target.device == "auto":
         return replace(target, device=this_node(settings.cache).device)
     return target
 
 
 def versions(specs: list[str], nightly: bool, flags: BuildFlags, as_json: bool) -> int:
-    from torchbisect.history import IndexCatalog
+    from torchbisect.builds import IndexCatalog
 
-    settings = checking.settings(flags)
+    settings = options.settings(flags)
     catalog = IndexCatalog(settings, local_target(settings, flags))
     listed = catalog.nightlies if nightly else catalog.releases
     builds = catalog.expand(specs) if specs else listed()

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from torchbisect.errors import UsageError
-from torchbisect.records import Run
+from torchbisect.model.errors import UsageError
+from torchbisect.model.records import Run
 from torchbisect_workers.locking import is_locked, try_locked
 
 

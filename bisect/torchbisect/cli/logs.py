@@ -3,12 +3,12 @@
 import re
 from pathlib import Path
 
-from torchbisect.cli import checking, output
-from torchbisect.errors import UsageError
-from torchbisect.records import Result, UsedProbe, cell_text
+from torchbisect.cli import options, output
+from torchbisect.model.errors import UsageError
+from torchbisect.model.records import Result, UsedProbe, cell_text
+from torchbisect.model.words import short
 from torchbisect.reports.text import excerpt, plain
 from torchbisect.store import Store
-from torchbisect.words import short
 
 LINES_EACH = 60
 _JSON_KEYS = ("id", "repro", "torch", "cell", "status", "reason", "log")
@@ -24,7 +24,7 @@ def used_probe(result: Result) -> UsedProbe:
 
 
 def show(id: str | None, every: bool, as_json: bool) -> int:
-    home = checking.settings().home
+    home = options.settings().home
     if id and re.fullmatch(r"[0-9a-f]{8}", id):
         for folder in (home / "logs").glob(f"*/{id}-*"):
             return _show_probe(id, folder, as_json)

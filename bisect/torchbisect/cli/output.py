@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Mapping, Sequence
 
-from torchbisect.records import Run
+from torchbisect.model.records import Run
 from torchbisect.reports.json_text import dumps
 from torchbisect.reports.text import one_line, plain
 

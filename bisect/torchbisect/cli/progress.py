@@ -6,10 +6,11 @@ import threading
 import time
 from typing import TYPE_CHECKING
 
-from torchbisect.plans import Job, Probe
-from torchbisect.records import Build, Outcome, cell_text
+from torchbisect.model.builds import Build
+from torchbisect.model.plans import Job, Probe
+from torchbisect.model.records import Outcome, cell_text
+from torchbisect.model.words import count, short
 from torchbisect.reports.text import duration, headline, one_line, plain
-from torchbisect.words import count, short
 
 if TYPE_CHECKING:
     from rich.live import Live

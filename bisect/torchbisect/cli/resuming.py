@@ -3,11 +3,11 @@
 import os
 from collections.abc import Callable, Mapping
 
-from torchbisect.cli import checking, output
-from torchbisect.cli.invocation import Invocation
+from torchbisect.cli import options, output
+from torchbisect.cli.flags import Invocation
 from torchbisect.cli.session import KEPT_VARIABLES
-from torchbisect.errors import UsageError
-from torchbisect.records import Run
+from torchbisect.model.errors import UsageError
+from torchbisect.model.records import Run
 from torchbisect.store import Store
 from torchbisect_workers.redact import MASK, without_credentials
 
@@ -18,7 +18,7 @@ def resume(
     as_json: bool,
     dispatch: Callable[[list[str], Invocation], int],
 ) -> int:
-    settings = checking.settings()
+    settings = options.settings()
     run = Store(settings.home).load_run(id)
     if run.state == "finished" and run.exit_code != 3:
         output.remark(f"Run {run.id} had finished.")

@@ -4,23 +4,24 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from torchbisect import config, history
-from torchbisect.cli import checking
+from torchbisect import config
+from torchbisect.builds import target_of
+from torchbisect.cli import options
 from torchbisect.cli.flags import (
     BuildFlags,
     CellFlags,
     DepthFlags,
+    Invocation,
     LockFlags,
     ProbeFlags,
     QuestionFlags,
 )
-from torchbisect.cli.invocation import Invocation
 from torchbisect.cli.session import Session, storable
-from torchbisect.errors import UsageError
-from torchbisect.plans import Plan
-from torchbisect.records import Finding, LeftOut, cell_text
+from torchbisect.model.errors import UsageError
+from torchbisect.model.options import SearchOptions, Selection
+from torchbisect.model.plans import Plan
+from torchbisect.model.records import Finding, LeftOut, cell_text
 from torchbisect.reports import repeat
-from torchbisect.settings import SearchOptions, Selection
 
 
 @dataclass(frozen=True)
@@ -41,19 +42,19 @@ class _Work:
         call: Invocation,
         repros: list[str],
         flags: Flags,
-        options: SearchOptions,
+        search: SearchOptions,
         named_builds: list[str],
     ) -> None:
-        settings = checking.settings(flags.builds, flags.locks, flags.probes, flags.depth)
-        selection = checking.selection(
+        settings = options.settings(flags.builds, flags.locks, flags.probes, flags.depth)
+        selection = options.selection(
             repros, call.command, flags.cells, flags.builds, flags.locks, flags.probes.timeout
         )
         self.config = config.load(flags.cells.config)
         selection = _with_python_of(named_builds, selection, flags)
         self.plans = config.plan(self.config, selection, settings.home)
         self._home = settings.home
-        self.session = Session(call, settings, options, self.config.name)
-        self._call, self._repros, self._flags, self._options = call, repros, flags, options
+        self.session = Session(call, settings, search, self.config.name)
+        self._call, self._repros, self._flags, self._options = call, repros, flags, search
         left_out = [LeftOut(p.repro.name, *entry) for p in self.plans for entry in p.left_out]
         self.session.run = replace(self.session.run, left_out=tuple(left_out), notes=())
 
@@ -74,29 +75,29 @@ class _Work:
 
 
 def start(call: Invocation, repro: str | None, question: QuestionFlags, flags: Flags) -> int:
-    from torchbisect import search
+    from torchbisect import investigate
 
     if repro is None and not call.command:
         raise UsageError(
             "name a repro, a script or `-- COMMAND`, as in `bisect start repro_sac_cp`."
             " `bisect list` shows the repros."
         )
-    options = checking.search_options(flags.depth, question)
+    asked = options.search_options(flags.depth, question)
     ends = [end for end in (question.good, question.bad, question.torch) if end]
-    work = _Work(call, [repro] if repro is not None else [], flags, options, ends)
+    work = _Work(call, [repro] if repro is not None else [], flags, asked, ends)
     session, plan = work.session, work.plans[0]
     _require_cells(plan)
 
-    def investigate() -> None:
-        findings = search.investigate(session.bench.context(plan.repro), plan)
+    def search() -> None:
+        findings = investigate.investigate(session.wiring.context(plan.repro), plan)
         session.run = replace(
             session.run,
             findings=tuple(map(work.repeatable, findings)),
-            state="out_of_budget" if search.ran_out(findings) else "finished",
-            exit_code=search.exit_code(findings),
+            state="out_of_budget" if investigate.ran_out(findings) else "finished",
+            exit_code=investigate.exit_code(findings),
         )
 
-    return work.conduct(investigate)
+    return work.conduct(search)
 
 
 def run(
@@ -107,13 +108,13 @@ def run(
     fail_on: Literal["any", "new"],
     flags: Flags,
 ) -> int:
-    from torchbisect import schedule
+    from torchbisect import matrix
 
     named = [spec for specs in torch for spec in specs.split(",")]
-    work = _Work(call, repros, flags, checking.search_options(flags.depth), named)
+    work = _Work(call, repros, flags, options.search_options(flags.depth), named)
     session = work.session
 
-    def keep(report: schedule.Report) -> None:
+    def keep(report: matrix.Report) -> None:
         session.run = replace(
             session.run,
             results=report.results,
@@ -123,10 +124,10 @@ def run(
         )
 
     def run_matrix() -> None:
-        report = schedule.run_matrix(
+        report = matrix.run_matrix(
             work.plans,
             torch or work.config.torch,
-            session.bench.context,
+            session.wiring.context,
             session.store,
             session.run.id,
             bisect=bisect,
@@ -136,7 +137,7 @@ def run(
         session.run = replace(
             session.run,
             state="out_of_budget" if report.out_of_budget else "finished",
-            exit_code=schedule.exit_code(report, fail_on),
+            exit_code=matrix.exit_code(report, fail_on),
         )
 
     return work.conduct(run_matrix)
@@ -148,9 +149,9 @@ def _flag(field: str) -> str:
 
 def _with_python_of(builds: list[str], selection: Selection, flags: Flags) -> Selection:
     """A wheel or an interpreter brings its own Python, which the other builds then share."""
-    default = checking.target(replace(flags.builds, python=None))
+    default = options.target(replace(flags.builds, python=None))
     for spec in builds if selection.python is None else ():
-        if (python := history.target_of(spec, default).python) != default.python:
+        if (python := target_of(spec, default).python) != default.python:
             return replace(selection, python=python)
     return selection
 

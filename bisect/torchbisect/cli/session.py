@@ -8,11 +8,11 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 from torchbisect.cli import INFRASTRUCTURE, INTERRUPTED, liveness, logs, output
-from torchbisect.cli.invocation import Invocation
-from torchbisect.cli.workbench import Workbench
-from torchbisect.errors import InfraError, OutOfBudgetError, UsageError
-from torchbisect.records import Run
-from torchbisect.settings import SearchOptions, Settings
+from torchbisect.cli.flags import Invocation
+from torchbisect.cli.wiring import Wiring
+from torchbisect.model.errors import InfraError, OutOfBudgetError, UsageError
+from torchbisect.model.options import SearchOptions, Settings
+from torchbisect.model.records import Run
 from torchbisect.store import Store
 from torchbisect_workers.redact import looks_secret, redact, without_credentials
 
@@ -32,13 +32,13 @@ class Session:
         self.run = self.store.load_run(call.resumes) if call.resumes else _new_run(call, config)
         self.run = replace(self.run, state="running", exit_code=None, pid=os.getpid())
         self._earlier_seconds = self.run.seconds
-        self.bench = Workbench(settings, options, self.store, self.run.id)
+        self.wiring = Wiring(settings, options, self.store, self.run.id)
 
     def conduct(self, work: Callable[[], None], as_json: bool) -> int:
         """`work` sets the run's results, its state and its exit code."""
         with ExitStack() as stack:
             stack.enter_context(liveness.running(self._home, self.run.id))
-            stack.callback(self.bench.close)
+            stack.callback(self.wiring.close)
             self.store.save_run(self.run)
             try:
                 work()
@@ -80,9 +80,9 @@ class Session:
             self.run,
             seconds=round(self._earlier_seconds + time.monotonic() - self._began, 2),
             probes=self.store.count_outcomes(self.run.id),
-            notes=tuple(dict.fromkeys([*self.run.notes, *self.bench.notes()])),
+            notes=tuple(dict.fromkeys([*self.run.notes, *self.wiring.notes()])),
         )
-        used = [logs.used_probe(result) for result in self.bench.lab.used.values()]
+        used = [logs.used_probe(result) for result in self.wiring.prober.used.values()]
         self.store.save_used_probes(self.run.id, used)
         self.store.save_run(self.run)
         signal.signal(signal.SIGINT, signal.default_int_handler)

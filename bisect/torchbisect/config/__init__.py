@@ -1,6 +1,5 @@
 """From matrix.yaml and the flags to plans: `load`, then `plan`."""
 
-from torchbisect.config.inputs import inputs_stamp
 from torchbisect.config.leftovers import noting_leftovers
 from torchbisect.config.loading import Config, bundled_path, descriptions, failure_patterns, load
 from torchbisect.config.planning import plan
@@ -11,7 +10,6 @@ __all__ = [
     "bundled_path",
     "descriptions",
     "failure_patterns",
-    "inputs_stamp",
     "json_schema",
     "load",
     "noting_leftovers",

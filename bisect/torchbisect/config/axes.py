@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from torchbisect.config import limits, values
 from torchbisect.config.document import Place
 from torchbisect.config.wording import shown
-from torchbisect.records import Cell
+from torchbisect.model.records import Cell
 
 Axes = dict[str, dict[str, str | None]]  # each value, with its text if it is a label
 CASE = "case"

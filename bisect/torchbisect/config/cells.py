@@ -6,24 +6,24 @@ from dataclasses import dataclass
 
 from torchbisect.config import limits, pairwise
 from torchbisect.config.axes import Exclusions, Mesh
-from torchbisect.config.entries import Entry
+from torchbisect.config.entries import ReproEntry
 from torchbisect.config.selecting import Sets, values_of
-from torchbisect.records import Cell
-from torchbisect.settings import Selection
+from torchbisect.model.options import Selection
+from torchbisect.model.records import Cell
 
 
 @dataclass(frozen=True)
 class Matrix:
     """A repro's axes under the flags, not yet expanded."""
 
-    entry: Entry
+    entry: ReproEntry
     axes: dict[str, tuple[str, ...]]
     included: list[Cell]
     mesh: Mesh
     sampled: bool
 
     @classmethod
-    def of(cls, entry: Entry, selection: Selection, sets: Sets) -> "Matrix":
+    def of(cls, entry: ReproEntry, selection: Selection, sets: Sets) -> "Matrix":
         section = entry.section
         axes = values_of(entry, sets)
         first = {axis: next(iter(labels)) for axis, labels in entry.axes.items()}
@@ -82,7 +82,7 @@ class Matrix:
     def _sample(self, exclusions: Exclusions) -> tuple[list[Cell], list[tuple[Cell, str]]]:
         """The product is never listed, so only values that no mesh can hold are reported."""
         try:
-            cells = pairwise.sample(pairwise.Space(self.axes, exclusions, self.mesh))
+            cells = pairwise.sample(pairwise.AllowedCells(self.axes, exclusions, self.mesh))
         except pairwise.TooHardError:
             raise self.entry.place.at("exclude").error(
                 "these constraints are too entangled to sample. Simplify them, or split the repro."

@@ -7,9 +7,9 @@ from pydantic_core import ErrorDetails
 
 from torchbisect.config import limits
 from torchbisect.config.document import Place
-from torchbisect.config.schema import FileSection, ReproSection, Section
+from torchbisect.config.schema import ConfigSection, FileSection, ReproSection
 from torchbisect.config.wording import shown, suggest
-from torchbisect.errors import UsageError
+from torchbisect.model.errors import UsageError
 
 _OTHER_WORDS = {
     "cmd": "command",
@@ -45,7 +45,7 @@ def _usage_error(root: Place, fault: ErrorDetails) -> UsageError:
     return root.at(*path).error(f"{keys[-1][:100] if keys else 'the config'}: {_cause(fault)}")
 
 
-def _advice(key: str, section: type[Section]) -> str:
+def _advice(key: str, section: type[ConfigSection]) -> str:
     if key in ReproSection.model_fields:
         return "It belongs directly under a repro's name: check the indentation."
     if key in FileSection.model_fields:

@@ -9,7 +9,7 @@ from pathlib import PurePosixPath
 from torchbisect.config import limits
 from torchbisect.config.axes import Axes, variable_of
 from torchbisect.config.wording import shown
-from torchbisect.records import Cell
+from torchbisect.model.records import Cell
 from torchbisect_workers.types import OUT_MARK, Words
 
 BUILT_IN = ("out", "world_size")

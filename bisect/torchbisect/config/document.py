@@ -8,10 +8,10 @@ from typing import Any
 
 import yaml
 
-from torchbisect import decoding
 from torchbisect.config import limits
 from torchbisect.config.wording import shown
-from torchbisect.errors import UsageError
+from torchbisect.model.errors import UsageError
+from torchbisect.plumbing import decoding
 
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")

@@ -31,7 +31,7 @@ class Template:
 
 
 @dataclass(frozen=True)
-class Entry:
+class ReproEntry:
     name: str
     scope: str
     folder: Path  # that its paths are relative to
@@ -43,7 +43,7 @@ class Entry:
     config_path: Path | None = None  # None for a script or command given on the command line
 
 
-def entry_of(name: str, file: FileSection, root: Place, path: Path, scope: str) -> Entry:
+def entry_of(name: str, file: FileSection, root: Place, path: Path, scope: str) -> ReproEntry:
     place = root.at("repros", name)
     own = file.repros[name]
     defaults = ("python", "device", "variant", "timeout")
@@ -72,7 +72,7 @@ def entry_of(name: str, file: FileSection, root: Place, path: Path, scope: str) 
             )
     _check_cells(section, axes, place)
     setup = _setup(section.setup, axes, place.at("setup"))
-    return Entry(name, scope, path.parent, place, section, axes, templates, setup, path)
+    return ReproEntry(name, scope, path.parent, place, section, axes, templates, setup, path)
 
 
 def _axes(file: FileSection, section: ReproSection, root: Place, place: Place) -> Axes:

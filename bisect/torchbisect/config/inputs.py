@@ -1,17 +1,17 @@
 """Lists and hashes the local files that a repro depends on."""
 
 import contextlib
-import hashlib
 import os
 import re
 import stat
-import time
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
-from torchbisect.config import checkout, limits
+from torchbisect.config import limits
 from torchbisect.config.document import Place
-from torchbisect.plans import Inputs
+from torchbisect.git import checkout
+from torchbisect.model.plans import Inputs
+from torchbisect.plumbing.hashes import file_hash
 from torchbisect_workers.types import digest_of
 
 # What interpreters, installers, editors and test runners leave behind. Tracked files still count.
@@ -21,8 +21,6 @@ _LITTER = re.compile(
     r"|torch_compile_debug|[^/]*\.(py[co]|sw[op])|[^/]*~)(/|$)"
 )
 _OUTPUT = re.compile(r"^(build|dist|wandb)/|\.log$|(^|/)events\.out\.tfevents\.[^/]*$")
-_SETTLED_NS = 2 * 10**9  # a file this old cannot change again within one tick of its clock
-_hashes: dict[str, tuple[tuple[int, ...], str]] = {}
 
 
 def project_files(folder: Path, leftovers: Collection[str] = ()) -> Iterator[str]:
@@ -106,7 +104,7 @@ def within_limits(files: Iterable[str], place: Place) -> set[str]:
 
 def digest(files: Iterable[str], anchor: Path) -> str:
     """Names count from `anchor`, so a copy elsewhere has the same digest. Raises OSError."""
-    return digest_of(sorted((ascii(_relative(file, anchor)), _hash(file)) for file in files))
+    return digest_of(sorted((ascii(_relative(file, anchor)), file_hash(file)) for file in files))
 
 
 def collected(files: Collection[str], workdir: Path, anchor: Path, declared: bool) -> Inputs:
@@ -115,32 +113,6 @@ def collected(files: Collection[str], workdir: Path, anchor: Path, declared: boo
     return Inputs(root, names, digest(files, anchor), declared)
 
 
-def inputs_stamp(inputs: Inputs) -> object:
-    """Differs once a file is edited or removed. Only files whose `stat` changed are read."""
-    stamp: list[str | None] = []
-    for name in inputs.files:
-        try:
-            stamp.append(_hash(os.path.join(inputs.root, name)))
-        except OSError:
-            stamp.append(None)
-    return tuple(stamp)
-
-
 def _relative(file: str, folder: Path) -> str:
     inside = file.removeprefix(f"{folder}/")
     return inside if inside != file else os.path.relpath(file, folder)
-
-
-def _hash(file: str) -> str:
-    status = os.stat(file)
-    key = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    if (known := _hashes.get(file)) and known[0] == key:
-        return known[1]
-    settled = time.time_ns() - status.st_ctime_ns > _SETTLED_NS
-    hasher = hashlib.sha256(b"x" if status.st_mode & stat.S_IXUSR else b"-")
-    with open(file, "rb") as stream:
-        while chunk := stream.read(1 << 20):
-            hasher.update(chunk)
-    if settled:
-        _hashes[file] = (key, hasher.hexdigest())
-    return hasher.hexdigest()

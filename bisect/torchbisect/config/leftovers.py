@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from torchbisect.config import inputs
-from torchbisect.plans import Plan
+from torchbisect.model.plans import Plan
 from torchbisect_workers.types import digest_of
 
 # The user may add one of these while a long run goes on, and it must not be overlooked.

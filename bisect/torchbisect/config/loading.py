@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from torchbisect.config import checkout, document, limits
+from torchbisect.config import document, limits
 from torchbisect.config.checking import checked
-from torchbisect.config.entries import Entry, entry_of
+from torchbisect.config.entries import ReproEntry, entry_of
 from torchbisect.config.wording import nearest
-from torchbisect.errors import UsageError
+from torchbisect.git import checkout
+from torchbisect.model.errors import UsageError
 
 FILE_NAME = "matrix.yaml"
 BUNDLED = "bundled"
@@ -20,7 +21,7 @@ class Config:
     path: Path
     name: str  # the same in every checkout
     torch: tuple[str, ...]
-    entries: Mapping[str, Entry]
+    entries: Mapping[str, ReproEntry]
 
 
 def bundled_path() -> Path:
@@ -69,7 +70,7 @@ def missing_file_advice(path: Path) -> str:
     return f"Did you mean {near}?" if near else "Check the path."
 
 
-def with_bundled(config: Config) -> dict[str, Entry]:
+def with_bundled(config: Config) -> dict[str, ReproEntry]:
     """The config's own repros, then the bundled ones whose names are free."""
     if config.path == bundled_path():
         return dict(config.entries)

@@ -9,17 +9,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from torchbisect.config import checkout, imports, inputs, leftovers
+from torchbisect.config import imports, inputs, leftovers
 from torchbisect.config.document import Place
-from torchbisect.config.entries import Entry
+from torchbisect.config.entries import ReproEntry
 from torchbisect.config.loading import missing_file_advice
 from torchbisect.config.wording import shown
-from torchbisect.plans import Inputs
+from torchbisect.git import checkout
+from torchbisect.model.plans import Inputs
 from torchbisect_workers.types import ProjectSpec, Words
 
 
 @dataclass(frozen=True)
-class Located:
+class ReproPaths:
     workdir: Path
     inputs: Inputs
     script: Path | None  # only a Python one
@@ -28,14 +29,14 @@ class Located:
     project_commit: str | None
 
 
-def locate(entry: Entry, home: Path | None) -> Located:
+def locate(entry: ReproEntry, home: Path | None) -> ReproPaths:
     try:
         return _locate(entry, home)
     except OSError as error:
         raise entry.place.error(f"cannot read {error.filename}: {error.strerror}.") from None
 
 
-def _locate(entry: Entry, home: Path | None) -> Located:
+def _locate(entry: ReproEntry, home: Path | None) -> ReproPaths:
     section = entry.section
     workdir, project, files = (
         _project(entry, home) if section.project else (entry.folder, None, set())
@@ -54,7 +55,7 @@ def _locate(entry: Entry, home: Path | None) -> Located:
     plain = script if not launcher else None
     declared = bool(plain or section.files or project)
     anchor = script.parent if script else workdir
-    return Located(
+    return ReproPaths(
         workdir,
         inputs.collected(files, workdir, anchor, declared),
         plain,
@@ -64,7 +65,7 @@ def _locate(entry: Entry, home: Path | None) -> Located:
     )
 
 
-def _path(entry: Entry, text: str) -> Path:
+def _path(entry: ReproEntry, text: str) -> Path:
     path = entry.folder / os.path.expanduser(text)
     if "\\" in text and not os.path.exists(path):  # written on Windows
         path = entry.folder / text.replace("\\", "/")
@@ -78,7 +79,7 @@ def _missing(what: str, path: Path, place: Place) -> Exception:
     )
 
 
-def _script(entry: Entry) -> Path | None:
+def _script(entry: ReproEntry) -> Path | None:
     if not entry.section.script:
         return None
     script, place = _path(entry, entry.section.script), entry.place.at("script")
@@ -104,7 +105,7 @@ def _launcher(script: Path, workdir: Path) -> Words:
     return ("bash", path) if script.suffix in (".sh", ".bash") else ()
 
 
-def _project(entry: Entry, home: Path | None) -> tuple[Path, ProjectSpec, set[str]]:
+def _project(entry: ReproEntry, home: Path | None) -> tuple[Path, ProjectSpec, set[str]]:
     assert entry.section.project
     place = entry.place.at("project")
     folder = _path(entry, entry.section.project.path)
@@ -122,7 +123,7 @@ def _project(entry: Entry, home: Path | None) -> tuple[Path, ProjectSpec, set[st
     return folder, ProjectSpec(inputs.digest(files, folder), install), files
 
 
-def _declared(entry: Entry) -> Iterator[str]:
+def _declared(entry: ReproEntry) -> Iterator[str]:
     for index, text in enumerate(entry.section.files):
         path = _path(entry, text)
         matches = (
@@ -139,7 +140,7 @@ def _declared(entry: Entry) -> Iterator[str]:
                 yield str(match)
 
 
-def _mentioned(entry: Entry, workdir: Path) -> Iterator[str]:
+def _mentioned(entry: ReproEntry, workdir: Path) -> Iterator[str]:
     """Local programs that the commands name, so that they reach other nodes even if undeclared."""
     templates = entry.templates.values()
     for words in (*entry.setup, *(words for each in templates for words in each.commands)):
@@ -151,13 +152,13 @@ def _mentioned(entry: Entry, workdir: Path) -> Iterator[str]:
                 yield path
 
 
-def _import_folders(entry: Entry, workdir: Path, script: Path | None) -> list[Path]:
+def _import_folders(entry: ReproEntry, workdir: Path, script: Path | None) -> list[Path]:
     paths = (each.env.get("PYTHONPATH", "") for each in entry.templates.values())
     folders = [os.path.normpath(workdir / part) for p in paths for part in p.split(":") if part]
     return [*([] if script else [workdir]), *map(Path, dict.fromkeys(folders))]
 
 
-def _check_programs(entry: Entry, workdir: Path) -> None:
+def _check_programs(entry: ReproEntry, workdir: Path) -> None:
     """A command that cannot start would otherwise look like a failure on every build."""
     if entry.setup:
         return  # it may make the program

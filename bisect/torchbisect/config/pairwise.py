@@ -7,7 +7,7 @@ from allpairspy import AllPairs
 
 from torchbisect.config import limits
 from torchbisect.config.axes import CASE, DEGREES, Exclusions, Mesh
-from torchbisect.records import Cell
+from torchbisect.model.records import Cell
 
 Values = Mapping[str, Sequence[str]]
 Pair = tuple[tuple[str, str], tuple[str, str]]
@@ -17,7 +17,7 @@ class TooHardError(Exception):
     """The constraints take more than the limit to solve."""
 
 
-class Space:
+class AllowedCells:
     """Tells whether part of a cell can be completed, without expanding the product."""
 
     def __init__(self, axes: Values, exclusions: Exclusions, mesh: Mesh) -> None:
@@ -82,7 +82,7 @@ def pair_count(axes: Values) -> int:
     return sum(len(a) * len(b) for a, b in itertools.combinations(axes.values(), 2))
 
 
-def sample(space: Space) -> list[Cell]:
+def sample(space: AllowedCells) -> list[Cell]:
     """In the order of the full product. Needs two axes or more."""
     if not space.allows({}):
         return []
@@ -110,7 +110,7 @@ def _all_pairs(axes: Values) -> Iterator[Pair]:
         yield from itertools.product(first, second)
 
 
-def _best_cell(space: Space, missing: Mapping[Pair, None]) -> Cell:
+def _best_cell(space: AllowedCells, missing: Mapping[Pair, None]) -> Cell:
     """The first missing pair, completed with the values that cover most of the others."""
     cell = dict(next(iter(missing)))
 

@@ -11,14 +11,14 @@ from torchbisect.config.axes import CASE, variable_of
 from torchbisect.config.cells import Matrix
 from torchbisect.config.commands import Filler
 from torchbisect.config.document import Place
-from torchbisect.config.entries import Entry
+from torchbisect.config.entries import ReproEntry
 from torchbisect.config.loading import Config
-from torchbisect.config.locating import Located, locate
+from torchbisect.config.locating import ReproPaths, locate
 from torchbisect.config.selecting import parse_sets, select
-from torchbisect.errors import UsageError
-from torchbisect.plans import Job, Known, Metric, Parity, Plan, Repro, Requirement
-from torchbisect.records import Cell, cell_text
-from torchbisect.settings import Selection, Target
+from torchbisect.model.errors import UsageError
+from torchbisect.model.options import Selection, Target
+from torchbisect.model.plans import Job, Known, Metric, Parity, Plan, Repro, Requirement
+from torchbisect.model.records import Cell, cell_text
 from torchbisect_workers.types import Words
 
 DEFAULT_TIMEOUT = 600.0
@@ -41,7 +41,7 @@ def plan(config: Config, selection: Selection, home: Path | None = None) -> list
     return plans
 
 
-def _no_cells(entry: Entry, plans: list[Plan], narrowed: bool) -> UsageError:
+def _no_cells(entry: ReproEntry, plans: list[Plan], narrowed: bool) -> UsageError:
     place = Place("--set") if narrowed else entry.place
     for cell, reason in (item for each in plans for item in each.left_out):
         return place.error(f"no cell can run. {cell_text(cell)}: {reason}. Change the degrees.")
@@ -75,7 +75,7 @@ def _plan(matrix: Matrix, selection: Selection, home: Path | None) -> Plan:
     return Plan(repro, tuple(map(jobs.job, cells)), tuple(left_out))
 
 
-def _repro(matrix: Matrix, located: Located, selection: Selection) -> Repro:
+def _repro(matrix: Matrix, located: ReproPaths, selection: Selection) -> Repro:
     entry, section = matrix.entry, matrix.entry.section
     metrics = {
         name: Metric(name, m.regex, m.compare, m.rtol) for name, m in section.metrics.items()
@@ -116,7 +116,9 @@ def _repro(matrix: Matrix, located: Located, selection: Selection) -> Repro:
     )
 
 
-def _requirements(entry: Entry, located: Located, selection: Selection) -> tuple[Requirement, ...]:
+def _requirements(
+    entry: ReproEntry, located: ReproPaths, selection: Selection
+) -> tuple[Requirement, ...]:
     return requirements.merged(
         requirements.of_script(located.script) if located.script else (),
         (

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torchbisect.config.document import Place, decode
 from torchbisect.config.wording import shown
-from torchbisect.plans import Requirement
+from torchbisect.model.plans import Requirement
 
 _BLOCK = re.compile(r"(?m)^# /// script[ \t]*\n((?:#(?: .*)?\n)*?)# ///[ \t]*$")
 # Each release of these is compiled against one torch, so it cannot be held fixed.

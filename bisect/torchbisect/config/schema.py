@@ -80,7 +80,7 @@ def _doc(text: str, default: Any = None) -> Any:
     return Field(default, description=text)
 
 
-class Section(BaseModel):
+class ConfigSection(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
     @classmethod
@@ -102,7 +102,7 @@ class Section(BaseModel):
         return {key: value for key, value in data.items() if not isinstance(value, Null)}
 
 
-class ProjectSection(Section):
+class ProjectSection(ConfigSection):
     """The checkout that is installed into each environment, or just its path."""
 
     path: str = _doc("Its folder, relative to this file.", ".")
@@ -115,7 +115,7 @@ class ProjectSection(Section):
         return {"path": text}
 
 
-class RequirementSection(Section):
+class RequirementSection(ConfigSection):
     """A package, or just its PEP 508 requirement."""
 
     name: str = Field(description="A PEP 508 requirement.")
@@ -127,7 +127,7 @@ class RequirementSection(Section):
         return {"name": text}
 
 
-class MetricSection(Section):
+class MetricSection(ConfigSection):
     """A value that the repro prints, or just its `compare`."""
 
     regex: Annotated[str, AfterValidator(values.capturing_regex)] | None = _doc(
@@ -141,7 +141,7 @@ class MetricSection(Section):
         return {"compare": text}
 
 
-class ParitySection(Section):
+class ParitySection(ConfigSection):
     """Every cell must give the same metric as its baseline cell."""
 
     metric: str
@@ -149,7 +149,7 @@ class ParitySection(Section):
     rtol: Tolerance = _doc("The relative difference allowed.", 1e-3)
 
 
-class KnownSection(Section):
+class KnownSection(ConfigSection):
     """An expected failure."""
 
     cell: Pattern = _doc("The cells that it covers. By default all.", {})
@@ -158,7 +158,7 @@ class KnownSection(Section):
     why: Text = _doc("Shown in reports.", "")
 
 
-class Launch(Section):
+class Launch(ConfigSection):
     """What a case may change."""
 
     description: Text = _doc("One line about it.", "")
@@ -169,7 +169,7 @@ class Launch(Section):
     timeout: Seconds | None = _doc("Seconds for one probe, or 10m or 1h30m.")
 
 
-class Defaults(Section):
+class Defaults(ConfigSection):
     axes: dict[Name, Axis] = _doc("Each axis's values, or a mapping of label: text.", {})
     python: Annotated[Text, AfterValidator(values.python)] | None = _doc("X.Y")
     device: Annotated[str, AfterValidator(values.device)] | None = _doc(", ".join(values.DEVICES))

@@ -5,15 +5,22 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from torchbisect.config import checkout, commands, values
+from torchbisect.config import commands, values
 from torchbisect.config.axes import CASE, Axes, check_axis, check_together
 from torchbisect.config.document import Place
-from torchbisect.config.entries import Entry, Template, check_placeholders, is_closed, unknown_value
+from torchbisect.config.entries import (
+    ReproEntry,
+    Template,
+    check_placeholders,
+    is_closed,
+    unknown_value,
+)
 from torchbisect.config.loading import Config, missing_file_advice, with_bundled
 from torchbisect.config.schema import ReproSection
 from torchbisect.config.wording import shown, suggest
-from torchbisect.errors import UsageError
-from torchbisect.settings import Selection
+from torchbisect.git import checkout
+from torchbisect.model.errors import UsageError
+from torchbisect.model.options import Selection
 from torchbisect_workers.types import digest_of
 
 Sets = dict[str, list[str]]
@@ -41,7 +48,7 @@ def parse_sets(config: Config, selection: Selection) -> Sets:
     return {axis: list(dict.fromkeys(labels)) for axis, labels in sets.items()}
 
 
-def select(config: Config, selection: Selection, sets: Sets) -> list[Entry]:
+def select(config: Config, selection: Selection, sets: Sets) -> list[ReproEntry]:
     if selection.command and selection.repros:
         raise UsageError(
             f"both the repro {shown(selection.repros[0])} and a command after `--` were given. "
@@ -60,7 +67,7 @@ def select(config: Config, selection: Selection, sets: Sets) -> list[Entry]:
     return entries
 
 
-def _entry(config: Config, name: str, sets: Sets) -> Entry:
+def _entry(config: Config, name: str, sets: Sets) -> ReproEntry:
     if name in config.entries:
         return config.entries[name]
     entries = with_bundled(config)
@@ -81,18 +88,18 @@ def _free_axes(sets: Sets) -> Axes:
     return {axis: dict.fromkeys(labels) for axis, labels in sets.items()}
 
 
-def _script(path: Path, sets: Sets) -> Entry:
+def _script(path: Path, sets: Sets) -> ReproEntry:
     if path.suffix in (".yaml", ".yml"):
         raise UsageError(f"{path.name} is no script. Give a config as --config {path}.")
     place = Place(str(path))
     section = ReproSection(script=str(path))
     templates: dict[str | None, Template] = {None: Template(place)}
-    return Entry(
+    return ReproEntry(
         path.stem, checkout.identity(path), Path.cwd(), place, section, _free_axes(sets), templates
     )
 
 
-def _command(words: Sequence[str], sets: Sets) -> Entry:
+def _command(words: Sequence[str], sets: Sets) -> ReproEntry:
     place = Place("the command after `--`")
     if len(words) == 1 and not os.path.exists(words[0]):  # quoted as a whole
         try:
@@ -105,10 +112,10 @@ def _command(words: Sequence[str], sets: Sets) -> Entry:
     axes = _free_axes(sets)
     check_placeholders(template, axes)
     scope = checkout.identity(Path.cwd() / f"command-{digest_of(ascii(words))[:12]}")
-    return Entry("command", scope, Path.cwd(), place, ReproSection(), axes, {None: template})
+    return ReproEntry("command", scope, Path.cwd(), place, ReproSection(), axes, {None: template})
 
 
-def _named_apart(entries: list[Entry]) -> list[Entry]:
+def _named_apart(entries: list[ReproEntry]) -> list[ReproEntry]:
     """Scripts in two folders may share a name. One script given twice is one repro."""
     unique = list({(e.name, e.config_path, e.section.script): e for e in entries}.values())
     names = [entry.name for entry in unique]
@@ -120,7 +127,7 @@ def _named_apart(entries: list[Entry]) -> list[Entry]:
     ]
 
 
-def _check_sets(entries: Sequence[Entry], sets: Sets, place: Place) -> None:
+def _check_sets(entries: Sequence[ReproEntry], sets: Sets, place: Place) -> None:
     """A repro that lacks an axis or a label is not affected by it, but some repro must have it."""
     for axis, labels in sets.items():
         having = [entry.axes for entry in entries if axis in entry.axes]
@@ -133,7 +140,7 @@ def _check_sets(entries: Sequence[Entry], sets: Sets, place: Place) -> None:
                 raise (place if axis == CASE else _SET).error(unknown_value(axis, label, merged))
 
 
-def values_of(entry: Entry, sets: Sets) -> dict[str, tuple[str, ...]]:
+def values_of(entry: ReproEntry, sets: Sets) -> dict[str, tuple[str, ...]]:
     return {
         axis: tuple(
             label

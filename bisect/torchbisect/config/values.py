@@ -3,9 +3,9 @@
 import datetime
 import re
 
-from torchbisect import durations
 from torchbisect.config import limits
 from torchbisect.config.wording import shown, suggest
+from torchbisect.plumbing import durations
 
 DEVICES = ("auto", "cpu", "cuda", "rocm", "xpu", "hpu")
 

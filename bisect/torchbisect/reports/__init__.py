@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from torchbisect.records import Run
+from torchbisect.model.records import Run
 
 Format = Literal["markdown", "json", "junit", "html"]
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from math import prod
 
-from torchbisect.records import Cell
+from torchbisect.model.records import Cell
 
 ABSENT = "-"  # shown for an axis that a cell lacks
 MOST_BLOCKS = 8

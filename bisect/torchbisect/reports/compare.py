@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from torchbisect.changes import change_between
-from torchbisect.records import Change, Result, Run
+from torchbisect.failures.changes import change_between
+from torchbisect.model.records import Change, Result, Run
 
 CellKey = tuple[str, frozenset[tuple[str, str]]]
 

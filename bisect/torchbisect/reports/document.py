@@ -2,7 +2,8 @@
 
 from datetime import datetime, timezone
 
-from torchbisect.records import Build, Culprit, Finding, Result, Run, Signature
+from torchbisect.model.builds import Build
+from torchbisect.model.records import Culprit, Finding, Result, Run, Signature
 from torchbisect.reports.json_text import dumps
 
 Object = dict[str, object]

@@ -3,13 +3,15 @@
 import re
 from collections.abc import Iterator
 
-from torchbisect.records import LOCATED, Build, Culprit, Finding, Signature, cell_text
+from torchbisect.model.builds import Build
+from torchbisect.model.records import LOCATED, Culprit, Finding, Signature, cell_text
+from torchbisect.model.words import count, short
 from torchbisect.reports.outline import (
     Code,
+    CodeBlock,
     Entry,
     Fact,
     Link,
-    Listing,
     Phrase,
     capped,
     fact,
@@ -17,7 +19,6 @@ from torchbisect.reports.outline import (
     listed,
 )
 from torchbisect.reports.text import headline, number, one_line, step
-from torchbisect.words import count, short
 
 _ENDS = {
     "regression": ("last good", "first bad"),
@@ -48,17 +49,17 @@ def finding_entry(finding: Finding) -> Entry:
         title=(Code(finding.repro), ": ", *claim(finding)),
         facts=facts,
         traceback=traceback_of(finding.signature or finding.signature_before),
-        diff=Listing("Diff", diff, "diff") if diff else None,
+        diff=CodeBlock("Diff", diff, "diff") if diff else None,
         commits=() if narrowed else [_commit(commit) for commit in finding.commits],
         repeat=finding.repeat,
     )
 
 
-def traceback_of(signature: Signature | None) -> Listing | None:
+def traceback_of(signature: Signature | None) -> CodeBlock | None:
     if signature and signature.traceback.strip():
-        return Listing("Traceback", _ENVIRONMENT.sub("...", signature.traceback))
+        return CodeBlock("Traceback", _ENVIRONMENT.sub("...", signature.traceback))
     if signature and not headline(signature).endswith(one_line(signature.message)):
-        return Listing("Message", signature.message)
+        return CodeBlock("Message", signature.message)
     return None
 
 

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from string import ascii_uppercase
 
-from torchbisect import signatures
-from torchbisect.records import Build, Cell, Finding, Result, Run, Signature
+from torchbisect.failures import signatures
+from torchbisect.model.builds import Build
+from torchbisect.model.records import Cell, Finding, Result, Run, Signature
+from torchbisect.model.words import short
 from torchbisect.reports.collapse import MOST_BLOCKS, Block, Space
 from torchbisect.reports.compare import CellKey, cell_key
-from torchbisect.words import short
 
 # Most urgent first. A tone is a status, with expected failures told apart.
 TONES = ("fail", "error", "known", "skip", "pass", "none")
@@ -28,14 +29,14 @@ class Mark:
 
 
 @dataclass
-class Failure:
+class LetteredFailure:
     letter: str
     signature: Signature
     results: list[Result] = field(default_factory=list)  # whose lowest failing rank shows it
 
 
 @dataclass(frozen=True)
-class Line:
+class CellResults:
     """One cell on each of its repro's builds."""
 
     cell: Cell
@@ -60,7 +61,7 @@ class Row:
 class Table:
     repro: str
     builds: tuple[str, ...]
-    lines: tuple[Line, ...]
+    lines: tuple[CellResults, ...]
 
     @cached_property
     def space(self) -> Space:
@@ -72,7 +73,7 @@ class Table:
 
     def rows(self, most: int) -> tuple[list[Row], int]:
         """At most `most` rows, urgent ones first, and how many cells they leave out."""
-        alike: dict[tuple[Mark, ...], list[Line]] = {}
+        alike: dict[tuple[Mark, ...], list[CellResults]] = {}
         for line in self.lines:
             alike.setdefault(line.marks, []).append(line)
         groups = sorted(alike.values(), key=lambda lines: lines[0].urgency)
@@ -108,11 +109,11 @@ class Grid:
         build = result.outcome.build
         return self._names.get(_identity(build)) or short(build.label)
 
-    def failure(self, result: Result) -> Failure | None:
+    def failure(self, result: Result) -> LetteredFailure | None:
         found = result.outcome.signatures
         return self._failure_of[found[0].id] if found and result.outcome.status == "fail" else None
 
-    def failure_in(self, finding: Finding) -> Failure | None:
+    def failure_in(self, finding: Finding) -> LetteredFailure | None:
         sought = finding.signature
         if sought is None or finding.kind == "fix":
             return None
@@ -133,7 +134,7 @@ class Grid:
         for line in cells.values():
             results = tuple(line.get(build) for build in builds)
             cell = next(iter(line.values())).cell
-            lines.append(Line(cell, results, tuple(map(self.mark, results))))
+            lines.append(CellResults(cell, results, tuple(map(self.mark, results))))
         return Table(repro, builds, tuple(lines))
 
 
@@ -142,14 +143,14 @@ def tone_of(result: Result) -> str:
     return "known" if status == "fail" and result.expected else status
 
 
-def _failures(results: Iterable[Result]) -> dict[str, Failure]:
+def _failures(results: Iterable[Result]) -> dict[str, LetteredFailure]:
     """The failure that each signature id belongs to. Unexpected ones get the first letters."""
     failed = [r for r in results if r.outcome.status == "fail" and r.outcome.signatures]
     failed.sort(key=lambda result: result.expected)
     bugs = signatures.wordings((r.outcome.signatures[0] for r in failed), MOST_COMPARED)
     failure_of = {}
     for position, bug in enumerate(bugs):
-        failure = Failure(_letter(position), bug[0])
+        failure = LetteredFailure(_letter(position), bug[0])
         failure_of.update({signature.id: failure for signature in bug})
     for result in failed:
         failure_of[result.outcome.signatures[0].id].results.append(result)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime, timezone
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from torchbisect.records import Finding, Result, Run, Signature, cell_text
+from torchbisect.model.records import Finding, Result, Run, Signature, cell_text
 from torchbisect.reports.findings import finding_entry
 from torchbisect.reports.outline import urls, words
 from torchbisect.reports.summary import Summary, grouped

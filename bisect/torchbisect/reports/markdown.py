@@ -8,13 +8,13 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from torchbisect.records import Run
+from torchbisect.model.records import Run
+from torchbisect.model.words import count
 from torchbisect.reports import repeat
 from torchbisect.reports.grid import Mark, Row, Table
 from torchbisect.reports.outline import Code, Entry, Link, Phrase, Section, Span, capped
 from torchbisect.reports.summary import Summary
 from torchbisect.reports.text import defuse, excerpt, one_line, plain
-from torchbisect.words import count
 
 SHORTENED = "_Shortened to fit. `bisect show --format html` has everything._"
 _ICONS = {"pass": "✅", "fail": "❌", "known": "⚠️", "error": "❗", "skip": "⏭️"}

@@ -31,7 +31,7 @@ class Fact:
 
 
 @dataclass(frozen=True)
-class Listing:
+class CodeBlock:
     title: str
     text: str
     language: str = "text"
@@ -43,8 +43,8 @@ class Entry:
 
     title: Phrase
     facts: Sequence[Fact]
-    traceback: Listing | None = None
-    diff: Listing | None = None
+    traceback: CodeBlock | None = None
+    diff: CodeBlock | None = None
     commits: Sequence[Phrase] = ()
     repeat: str = ""
 

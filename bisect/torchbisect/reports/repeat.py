@@ -4,8 +4,9 @@ import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import PurePath
 
-from torchbisect.records import LOCATED, Build, Cell, Finding, Result, Run
-from torchbisect.settings import SearchOptions
+from torchbisect.model.builds import Build
+from torchbisect.model.options import SearchOptions
+from torchbisect.model.records import LOCATED, Cell, Finding, Result, Run
 
 Flag = tuple[str, ...]  # with its value, as one word or two
 

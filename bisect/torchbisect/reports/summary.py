@@ -6,14 +6,14 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import TypeVar
 
-from torchbisect.records import LOCATED, Finding, Result, Run, cell_text
+from torchbisect.model.records import LOCATED, Finding, Result, Run, cell_text
+from torchbisect.model.words import count, short
 from torchbisect.reports import repeat
 from torchbisect.reports.compare import compare
 from torchbisect.reports.findings import claim, finding_entry, traceback_of
-from torchbisect.reports.grid import Failure, Grid, tone_of
+from torchbisect.reports.grid import Grid, LetteredFailure, tone_of
 from torchbisect.reports.outline import Code, Entry, Fact, Phrase, Section, capped, fact, listed
 from torchbisect.reports.text import duration, headline, one_line, step
-from torchbisect.words import count, short
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
@@ -188,7 +188,7 @@ class Summary:
         entries += map(self._failure_entry, others[: most - len(entries)])
         return entries, len(pairs) + len(others) - len(entries)
 
-    def _finding_entry(self, finding: Finding, failure: Failure | None) -> Entry:
+    def _finding_entry(self, finding: Finding, failure: LetteredFailure | None) -> Entry:
         entry = finding_entry(finding)
         if failure is None:
             return entry
@@ -199,7 +199,7 @@ class Summary:
         facts = [*entry.facts[:1], *more, *entry.facts[1:]]
         return replace(entry, title=(f"{failure.letter}: ", *entry.title), facts=facts)
 
-    def _failure_entry(self, failure: Failure) -> Entry:
+    def _failure_entry(self, failure: LetteredFailure) -> Entry:
         return Entry(
             title=(f"{failure.letter}: ", Code(headline(failure.signature))),
             facts=list(self._failure_facts(failure)),
@@ -207,7 +207,7 @@ class Summary:
             repeat=repeat.one_cell(self.run, failure.results[0]),
         )
 
-    def _failure_facts(self, failure: Failure) -> Iterator[Fact]:
+    def _failure_facts(self, failure: LetteredFailure) -> Iterator[Fact]:
         by_repro = list(grouped(failure.results, lambda result: result.repro).items())
         rules = self.run.rules
         for repro, results in by_repro[:5]:

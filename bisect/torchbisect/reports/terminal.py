@@ -7,12 +7,12 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from torchbisect.records import Run
+from torchbisect.model.records import Run
+from torchbisect.model.words import count
 from torchbisect.reports.grid import Row, Table
 from torchbisect.reports.outline import Entry, Phrase, Section, urls, words
 from torchbisect.reports.summary import Summary
 from torchbisect.reports.text import defuse, excerpt, one_line, plain
-from torchbisect.words import count
 
 MOST_ROWS = 30
 MOST_ENTRIES = 30

@@ -2,7 +2,7 @@
 
 import re
 
-from torchbisect.records import MetricValue, Signature
+from torchbisect.model.records import MetricValue, Signature
 from torchbisect_workers.redact import redact
 
 _ESCAPES = re.compile(

@@ -4,13 +4,13 @@ import re
 from itertools import groupby
 from typing import Any
 
-from torchbisect.records import Signature, cell_text
+from torchbisect.failures.signatures.frames import telling
+from torchbisect.failures.signatures.identity import compiled_frame
+from torchbisect.failures.signatures.unwrap import CUT_OFF
+from torchbisect.failures.signatures.victims import is_victim
+from torchbisect.failures.triage.reading import PLACEHOLDER, STDIN_NAMES, Triage
+from torchbisect.model.records import Signature, cell_text
 from torchbisect.reports.document import signature_object
-from torchbisect.signatures.frames import telling
-from torchbisect.signatures.identity import compiled_frame
-from torchbisect.signatures.unwrap import CUT_OFF
-from torchbisect.signatures.victims import is_victim
-from torchbisect.triage.reading import PLACEHOLDER, STDIN_NAMES, Triage
 
 _MESSAGE_LINES = 6
 _UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")

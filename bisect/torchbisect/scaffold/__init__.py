@@ -6,8 +6,8 @@ import os
 from pathlib import Path
 
 from torchbisect import config
-from torchbisect.config import checkout
-from torchbisect.errors import UsageError
+from torchbisect.git import checkout
+from torchbisect.model.errors import UsageError
 from torchbisect_workers.redact import without_credentials
 
 _TEMPLATES = Path(__file__).with_name("templates")

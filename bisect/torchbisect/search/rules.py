@@ -6,7 +6,7 @@ from itertools import combinations, islice
 from operator import and_
 from typing import NamedTuple
 
-from torchbisect.records import Cell
+from torchbisect.model.records import Cell
 
 LAYERS = {"none": "eager", "eager": "eager", "aot_eager": "aot_eager", "inductor": "inductor"}
 EXHAUSTIVE = 20_000  # conjunctions that are tried before the rest is chosen greedily

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import NormalDist, fmean
 
-from torchbisect.records import MetricValue
+from torchbisect.model.records import MetricValue
 
 
 @dataclass(frozen=True)

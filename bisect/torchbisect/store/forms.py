@@ -9,7 +9,7 @@ from typing import Literal, TypeVar
 import msgspec
 from msgspec import Struct
 
-from torchbisect import records
+from torchbisect.model import records
 from torchbisect_workers import types
 
 T = TypeVar("T")

@@ -10,8 +10,8 @@ from typing import TypeVar
 
 import msgspec
 
-from torchbisect.errors import InfraError, UsageError
-from torchbisect.records import Cell, Outcome, PastSearch, Result, Run, Signature, UsedProbe
+from torchbisect.model.errors import InfraError, UsageError
+from torchbisect.model.records import Cell, Outcome, PastSearch, Result, Run, Signature, UsedProbe
 from torchbisect.store import forms
 from torchbisect.store.forms import NoteKind
 

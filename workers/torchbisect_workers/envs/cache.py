@@ -20,7 +20,7 @@ from torchbisect_workers.envs.environment import (
     READY,
     SCRATCH,
     Environment,
-    Ready,
+    Manifest,
     read_ready,
     write_whole,
 )
@@ -37,7 +37,7 @@ _MEASURE_EVERY = 600.0  # seconds of use after which an install measures an envi
 
 
 @dataclass(frozen=True)
-class Entry:
+class CachedEnvironment:
     key: str
     label: str
     version: str
@@ -75,7 +75,7 @@ class Cache:
             stack.callback(_touch, using)
             yield ready.environment()
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[CachedEnvironment]:
         """The most recently used first."""
         with explained(self.root):
             return [self._entry(folder, ready) for folder, ready in self._by_age()][::-1]
@@ -93,7 +93,7 @@ class Cache:
             needed = 0 if self.has(base) else usage.needed(base, usage.archives(self.root))
             return needed <= self._free() and self._size() + needed <= self.budget
 
-    def prune(self, everything: bool = False) -> list[Entry]:
+    def prune(self, everything: bool = False) -> list[CachedEnvironment]:
         """Evict down to the budget, or all that is not in use. Returns what went."""
         with explained(self.root):
             entries = self.entries()[::-1]
@@ -107,7 +107,7 @@ class Cache:
 
     def _make_once(
         self, key: str, spec: EnvSpec, workdir: Path, variables: Mapping[str, str], using: int
-    ) -> Ready:
+    ) -> Manifest:
         folder, log, asked = self._envs / key, self._log(key), time.time_ns()
         with locked(self._lock(key, "make")) as making:
             if ready := read_ready(folder):
@@ -140,7 +140,7 @@ class Cache:
             self._make_room()
         return ready
 
-    def _make(self, maker: Maker) -> Ready:
+    def _make(self, maker: Maker) -> Manifest:
         spec = maker.spec
         if spec.overlay is not None:
             if spec.interpreter:
@@ -164,7 +164,7 @@ class Cache:
                 replace(maker, holding=(*maker.holding, held)).finish(ready)
         return ready
 
-    def _give_bytecode(self, ready: Ready, maker: Maker) -> None:
+    def _give_bytecode(self, ready: Manifest, maker: Maker) -> None:
         """Compiling torch takes longer than importing it. Another torch still shares sympy."""
         kin = [
             one
@@ -248,16 +248,16 @@ class Cache:
             (folder / READY).unlink()
         remove(folder)
 
-    def _by_age(self) -> list[tuple[Path, Ready]]:
+    def _by_age(self) -> list[tuple[Path, Manifest]]:
         found = [(folder, read_ready(folder)) for folder in children(self._envs)]
         found.sort(key=lambda pair: self._last_used(pair[0].name))
         return [(folder, ready) for folder, ready in found if ready]
 
-    def _entry(self, folder: Path, ready: Ready) -> Entry:
+    def _entry(self, folder: Path, ready: Manifest) -> CachedEnvironment:
         used = self._last_used(folder.name)
         with try_locked(self._lock(folder.name, "use")) as free:
             in_use = not free
-        return Entry(
+        return CachedEnvironment(
             key=folder.name,
             label=ready.label,
             version=ready.torch_version,

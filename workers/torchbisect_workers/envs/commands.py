@@ -35,7 +35,7 @@ WATCHER = ("/bin/sh", "-c", _WATCHED, "torchbisect")
 
 
 @dataclass(frozen=True)
-class Done:
+class Completed:
     code: int | None  # None: it ran out of time
     output: str  # the end of stdout and stderr, without secrets
 
@@ -62,7 +62,7 @@ def run(
     *,
     holding: Sequence[int] = (),
     timeout: float = TIMEOUT,
-) -> Done:
+) -> Completed:
     """`holding` are locks that must stay taken for as long as any of its processes lives."""
     process = subprocess.Popen(
         [*WATCHER, *words],
@@ -77,7 +77,9 @@ def run(
     return finish(process, variables, timeout)
 
 
-def finish(process: subprocess.Popen[bytes], variables: Mapping[str, str], timeout: float) -> Done:
+def finish(
+    process: subprocess.Popen[bytes], variables: Mapping[str, str], timeout: float
+) -> Completed:
     """How a command under WATCHER, in its own session, ended. `variables` has the secrets."""
     lines: deque[bytes] = deque(maxlen=_KEPT_LINES)  # in memory, as the disk may be full
     stdin, stdout = process.stdin, process.stdout
@@ -105,4 +107,4 @@ def finish(process: subprocess.Popen[bytes], variables: Mapping[str, str], timeo
         for name, value in variables.items()
         if len(value) >= _SHORTEST_SECRET and looks_secret(name, "")
     ]
-    return Done(code, redact(b"".join(lines.copy()).decode(errors="replace"), secrets))
+    return Completed(code, redact(b"".join(lines.copy()).decode(errors="replace"), secrets))

@@ -29,7 +29,7 @@ class Environment:
         return self.scratch.parent / READY
 
 
-class Ready(msgspec.Struct, frozen=True):
+class Manifest(msgspec.Struct, frozen=True):
     label: str
     python_version: str
     overlay: bool
@@ -60,10 +60,10 @@ def _variant(version: str) -> str | None:
     return local if re.match(r"cpu|cu\d|rocm|xpu|hpu", local) else None
 
 
-def read_ready(folder: Path) -> Ready | None:
+def read_ready(folder: Path) -> Manifest | None:
     """None too when the cache was moved or the Python behind the venv is gone."""
     try:
-        ready = msgspec.json.decode((folder / READY).read_bytes(), type=Ready)
+        ready = msgspec.json.decode((folder / READY).read_bytes(), type=Manifest)
     except (FileNotFoundError, NotADirectoryError, msgspec.DecodeError):
         return None
     return ready if ready.folder == str(folder) and os.path.exists(ready.python) else None

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from torchbisect_workers.envs.commands import Done, run
+from torchbisect_workers.envs.commands import Completed, run
 from torchbisect_workers.envs.pythons import own_packages
 from torchbisect_workers.envs.trouble import check_disk
 from torchbisect_workers.locking import locked
@@ -66,12 +66,12 @@ class Workbench:
         path.write_text(text, encoding="utf-8")
         return path
 
-    def run(self, words: Sequence[str | Path], **more: str) -> Done:
+    def run(self, words: Sequence[str | Path], **more: str) -> Completed:
         done = run(words, {**self.variables, **more}, self.folder, holding=self.holding)
         check_disk(done, self.cache)
         return done
 
-    def fetch(self, words: Sequence[str | Path], afresh: Sequence[str], **more: str) -> Done:
+    def fetch(self, words: Sequence[str | Path], afresh: Sequence[str], **more: str) -> Completed:
         """Run, and again after trouble with a download. `afresh` bypasses what was cached."""
         done = self.run(words, **more)
         for pause in BACK_OFF:

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from torchbisect_workers.blobs import Blobs
 from torchbisect_workers.envs import lockfile, project
-from torchbisect_workers.envs.commands import Done, run
-from torchbisect_workers.envs.environment import Environment, Ready
+from torchbisect_workers.envs.commands import Completed, run
+from torchbisect_workers.envs.environment import Environment, Manifest
 from torchbisect_workers.envs.files import children, remove
 from torchbisect_workers.envs.installers import Workbench, workbench
 from torchbisect_workers.envs.interpreters import Description, describe
@@ -44,7 +44,7 @@ class Maker:
     def installs_project(self) -> bool:
         return self.spec.project is not None and self.spec.project.install != "none"
 
-    def install(self) -> Ready:
+    def install(self) -> Manifest:
         spec = self.spec
         with workbench(self.cache, self.variables, spec.indexes, self.holding) as bench:
             self._venv(bench, find_python(spec.python, bench.variables))
@@ -56,7 +56,7 @@ class Maker:
             lend_pip(self.folder)  # or a `pip` there would install into some other environment
         return self._checked(self.folder, self.python, site_packages(self.folder))
 
-    def adopt(self, interpreter: str) -> Ready:
+    def adopt(self, interpreter: str) -> Manifest:
         found = describe(interpreter, self.variables)
         site = Path(found.torch).parent
         if not self.installs_project:
@@ -69,12 +69,12 @@ class Maker:
         lend_pip(self.folder)
         return self._checked(self.folder, self.python, site, found.version)
 
-    def overlay(self, base: Environment) -> Ready:
+    def overlay(self, base: Environment) -> Manifest:
         assert self.spec.overlay is not None
         lay(base, self.folder, self.spec.overlay, Blobs(self.cache))
         return self._ready(self.folder, self.python, site_packages(self.folder), base.torch_version)
 
-    def finish(self, ready: Ready) -> None:
+    def finish(self, ready: Manifest) -> None:
         """Install the project and run `setup`. Neither may touch torch."""
         before = self._torch_marks(ready)
         if self.installs_project:
@@ -89,7 +89,7 @@ class Maker:
                 "under `requires`, or install them with --no-deps."
             )
 
-    def _torch_marks(self, ready: Ready) -> object:
+    def _torch_marks(self, ready: Manifest) -> object:
         records = self.folder.glob("lib/*/site-packages/torch-*.dist-info/RECORD")
         times = {path: path.stat().st_mtime_ns for path in records}
         return times, read_version(os.path.join(ready.site_packages, "torch"))
@@ -100,13 +100,13 @@ class Maker:
             words = [uv(), "venv", "--quiet", "--no-project", "--python", python, self.folder]
         self._check(bench.run(words), f"Making a venv for {self.spec.label}")
 
-    def _uv_sync(self, bench: Workbench, lock: str) -> Done:
+    def _uv_sync(self, bench: Workbench, lock: str) -> Completed:
         # uv checks either form, but with the hash in the URL it would cache the wheel apart.
         file = bench.write("requirements.txt", lock.replace(".whl#sha256=", ".whl --hash=sha256:"))
         words: list[str | Path] = [uv(), "pip", "sync", "--python", self.python, file]
         return bench.fetch(words, afresh=["--refresh"])
 
-    def _sync(self, bench: Workbench, lock: str) -> Done:
+    def _sync(self, bench: Workbench, lock: str) -> Completed:
         lend_pip(self.folder)
         file = bench.write("requirements.txt", lock)
         words: list[str | Path] = [sys.executable, "-m", "piptools", "sync", "--no-config", file]
@@ -150,7 +150,7 @@ class Maker:
             done = bench.fetch([*words, self.workdir], (), PATH=path, **project.tidy_build(bench))
         self._check(done, f"Installing the project in {self.workdir} beside {self.spec.label}")
 
-    def _check(self, done: Done, doing: str) -> None:
+    def _check(self, done: Completed, doing: str) -> None:
         doing = redact(doing)
         with suppress(OSError), self.log.open("a", encoding="utf-8") as log:
             log.write(f"== {doing}\n{done.output}")
@@ -158,7 +158,9 @@ class Maker:
         if not done.ok:
             raise UntestableError(f"{doing} failed:\n{done.tail()}\nThe log is {self.log}")
 
-    def _checked(self, path: Path, python: Path, site: Path, version: str | None = None) -> Ready:
+    def _checked(
+        self, path: Path, python: Path, site: Path, version: str | None = None
+    ) -> Manifest:
         listed = [lockfile.wheel_version(info.stem) for info in site.glob("torch-*.dist-info")]
         ready = self._ready(path, python, site, version or next(iter(listed), "none"))
         if not (site / "torch").is_dir():
@@ -169,9 +171,9 @@ class Maker:
             )
         return ready
 
-    def _ready(self, path: Path, python: Path, site: Path, fallback: str) -> Ready:
+    def _ready(self, path: Path, python: Path, site: Path, fallback: str) -> Manifest:
         version, commit = read_version(str(site / "torch"))
-        return Ready(
+        return Manifest(
             label=self.spec.label,
             python_version=self.spec.python,
             overlay=self.spec.overlay is not None,
@@ -197,7 +199,7 @@ def same_torch(asked: str, present: str) -> bool:
     return Version(one.public) == Version(other.public)
 
 
-def _activated(variables: Mapping[str, str], ready: Ready) -> dict[str, str]:
+def _activated(variables: Mapping[str, str], ready: Manifest) -> dict[str, str]:
     path = os.pathsep.join([os.path.dirname(ready.python), variables.get("PATH", os.defpath)])
     kept = {k: v for k, v in variables.items() if k not in ("PYTHONPATH", "PYTHONHOME")}
     return {**kept, "PATH": path, "VIRTUAL_ENV": ready.path, "PYTHONNOUSERSITE": "1"}

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from torchbisect_workers.envs.commands import Done
+from torchbisect_workers.envs.commands import Completed
 from torchbisect_workers.errors import InfraError
 
 _FULL = r"No space left on device|Disk quota exceeded|File too large|File size limit exceeded"
@@ -22,7 +22,7 @@ def _full(cache: Path, detail: str) -> DiskFullError:
     )
 
 
-def check_disk(done: Done, cache: Path) -> None:
+def check_disk(done: Completed, cache: Path) -> None:
     if not done.ok and done.says(_FULL):
         raise _full(cache, done.tail(4))
 

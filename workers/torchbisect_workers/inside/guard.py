@@ -1,7 +1,7 @@
-"""Forks the keeper of one cold probe after another, which saves starting Python for each.
+"""Forks the supervisor of one cold probe after another, which saves starting Python for each.
 
-A guard and its keeper each clean up when the other is killed: Ray kills the direct children of a
-worker that dies.
+A guard and its supervisor each clean up when the other is killed: Ray kills the direct children of
+a worker that dies.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import contextlib
 import os
 import socket
 
-from torchbisect_workers.inside import keeper, processes
+from torchbisect_workers.inside import processes, supervisor
 
 
 def main(descriptor: str) -> None:
@@ -22,8 +22,8 @@ def main(descriptor: str) -> None:
             pid = os.fork()
             if pid == 0:
                 control.close()
-                if order := keeper.receive(lines[0]):
-                    keeper.keep(lines[0], order, keeper.Keeper.next_step)
+                if order := supervisor.receive(lines[0]):
+                    supervisor.supervise(lines[0], order, supervisor.Supervisor.next_step)
                 os._exit(0)
             os.close(lines[0])
             os.waitpid(pid, 0)

@@ -14,7 +14,7 @@ _KEPT = [sys.modules["__main__"]]
 
 
 def tell(scratch: str, *words: object) -> None:
-    """Send the keeper one event. Short writes to a pipe are never interleaved."""
+    """Send the supervisor one event. Short writes to a pipe are never interleaved."""
     events = os.open(os.path.join(scratch, "events"), os.O_WRONLY | os.O_NONBLOCK)
     os.write(events, " ".join(map(str, words)).encode() + b"\n")
     os.close(events)
@@ -67,7 +67,7 @@ def main(scratch: str, script: str, *args: str) -> None:
         tell(scratch, "started", rank, os.getpid())
         run_script(scratch, rank, script, list(args))
     # torchrun gives exit code 1 for every failure, and kills the other ranks at once.
-    # So the true end goes to the keeper, and torchrun sees a success.
+    # So the true end goes to the supervisor, and torchrun sees a success.
     _, status, usage = os.wait4(pid, 0)
     tell(scratch, "ended", rank, os.waitstatus_to_exitcode(status), usage.ru_maxrss)
     os._exit(0)

@@ -1,4 +1,4 @@
-"""The warm process: it holds an imported torch, and forks a keeper and ranks for each probe.
+"""The warm process: it holds an imported torch, and forks a supervisor and ranks for each probe.
 
 It lives while a client is connected, its socket is in place and its environment exists.
 """
@@ -15,7 +15,7 @@ import socket
 import sys
 from typing import Any
 
-from torchbisect_workers.inside import keeper, processes, rank
+from torchbisect_workers.inside import processes, rank, supervisor
 from torchbisect_workers.inside.preload import Preloaded
 
 IMPORT_SECONDS = 600
@@ -56,7 +56,7 @@ def _host_store(listener: socket.socket) -> None:
     _STORES.append(_store_class()(*address, **options))
 
 
-def _start_ranks(watcher: keeper.Keeper, torch: Preloaded) -> None:
+def _start_ranks(watcher: supervisor.Supervisor, torch: Preloaded) -> None:
     order, scratch = watcher.order, watcher.scratch
     hosted = order["torchrun"] and _store_class() is not None
     listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
@@ -88,7 +88,7 @@ class Server:
         self.listener, self.torch = listener, torch
         self.needed = {path: _identity(path) for path in needed}
         self.clients: list[socket.socket] = []
-        self.keepers: set[int] = set()
+        self.supervisors: set[int] = set()
 
     def serve(self) -> None:
         while True:
@@ -98,7 +98,7 @@ class Server:
                 else:
                     self._take(ready)
             self._reap()
-            if self.keepers or select.select([self.listener, *self.clients], [], [], 0)[0]:
+            if self.supervisors or select.select([self.listener, *self.clients], [], [], 0)[0]:
                 continue
             if not self.clients or any(_identity(p) != was for p, was in self.needed.items()):
                 return
@@ -107,11 +107,11 @@ class Server:
         self.clients.remove(client)
         line = client.detach()
         try:
-            order = keeper.receive(line)
+            order = supervisor.receive(line)
             objection = order and self.torch.objection(order)
             if order:
                 verdict = {"ending": "refused", "reason": objection} if objection else {}
-                keeper.answer(line, verdict)
+                supervisor.answer(line, verdict)
         except OSError:
             order = None
         if order and not objection:
@@ -119,8 +119,8 @@ class Server:
             if pid == 0:
                 for other in (self.listener, *self.clients):
                     other.close()
-                keeper.keep(line, order, lambda watcher: _start_ranks(watcher, self.torch))
-            self.keepers.add(pid)
+                supervisor.supervise(line, order, lambda watcher: _start_ranks(watcher, self.torch))
+            self.supervisors.add(pid)
         os.close(line)
 
     def _reap(self) -> None:
@@ -129,9 +129,9 @@ class Server:
                 pid, status = os.waitpid(-1, os.WNOHANG)
                 if pid == 0:
                     return
-                self.keepers.discard(pid)
-                if status:  # a keeper was killed, and its ranks have passed to this process
-                    for orphan in processes.descendants(spared=frozenset(self.keepers)):
+                self.supervisors.discard(pid)
+                if status:  # a supervisor was killed, and its ranks have passed to this process
+                    for orphan in processes.descendants(spared=frozenset(self.supervisors)):
                         processes.send(orphan, signal.SIGKILL)
 
 

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from torchbisect_workers.launch.line import BOOT, Line, Message
-from torchbisect_workers.orders import Span
+from torchbisect_workers.launch.channel import BOOT, Channel, Message
+from torchbisect_workers.orders import NodeShare
 
 # Beyond the probe's own limit: time to take stacks and to kill.
 CLEAN_UP_SECONDS = 180
@@ -20,11 +20,11 @@ def free_port(address: str = "127.0.0.1") -> int:
         return int(listener.getsockname()[1])
 
 
-def script_words(python: Path, order: Message, span: Span | None) -> list[str]:
+def script_words(python: Path, order: Message, span: NodeShare | None) -> list[str]:
     rank = [str(python), BOOT, "rank", order["scratch"], order["script"], *order["args"]]
     if not order["torchrun"]:
         return rank
-    span = span or Span(nodes=1, position=0, address="127.0.0.1", port=free_port())
+    span = span or NodeShare(nodes=1, position=0, address="127.0.0.1", port=free_port())
     return [
         # As `python -m torch.distributed.run`, but a `torch` or `random.py` in the working
         # folder cannot shadow anything, just as with the `torchrun` script.
@@ -46,7 +46,7 @@ def launch(order: Message, stop: Callable[[], bool]) -> Message | None:
         with theirs:
             guard = _guard_for(theirs)
         try:
-            line = Line(ours)
+            line = Channel(ours)
             line.send(order)
             return line.receive(order["timeout"] + CLEAN_UP_SECONDS, stop)
         finally:
@@ -56,7 +56,7 @@ def launch(order: Message, stop: Callable[[], bool]) -> Message | None:
 
 
 class _Guard:
-    """The parent of each keeper. It ends when this process does."""
+    """The parent of each supervisor. It ends when this process does."""
 
     def __init__(self) -> None:
         self._control, theirs = socket.socketpair()

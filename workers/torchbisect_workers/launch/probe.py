@@ -11,9 +11,9 @@ from torchbisect_workers import variables as rules
 from torchbisect_workers.envs import Environment
 from torchbisect_workers.errors import InfraError
 from torchbisect_workers.launch import cold, warm
-from torchbisect_workers.launch.line import Line, Message
+from torchbisect_workers.launch.channel import Channel, Message
 from torchbisect_workers.machine import size_setting
-from torchbisect_workers.orders import Host, ProbeOrder, Span, WarmPlan
+from torchbisect_workers.orders import Host, NodeShare, ProbeOrder, WarmPlan
 from torchbisect_workers.redact import looks_secret, redact
 from torchbisect_workers.types import OUT_MARK, ProbeEnd, RankEnd, digest_of
 
@@ -25,14 +25,14 @@ SETS_VARIABLE = "the script sets a variable that imports read"
 
 
 @dataclass(frozen=True)
-class Launch:
+class ProbeLaunch:
     order: ProbeOrder
     host: Host
     env: Environment
     root: Path  # of the repro's files
     folder: Path  # for logs and outputs
     accelerators: Sequence[str] = ()
-    span: Span | None = None
+    span: NodeShare | None = None
     stop: Callable[[], bool] = lambda: False
 
     @property
@@ -84,7 +84,7 @@ class Launch:
         try:
             variables = self.base_variables()
             with warm.connect(self.order, plan, self.env, variables, self.work) as connection:
-                line = Line(connection)
+                line = Channel(connection)
                 line.send(message)
                 report = line.receive(min(IMPORT_SECONDS, max(self.order.timeout, 120)))
                 if report == {}:

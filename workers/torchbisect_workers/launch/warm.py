@@ -11,7 +11,7 @@ from pathlib import Path
 
 from torchbisect_workers.envs import Environment
 from torchbisect_workers.inside.processes import memory
-from torchbisect_workers.launch.line import BOOT
+from torchbisect_workers.launch.channel import BOOT
 from torchbisect_workers.locking import locked_private_folder
 from torchbisect_workers.orders import ProbeOrder, WarmPlan
 from torchbisect_workers.types import digest_of

@@ -11,11 +11,11 @@ from torchbisect_workers.blobs import Blobs
 from torchbisect_workers.errors import InfraError, UntestableError
 from torchbisect_workers.orders import ProbeOrder
 from torchbisect_workers.pool import tasks
-from torchbisect_workers.pool.flight import Flight
+from torchbisect_workers.pool.attempt import Attempt
 from torchbisect_workers.pool.messages import Cancel, Done, Ready, Setup, Work
 from torchbisect_workers.pool.nodes import Nodes
 from torchbisect_workers.pool.placement import Placement, place
-from torchbisect_workers.pool.tasks import Answer
+from torchbisect_workers.pool.tasks import TaskResult
 
 TRIES = 3
 LOOK_SECONDS = 2
@@ -31,7 +31,7 @@ class Scheduler:
         self._survey = Nodes(setup.node)
         self._nodes = self._survey.live(wait=True)
         self._waiting: dict[str, Work] = {}
-        self._flying: dict[str, Flight] = {}
+        self._running: dict[str, Attempt] = {}
         self._cancelled: set[str] = set()
         self._lost_on: dict[str, list[str]] = defaultdict(list)
         self._installed = {(key, node.id) for node in self._nodes for key in node.environments}
@@ -54,14 +54,14 @@ class Scheduler:
                 looked = time.monotonic()
             self._dispatch()
 
-    def _take(self, message: Work | Cancel | tuple[Flight, Answer | Exception]) -> None:
+    def _take(self, message: Work | Cancel | tuple[Attempt, TaskResult | Exception]) -> None:
         if isinstance(message, tuple):
-            self._land(*message)
+            self._finish(*message)
         elif not isinstance(message, Cancel):
             self._waiting[message.id] = message
-        elif message.id in self._flying:
+        elif message.id in self._running:
             self._cancelled.add(message.id)
-            self._flying[message.id].abandon()
+            self._running[message.id].abandon()
         else:
             self._waiting.pop(message.id, None)
 
@@ -71,14 +71,14 @@ class Scheduler:
             self._nodes = nodes
             self._send(Ready(tuple(nodes)))
         live = {node.id for node in nodes}
-        for flight in self._flying.values():
-            if len(live.intersection(flight.placement.nodes)) < flight.placement.parts:
-                flight.abandon()
+        for attempt in self._running.values():
+            if len(live.intersection(attempt.placement.nodes)) < attempt.placement.parts:
+                attempt.abandon()
 
     def _dispatch(self) -> None:
         jobs = self._setup.jobs
-        while self._waiting and (jobs is None or len(self._flying) < jobs):
-            if sum(1 / flight.placement.width for flight in self._flying.values()) > 0.999:
+        while self._waiting and (jobs is None or len(self._running) < jobs):
+            if sum(1 / attempt.placement.width for attempt in self._running.values()) > 0.999:
                 return
             work = self._waiting.pop(next(iter(self._waiting)))
             placement = place(work.needs, self._nodes, slots=bool(jobs and self._setup.host))
@@ -98,14 +98,14 @@ class Scheduler:
         others = tuple(id for id in placement.nodes if id not in lost_on)
         if len(others) >= placement.parts:
             placement = replace(placement, nodes=others)
-        flight = self._flying[work.id] = Flight(work, placement, self._prefer(work, placement))
-        flight.start(self._setup.host, offered, lambda end: self._inbox.put((flight, end)))
+        attempt = self._running[work.id] = Attempt(work, placement, self._prefer(work, placement))
+        attempt.start(self._setup.host, offered, lambda end: self._inbox.put((attempt, end)))
 
     def _prefer(self, work: Work, placement: Placement) -> str:
         """A node with room, and among those one that has the environment."""
         used: Counter[str] = Counter()
-        for flight in self._flying.values():
-            used[flight.preferred] += flight.placement.cpus
+        for attempt in self._running.values():
+            used[attempt.preferred] += attempt.placement.cpus
         room = {node.id: node.cpus - used[node.id] for node in self._nodes}
         key = _key_of(work)
         return max(
@@ -120,13 +120,13 @@ class Scheduler:
             self._offered[digest] = tasks.offer(self._blobs, digest)
         return {digest: self._offered[digest] for digest in digests}
 
-    def _land(self, flight: Flight, end: Answer | Exception) -> None:
-        work = flight.work
-        del self._flying[work.id]
+    def _finish(self, attempt: Attempt, end: TaskResult | Exception) -> None:
+        work = attempt.work
+        del self._running[work.id]
         if work.id in self._cancelled:
             self._cancelled.remove(work.id)
         elif isinstance(end, Exception):
-            self._retry(work, flight.preferred, f"its worker or node was lost: {_gist(end)}")
+            self._retry(work, attempt.preferred, f"its worker or node was lost: {_gist(end)}")
         elif isinstance(end.value, InfraError) and not isinstance(end.value, UntestableError):
             self._retry(work, end.node_id, str(end.value))
         else:

@@ -16,8 +16,8 @@ from torchbisect_workers.cores import cores
 from torchbisect_workers.envs import Cache, Environment
 from torchbisect_workers.errors import InfraError
 from torchbisect_workers.launch.cold import free_port
-from torchbisect_workers.launch.probe import Launch
-from torchbisect_workers.orders import Host, ProbeOrder, ProbeReply, Span
+from torchbisect_workers.launch.probe import ProbeLaunch
+from torchbisect_workers.orders import Host, NodeShare, ProbeOrder, ProbeReply
 from torchbisect_workers.pool.connect import resource_of
 from torchbisect_workers.pool.messages import Call, Work
 from torchbisect_workers.types import Wheel
@@ -28,7 +28,7 @@ PIECE = 64 << 20
 
 
 @dataclass(frozen=True)
-class Answer:
+class TaskResult:
     node_id: str
     value: object
     blobs: Offered | None = None
@@ -41,23 +41,25 @@ def describe() -> machine.Node:
     return replace(node, name=_node_name(), environments=tuple(entry.key for entry in entries))
 
 
-def perform(work: Work, host: Host | None, offered: Offered, span: Span | None = None) -> Answer:
+def perform(
+    work: Work, host: Host | None, offered: Offered, span: NodeShare | None = None
+) -> TaskResult:
     node_id = ray.get_runtime_context().get_node_id()
     try:
         with _explained():
             own = host or _own_host()
             fetch(Blobs(own.cache), offered)
             if isinstance(work, ProbeOrder):
-                return Answer(node_id, _probe(work, own, span))
+                return TaskResult(node_id, _probe(work, own, span))
             value = _call(work, own)
             is_blob = isinstance(value, Wheel) and value.url is None and host is None
             made = [value.sha256] if isinstance(value, Wheel) and is_blob and value.sha256 else []
-            return Answer(node_id, value, {d: offer(Blobs(own.cache), d) for d in made})
+            return TaskResult(node_id, value, {d: offer(Blobs(own.cache), d) for d in made})
     except InfraError as error:
-        return Answer(node_id, error)
+        return TaskResult(node_id, error)
 
 
-def get_ready(order: ProbeOrder, offered: Offered) -> Answer:
+def get_ready(order: ProbeOrder, offered: Offered) -> TaskResult:
     """Install first on every node of a span, or one would wait at the rendezvous for another."""
     node_id = ray.get_runtime_context().get_node_id()
     try:
@@ -66,9 +68,9 @@ def get_ready(order: ProbeOrder, offered: Offered) -> Answer:
             fetch(Blobs(host.cache), offered)
             with cores(host.cache), _environment(order, host):
                 address = ray.util.get_node_ip_address()
-                return Answer(node_id, (address, free_port(address)))
+                return TaskResult(node_id, (address, free_port(address)))
     except InfraError as error:
-        return Answer(node_id, error)
+        return TaskResult(node_id, error)
 
 
 def stop(order: ProbeOrder) -> None:
@@ -101,14 +103,16 @@ def _call(call: Call, host: Host) -> object:
         os.environ.update(before)
 
 
-def _probe(order: ProbeOrder, host: Host, span: Span | None) -> ProbeReply:
+def _probe(order: ProbeOrder, host: Host, span: NodeShare | None) -> ProbeReply:
     folder = order.folder or host.cache / "work" / order.session / f"{order.id}-returned"
     assigned = ray.get_runtime_context().get_accelerator_ids()
     accelerators = [str(id) for id in assigned.get(resource_of(order.needs.device), [])]
     marker = _stop_marker(order, host)
     try:
         with cores(host.cache, alone=order.needs.alone), _environment(order, host) as (env, root):
-            end = Launch(order, host, env, root, folder, accelerators, span, marker.exists).run()
+            end = ProbeLaunch(
+                order, host, env, root, folder, accelerators, span, marker.exists
+            ).run()
         archives = () if order.folder else (transfer.pack_folder(folder),)
         return ProbeReply(end, env.torch_version, env.commit, env.variant, _node_name(), archives)
     finally:

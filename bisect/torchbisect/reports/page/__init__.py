@@ -9,7 +9,8 @@ from importlib.resources import files
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from torchbisect.records import Run, cell_text
+from torchbisect.model.records import Run, cell_text
+from torchbisect.model.words import count
 from torchbisect.reports import repeat
 from torchbisect.reports.outline import Code, Link, words
 from torchbisect.reports.page import plots
@@ -17,7 +18,6 @@ from torchbisect.reports.page.details import Details
 from torchbisect.reports.page.trail import tracks
 from torchbisect.reports.summary import Summary
 from torchbisect.reports.text import defuse, excerpt, plain
-from torchbisect.words import count
 
 MOST_ENTRIES = 100
 ROWS_AT_ONCE = 200

@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from torchbisect.records import Result, cell_text
+from torchbisect.model.records import Result, cell_text
+from torchbisect.model.words import short
 from torchbisect.reports import repeat
 from torchbisect.reports.grid import TONES, tone_of
 from torchbisect.reports.page.plots import BUILT_IN
@@ -16,7 +17,6 @@ from torchbisect.reports.text import (
     plain,
     step,
 )
-from torchbisect.words import short
 
 FILE_BYTES = 32_000
 FILES_PER_PROBE = 16

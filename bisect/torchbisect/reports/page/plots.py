@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from datetime import datetime, timezone
 from itertools import groupby, islice
 
-from torchbisect.records import Cell, Finding, MetricValue, Result, Run, cell_text
+from torchbisect.model.records import Cell, Finding, MetricValue, Result, Run, cell_text
+from torchbisect.model.words import count, short
 from torchbisect.reports.collapse import Space
 from torchbisect.reports.compare import CellKey, cell_key
 from torchbisect.reports.grid import TONES, Table, tone_of
 from torchbisect.reports.text import number
-from torchbisect.words import count, short
 
 WIDTH, HEIGHT = 520, 190
 LEFT, RIGHT, TOP, BOTTOM = 76, 40, 12, 28

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 
-from torchbisect.records import LOCATED, Finding, Step
-from torchbisect.words import short
+from torchbisect.model.records import LOCATED, Finding, Step
+from torchbisect.model.words import short
 
 _TONES = {"pass": "pass", "target": "fail", "other": "known", "skip": "skip", "error": "error"}
 _SIGNS = {"pass": "✓", "target": "✕", "other": "?", "skip": "–", "error": "!"}
@@ -13,7 +13,7 @@ MOST_PROBES = 6  # drawn one by one; more are counted
 
 
 @dataclass(frozen=True)
-class Stop:
+class Marker:
     label: str
     probes: Sequence[tuple[str, str]]  # tone and sign
     note: str = ""
@@ -24,7 +24,7 @@ class Stop:
 @dataclass(frozen=True)
 class Track:
     level: str
-    stops: Sequence[Stop]
+    stops: Sequence[Marker]
 
 
 def tracks(finding: Finding) -> list[Track]:
@@ -51,17 +51,19 @@ def _boundary(finding: Finding, steps: Sequence[Step]) -> tuple[int, int] | None
     return flips[0] if len(flips) == 1 else None
 
 
-def _stops(steps: Sequence[Step], boundary: tuple[int, int] | None) -> list[Stop]:
+def _stops(steps: Sequence[Step], boundary: tuple[int, int] | None) -> list[Marker]:
     before, after = boundary or (-1, -1)
     stops = []
     for tried, group in groupby(enumerate(steps), lambda item: bool(item[1].probes)):
         alike = list(group)
         if not tried and len(alike) > 2:
             span = f"{short(alike[0][1].label)} to {short(alike[-1][1].label)}"
-            stops.append(Stop(f"{len(alike):,} not tried", (), span, before < alike[0][0] < after))
+            stops.append(
+                Marker(f"{len(alike):,} not tried", (), span, before < alike[0][0] < after)
+            )
             continue
         stops += [
-            Stop(short(step.label), _probes(step), step.note, before < at < after, at == after)
+            Marker(short(step.label), _probes(step), step.note, before < at < after, at == after)
             for at, step in alike
         ]
     return stops

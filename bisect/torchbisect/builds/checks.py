@@ -1,0 +1,74 @@
+"""The indexes' part of `bisect doctor`."""
+
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from torchbisect.builds import urls
+from torchbisect.builds.catalog import IndexCatalog
+from torchbisect.builds.reader import Reader, each
+from torchbisect.model.builds import Build
+from torchbisect.model.errors import InfraError, UsageError
+from torchbisect.model.options import Settings, Target
+
+Check = tuple[str, bool, str]  # the name, whether it is well, and what was found or how to fix it
+
+
+def check_indexes(settings: Settings, target: Target) -> list[Check]:
+    # An empty cache, so that only a real answer counts.
+    with tempfile.TemporaryDirectory() as empty:
+        live = replace(settings, cache=Path(empty))
+        checks: dict[str, Callable[[], str]] = {
+            "torch index": lambda: _releases(settings, live, target),
+            "nightly index": lambda: _nightlies(live, target),
+            "package index": lambda: _packages(live),
+        }
+        return each(lambda name: _attempt(name, checks[name]), checks)
+
+
+def _attempt(name: str, check: Callable[[], str]) -> Check:
+    try:
+        return name, True, check()
+    except (InfraError, UsageError) as error:
+        return name, False, str(error)
+
+
+def _releases(settings: Settings, live: Settings, target: Target) -> str:
+    if target.device == "hpu":
+        return "not used: Gaudi's torch is given as an interpreter"
+    settings, live = (replace(one, nightly_index="none") for one in (settings, live))
+    catalog = IndexCatalog(settings, target)
+    kept = catalog.index_url  # `auto` stays with its first choice
+    found = IndexCatalog(replace(live, index=catalog.with_credentials(kept)), target).releases()
+    text = _summary(found, "releases", kept)
+    if settings.index == "auto" and kept != urls.PYTORCH:
+        text += f". If {urls.PYTORCH} can be reached, --index with that URL gives each device's own"
+    return text
+
+
+def _nightlies(live: Settings, target: Target) -> str:
+    if live.nightly_index.strip().lower() == "none" or target.device == "hpu":
+        return "none, so a search goes without nightlies"
+    found = IndexCatalog(replace(live, index="auto"), target).nightlies()
+    return _summary(found, "nightlies", found[0].index if found else "the nightly index")
+
+
+def _packages(live: Settings) -> str:
+    reader = Reader(live)
+    fix = "Set UV_DEFAULT_INDEX (or PIP_INDEX_URL) to an index that has PyPI's packages."
+    try:
+        listed = reader.listing(reader.usual, "setuptools", fresh=True, brief=True)
+    except InfraError as error:
+        raise InfraError(f"{error}. {fix}") from None
+    if not listed:
+        raise InfraError(f"{reader.usual} has no setuptools, which every environment needs. {fix}")
+    return f"{reader.usual} answers"
+
+
+def _summary(builds: list[Build], what: str, index: str | None) -> str:
+    usable = [build for build in builds if not build.unavailable]
+    if not usable:
+        reason = f" {builds[-1].label}: {builds[-1].unavailable}." if builds else ""
+        raise InfraError(f"{index} has no {what} that can be installed here.{reason}")
+    return f"{index}: {len(usable)} {what}, {usable[0].label} to {usable[-1].label}"

@@ -1,0 +1,153 @@
+"""From `--index` and `--nightly-index` to the pages that list torch."""
+
+import threading
+import time
+
+from torchbisect.builds import urls, variants
+from torchbisect.builds.reader import Reader, each
+from torchbisect.builds.wheel_listing import IndexPage, WheelListing
+from torchbisect.model.errors import InfraError, UsageError
+from torchbisect.model.options import Target
+
+DEAD_FOR = 3600  # seconds for which `--nightly-index auto` is not asked again after a failure
+HPU = (
+    "No index has torch for --device hpu. Give the Python that has Gaudi's torch as the build, "
+    "as in --torch /usr/bin/python3."
+)
+
+
+class Index:
+    """One index: a variant's own, a root that holds variants, or a flat one such as PyPI."""
+
+    def __init__(
+        self, reader: Reader, target: Target, url: str, *, nightly: bool, brief: bool = False
+    ) -> None:
+        self.url = url
+        self._reader, self._target = reader, target
+        self._nightly, self._brief = nightly, brief or nightly
+        parent, _, last = url.rpartition("/")
+        self._own = last if variants.device_of(last) and "://" in parent else None
+        self._root = parent if self._own else url
+        self._listings: dict[str | None, WheelListing] = {}
+
+    def wheels(self, variant: str | None, *, fresh: bool) -> WheelListing:
+        if self._target.device == "hpu":
+            raise UsageError(HPU)
+        pages = self.pages(variant, fresh=fresh)
+        known = self._listings.get(variant)
+        if known is None or known.pages != pages:
+            known = self._listings[variant] = WheelListing(pages, self._target, self._nightly)
+        return known
+
+    def pages(self, variant: str | None, *, fresh: bool) -> list[IndexPage]:
+        """Empty if the index answers, but has no page for torch."""
+        flat = None
+        if not self._own and not self._root.startswith(urls.PYTORCH):
+            flat = self._listed(self._root, None, fresh)
+            if flat and flat.files:  # some proxies answer any name with an empty page
+                return [flat]
+        names = self._variants(variant, fresh)
+        found = each(lambda name: self._listed(f"{self._root}/{name}", name, fresh), names)
+        return [page for page in found if page] or ([flat] if flat else [])
+
+    def _listed(self, index: str, variant: str | None, fresh: bool) -> IndexPage | None:
+        files = self._reader.listing(index, "torch", fresh=fresh, brief=self._brief)
+        return None if files is None else IndexPage(index, variant, files)
+
+    def _variants(self, variant: str | None, fresh: bool) -> list[str]:
+        device = self._target.device
+        if self._own and not variant and device not in ("cpu", variants.device_of(self._own)):
+            self._reader.note(f"{self.url} has {self._own} builds, but the device is {device}.")
+        if named := variant or self._own or (device if device in ("cpu", "xpu") else None):
+            return [named]
+        names = self._reader.folders(self._root, variants.device_of, fresh=fresh)
+        return [name for name in names or variants.GUESSES if variants.device_of(name) == device]
+
+    def lacks(self, variant: str | None) -> str:
+        what = "nightlies" if self._nightly else "releases"
+        flag = "--nightly-index" if self._nightly else "--index"
+        return (
+            f"{self._root if variant else self.url} lists no torch {what} for "
+            f"{variant or self._own or self._target.device}. Check {flag}, its user and password, "
+            "and --variant."
+        )
+
+
+class Indexes:
+    def __init__(self, reader: Reader, target: Target) -> None:
+        self._reader, self._target = reader, target
+        self._lock = threading.Lock()
+        self._releases: Index | None = None
+        self._index = self._take(reader.settings.index, "--index", "pypi")
+        nightly = self._take(reader.settings.nightly_index, "--nightly-index", "none")
+        self._guessed_nightly = nightly == "auto"
+        url = f"{urls.PYTORCH}/nightly" if self._guessed_nightly else nightly
+        self.nightlies = None if url == "none" else Index(reader, target, url, nightly=True)
+
+    def _take(self, value: str, flag: str, word: str) -> str:
+        if (lowered := value.strip().lower() or "auto") in ("auto", word):
+            return lowered
+        source = f"{flag} (or TORCHBISECT_{flag[2:].upper().replace('-', '_')})"
+        return self._reader.credentials.take(value, source, words=f"auto, {word} or ")
+
+    @property
+    def releases(self) -> Index:
+        with self._lock:
+            if self._releases is None:
+                url = self._index
+                url = self._guess() if url == "auto" else self._pypi() if url == "pypi" else url
+                self._releases = Index(self._reader, self._target, url, nightly=False)
+            return self._releases
+
+    def nightly_wheels(self, variant: str | None, *, fresh: bool) -> WheelListing:
+        if self.nightlies is None:
+            raise InfraError("There is no nightly index (--nightly-index is none).")
+        if self._target.device == "hpu":
+            raise InfraError("There are no nightlies for --device hpu.")
+        key, memo = ("dead", self.nightlies.url), self._reader.memo
+        dead = memo.get(key, tuple[float, str]) if self._guessed_nightly else None
+        if dead and time.time() - dead[0] < DEAD_FOR and not self._reader.settings.rerun:
+            raise InfraError(dead[1])
+        try:
+            wheels = self.nightlies.wheels(variant, fresh=fresh)
+        except InfraError as error:
+            text = f"The nightly index {error}. Name a mirror with --nightly-index URL."
+            memo.put(key, (time.time(), text))
+            raise InfraError(text) from None
+        if dead:
+            memo.put(key, None)
+        if not wheels.pages:
+            raise InfraError(self.nightlies.lacks(variant))
+        return wheels
+
+    def why_not_pytorch(self, *, fresh: bool) -> str | None:
+        source = Index(self._reader, self._target, urls.PYTORCH, nightly=False, brief=True)
+        try:
+            wheels = source.wheels(self._target.variant, fresh=fresh)
+        except InfraError as error:
+            return str(error)
+        return None if wheels.versions else f"{urls.PYTORCH} lists no torch for this device"
+
+    def _pypi(self) -> str:
+        if self._target.device in ("rocm", "xpu"):
+            raise UsageError(
+                f"PyPI has no torch for --device {self._target.device}. Use --index auto, or the "
+                "URL of a mirror of PyTorch's index."
+            )
+        return self._reader.usual
+
+    def _guess(self) -> str:
+        """The first answer is kept, because stored outcomes belong to one index's wheels."""
+        key = ("auto", urls.PYTORCH, self._target.device, self._target.variant)
+        if known := self._reader.memo.get(key, str):
+            return self._pypi() if known == "pypi" else urls.PYTORCH
+        problem = self.why_not_pytorch(fresh=True)
+        if problem is None:
+            self._reader.memo.put(key, "pytorch")
+            return urls.PYTORCH
+        if self._target.device in ("rocm", "xpu"):
+            raise InfraError(f"{problem}, and PyPI has none. Name a mirror with --index URL.")
+        if self._reader.listing(self._pypi(), "torch", fresh=False):
+            self._reader.memo.put(key, "pypi")
+        self._reader.note(f"{problem}, so torch comes from {self._pypi()} from now on.")
+        return self._pypi()

@@ -1,0 +1,161 @@
+"""Builds that are on this machine: a wheel's file, or an interpreter that has torch."""
+
+import os
+import re
+import shutil
+import zipfile
+from dataclasses import replace
+from pathlib import Path
+
+from packaging.utils import canonicalize_name, parse_wheel_filename
+from packaging.version import Version
+
+from torchbisect.builds import contents, files, specs, variants
+from torchbisect.builds.files import File
+from torchbisect.builds.memo import Memo
+from torchbisect.model.builds import Build
+from torchbisect.model.errors import InfraError, UntestableError, UsageError
+from torchbisect.model.options import Target
+from torchbisect_workers.blobs import Blobs
+from torchbisect_workers.envs.interpreters import NoTorchError, describe
+from torchbisect_workers.types import Wheel
+
+
+def target_of(spec: str, target: Target) -> Target:
+    """With the Python of the first wheel or interpreter in `spec`, which may be a list."""
+    try:
+        items = specs.parse_list([spec])
+    except UsageError:
+        return target  # the catalog will say what is wrong, with suggestions
+    for item in items:
+        if isinstance(item, specs.Local):
+            if item.is_wheel:
+                python = files.python_of(_describe_wheel(_wheel_path(item))[0].filename)
+            else:
+                python = _interpreter(item, target).python
+            return replace(target, python=python or target.python)
+    return target
+
+
+def build(spec: specs.Local, target: Target, cache: Path) -> Build:
+    return _wheel(spec, target, cache) if spec.is_wheel else _interpreter(spec, target)
+
+
+def _variant(*versions: str | None) -> str | None:
+    found = (text.partition("+")[2] for text in versions if text)
+    return next((local for local in found if variants.device_of(local)), None)
+
+
+def _wheel_path(spec: specs.Local) -> Path:
+    if "://" in spec.path:
+        raise UsageError(f"{specs.shown(spec.path)} is a URL. Download it, and give its path.")
+    path = Path(os.path.expanduser(spec.path))
+    if not os.path.isfile(path):
+        raise UsageError(f"There is no wheel at {specs.shown(spec.path)}. Check the path.")
+    return path
+
+
+def _wheel(spec: specs.Local, target: Target, cache: Path) -> Build:
+    path = _wheel_path(spec)
+    file, identity = _describe_wheel(path)
+    python = files.python_of(file.filename) or target.python
+    return Build(
+        kind="wheel",
+        label=Version(file.version).public,
+        version=file.version,
+        python=python,
+        device=target.device,
+        variant=_variant(file.version, identity.version),
+        commit=identity.commit,
+        wheel=Wheel(file.filename, None, _stored(path, cache), path.stat().st_size),
+        unavailable=None if files.best([file], python) else files.why_not([file], python),
+    )
+
+
+def _describe_wheel(path: Path) -> tuple[File, contents.Identity]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            metadata = contents.dist_info(archive, "METADATA")
+            tags = contents.fields(contents.dist_info(archive, "WHEEL"), "Tag")
+            identity = contents.identity_in(archive)
+        name, text = (contents.fields(metadata, field)[0] for field in ("Name", "Version"))
+        version = Version(text)
+        if canonicalize_name(name) != "torch":
+            raise UsageError(f"{path} is a wheel of {name}, not of torch. Add it with --with.")
+        filename = _filename(path.name, version, tags)
+    except (OSError, IndexError, *contents.DAMAGED) as error:
+        raise UsageError(
+            f"{path} cannot be read as a wheel ({error}). Download or build it again."
+        ) from None
+    needs = next(iter(contents.fields(metadata, "Requires-Python")), None)
+    return File(filename, None, str(version), requires_python=needs), identity
+
+
+def _filename(name: str, version: Version, tags: list[str]) -> str:
+    """Installers go by the name, which a browser or a person may have changed."""
+    rebuilt = f"torch-{version}-{tags[0] if tags else ''}.whl"
+    for candidate in (name, rebuilt):
+        try:
+            parsed = parse_wheel_filename(candidate)
+        except ValueError:
+            continue
+        if parsed[:2] == ("torch", version) and re.fullmatch(r"[\w.+!-]+", candidate):
+            return candidate
+    raise ValueError("it has no valid tag")
+
+
+def _stored(path: Path, cache: Path) -> str:
+    """Copy it into the cache, unless it is there and the file has not changed."""
+    status, memo, blobs = path.stat(), Memo(cache), Blobs(cache)
+    key = ("wheel", status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns)
+    digest = memo.get(key, str)
+    if digest is None or not blobs.has(digest):
+        try:
+            digest = blobs.put_file(path)
+        except OSError as error:
+            raise InfraError(
+                f"{path} cannot be copied into {cache}: {error.strerror}. Make room there, or "
+                "set TORCHBISECT_CACHE."
+            ) from None
+        memo.put(key, digest)
+    return digest
+
+
+def _interpreter_path(text: str) -> str:
+    path = os.path.expanduser(text)
+    if os.path.isdir(path):
+        path = os.path.join(path, "bin", "python")
+    # Not resolved: a venv's python is a link, and its target has other packages.
+    found = shutil.which(path)
+    if found is None:
+        raise UsageError(
+            f"There is no Python interpreter at {specs.shown(path)}. Give a path such as "
+            ".venv/bin/python, or a wheel's that ends in .whl."
+        )
+    return os.path.abspath(found)
+
+
+def _interpreter(spec: specs.Local, target: Target) -> Build:
+    path = _interpreter_path(spec.path)
+    try:
+        found = describe(path, os.environ, packages=False)
+        version = specs.version_of(found.version)
+    except NoTorchError:
+        version = None
+    except (UntestableError, OSError, ValueError):
+        raise UsageError(f"{path} does not run as Python 3. Give an interpreter's path.") from None
+    if version is None:
+        raise UsageError(
+            f"{path} has no torch (PYTHONPATH and the user's site are not searched). Install "
+            "torch there, or name a release."
+        )
+    return Build(
+        kind="interpreter",
+        label=version.public,
+        version=str(version),
+        python=found.python + ("t" if found.free_threaded else ""),
+        device=target.device,
+        variant=_variant(str(version)),
+        commit=found.commit,
+        interpreter=path,
+    )

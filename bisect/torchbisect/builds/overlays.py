@@ -1,0 +1,32 @@
+"""Builds that are another build with some of its files changed."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from torchbisect.git.repository import Repository
+from torchbisect.model.builds import Build
+from torchbisect_workers.blobs import Blobs
+from torchbisect_workers.types import Overlay
+
+
+def with_files(cache: Path, base: Build, label: str, files: Mapping[str, bytes | None]) -> Build:
+    """None deletes a file."""
+    blobs = Blobs(cache)
+    laid = dict(base.overlay.files) if base.overlay else {}
+    laid |= {path: None if data is None else blobs.put(data) for path, data in files.items()}
+    for blob in filter(None, map(laid.get, files)):
+        os.utime(blobs.path(blob))  # the cache sweeps blobs that look unused
+    overlay = Overlay(tuple(sorted(laid.items()))) if laid else None
+    return replace(base, label=label, overlay=overlay)
+
+
+def with_python_of(
+    cache: Path, repository: Repository, base: Build, base_sha: str, sha: str
+) -> Build:
+    """One commit's Python over the binaries of `base`, whose Python is that of `base_sha`."""
+    changes = [change for change in repository.changes(base_sha, sha) if change.python]
+    content = repository.blobs(change.new for change in changes if change.new)
+    files = {change.path: content[change.new] if change.new else None for change in changes}
+    return replace(with_files(cache, base, sha, files), kind="commit")

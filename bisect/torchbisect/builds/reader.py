@@ -1,0 +1,192 @@
+"""Everything that is read from an index, asked once and kept."""
+
+import io
+import threading
+import zipfile
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from datetime import date, datetime, timezone
+from functools import cached_property
+from typing import TYPE_CHECKING, TypeVar
+
+from torchbisect.builds import contents
+from torchbisect.builds.contents import Identity
+from torchbisect.builds.files import File
+from torchbisect.builds.memo import Memo
+from torchbisect.builds.urls import Credentials, is_url, named_index, usual_index
+from torchbisect.model.errors import InfraError, UntestableError
+from torchbisect.model.options import Settings
+from torchbisect.plumbing import retries
+from torchbisect_workers.types import Wheel
+
+if TYPE_CHECKING:
+    from torchbisect.builds.web import Web
+
+T = TypeVar("T")
+R = TypeVar("R")
+AT_ONCE = 8
+
+
+class BrokenWheelError(UntestableError):
+    """It is listed, but is missing or does not unzip."""
+
+
+@dataclass(frozen=True)
+class Listing:
+    files: tuple[File, ...] | None  # None: the index has no such page
+    read: date
+
+
+def today() -> date:
+    return datetime.now(timezone.utc).date()
+
+
+def each(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """`map`, with several requests under way at once."""
+    items = list(items)
+    if len(items) < 2:
+        return [function(item) for item in items]
+    pool = ThreadPoolExecutor(AT_ONCE)
+    try:
+        return list(pool.map(function, items))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+class Reader:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.memo = Memo(settings.cache)
+        self.credentials = Credentials()
+        self.notes: list[str] = []
+        self._lock = threading.Lock()
+        self._page_locks: dict[str, threading.Lock] = {}
+        self._stored: dict[str, Listing | None] = {}
+        self._asked: dict[str, InfraError | None] = {}
+        named = named_index(settings.installer)
+        if named and is_url(named):
+            self.credentials.take(named, "")
+
+    @property
+    def usual(self) -> str:
+        source = "The index in UV_DEFAULT_INDEX, UV_INDEX_URL or PIP_INDEX_URL"
+        url = usual_index(self.memo, self.settings.installer)
+        return self.credentials.take(url, source, project="")
+
+    @cached_property
+    def web(self) -> "Web":
+        from torchbisect.builds.web import Web
+
+        return Web(self.credentials)
+
+    def note(self, text: str) -> None:
+        with self._lock:
+            if text not in self.notes:
+                self.notes.append(text)
+
+    def listing(
+        self, index: str, project: str, *, fresh: bool, brief: bool = False
+    ) -> tuple[File, ...] | None:
+        """A project's wheels, or None if it has no page. A page is asked for once a command."""
+        url = f"{index}/{project}/"
+        with self._page_locks.setdefault(url, threading.Lock()):
+            if url not in self._stored:
+                self._stored[url] = self.memo.get(("page", url), Listing)
+            stored = self._stored[url]
+            if url not in self._asked and (fresh or stored is None):
+                self._asked[url] = self._refresh(url, project, stored, brief)
+                stored = self._stored[url]
+            failure = self._asked.get(url)
+        if stored is None:
+            raise InfraError(str(failure))
+        if failure and stored.files is not None:
+            self.note(f"{failure}, so its listing of {stored.read} is used.")
+        return stored.files
+
+    def failure(self, index: str, project: str) -> InfraError | None:
+        """Why this command's request for the page failed, if it made one and it did."""
+        return self._asked.get(f"{index}/{project}/")
+
+    def _refresh(
+        self, url: str, project: str, stored: Listing | None, brief: bool
+    ) -> InfraError | None:
+        from torchbisect.builds import pages
+
+        try:
+            how = retries.BRIEF if brief or stored else retries.LONG
+            answer = self.web.get(url, how, pages.HEADERS)
+            files = tuple(pages.wheels(url, answer, project)) if answer else None
+        except InfraError as error:
+            return error
+        if not files and stored and stored.files:  # a proxy's refusal or login page
+            return InfraError(f"{url} no longer lists any wheel")
+        self._stored[url] = Listing(files, today())
+        self.memo.put(("page", url), self._stored[url])
+        return None
+
+    def folders(self, root: str, keep: Callable[[str], object], *, fresh: bool) -> list[str]:
+        """The names on an index's front page that `keep` accepts."""
+        stored = self.memo.get(("folders", root), list[str])
+        if stored is None or (fresh and root not in self._asked):
+            from torchbisect.builds import pages
+
+            self._asked[root] = None
+            try:
+                answer = self.web.get(f"{root}/", retries.BRIEF, {"Accept": "text/html"})
+            except InfraError:
+                if stored is None:
+                    raise
+                return stored
+            stored = sorted(
+                {*filter(keep, pages.folders(answer) if answer else ()), *(stored or ())}
+            )
+            self.memo.put(("folders", root), stored)
+        return stored
+
+    def exists(self, url: str, index: str, project: str, day: date) -> bool:
+        """Whether an unlisted nightly downloads. Raises InfraError if that cannot be told."""
+        known = self.memo.get(("exists", url), bool)
+        if known or (known is False and not self.settings.rerun):
+            return known
+        # 403 means "missing" only from an index that is serving its page.
+        self.listing(index, project, fresh=True, brief=True)
+        if failure := self.failure(index, project):
+            raise InfraError(str(failure))
+        found = self.web.exists(url, retries.BRIEF)
+        if found or (today() - day).days > 2:  # a recent one may yet be uploaded
+            self.memo.put(("exists", url), found)
+        return found
+
+    def identity(self, wheel: Wheel) -> Identity:
+        key = ("identity", wheel.url, wheel.sha256)
+        found = self.memo.get(key, Identity)
+        if found is None:
+            found = self._inside(wheel, contents.identity_in, retries.BRIEF)
+            self.memo.put(key, found)
+        return found
+
+    def requirements(self, file: File) -> list[str]:
+        key = ("requires", file.url, file.sha256)
+        found = self.memo.get(key, list[str])
+        if found is None:
+            found = contents.fields(self._metadata(file), "Requires-Dist")
+            self.memo.put(key, found)
+        return found
+
+    def _metadata(self, file: File) -> bytes:
+        if file.has_metadata and (answer := self.web.get(f"{file.url}.metadata", retries.LONG, {})):
+            return answer.body
+        return self._inside(file.wheel, lambda z: contents.dist_info(z, "METADATA"), retries.LONG)
+
+    def _inside(
+        self, wheel: Wheel, read: Callable[[zipfile.ZipFile], T], how: retries.RetryPolicy
+    ) -> T:
+        from torchbisect.builds.web import RemoteFile
+
+        try:
+            remote = RemoteFile(self.web, wheel.url or "", wheel.size, how)
+            with zipfile.ZipFile(io.BufferedReader(remote, 1 << 16)) as archive:
+                return read(archive)
+        except (OSError, *contents.DAMAGED):
+            raise BrokenWheelError(f"{wheel.url} is missing or does not unzip") from None

@@ -1,0 +1,158 @@
+"""Published releases."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import date
+
+from packaging.version import Version
+
+from torchbisect.builds import specs, variants
+from torchbisect.builds.indexes import Indexes
+from torchbisect.builds.reader import Reader, each
+from torchbisect.builds.specs import Newest, Release
+from torchbisect.builds.wheel_listing import WheelListing
+from torchbisect.model.builds import Build
+from torchbisect.model.errors import InfraError, UsageError
+from torchbisect.model.options import Target
+
+
+class Releases:
+    def __init__(self, reader: Reader, indexes: Indexes, target: Target) -> None:
+        self._reader, self._indexes, self._target = reader, indexes, target
+
+    def all(self) -> list[Build]:
+        variant = self._target.variant
+        wheels = self._wheels(variant, fresh=True)
+        return each(lambda version: self._one(wheels, version, variant), _final(wheels))
+
+    def find(self, spec: Release | Newest, variant: str | None = None) -> Build:
+        """`variant` is the one that the other end of a window names."""
+        variant = spec.variant or variant or self._target.variant
+        if isinstance(spec, Newest):
+            return self._newest(spec.back, variant)
+        wheels = self._wheels(variant, fresh=False)
+        if not wheels.has(spec.version, variant or wheels.spanning([spec.version])):
+            wheels = self._wheels(variant, fresh=True)
+        if spec.version not in wheels.versions:
+            raise self._unknown(spec, wheels)
+        build = self._one(wheels, wheels.versions[wheels.versions.index(spec.version)], variant)
+        if spec.variant:
+            build = self._confirmed(build, spec.variant)
+            if build.unavailable and build.wheel:
+                raise UsageError(
+                    f"torch {build.label} on {build.index} has {build.unavailable}. Leave out "
+                    f"+{spec.variant}, or name an index that has it with --index."
+                )
+        return build
+
+    def between(
+        self,
+        low: Version | None,
+        high: Version | None,
+        variant: str | None,
+        ends: Sequence[Version] = (),
+    ) -> list[Build]:
+        """Ends included, and all of one variant, so that only torch's version changes."""
+        variant = variant or self._target.variant
+        wheels = self._wheels(variant, fresh=high is None)
+        if high is not None and wheels.versions[-1].release[:2] < (high.major, high.minor - 1):
+            wheels = self._wheels(variant, fresh=True)
+        versions = [
+            version
+            for version in wheels.versions
+            if (low is None or low <= version)
+            and (high is None or version <= high)
+            and (not version.is_prerelease or version in (low, high))
+        ]
+        chosen = variant or wheels.spanning(versions, ends or versions[-1:])
+        if not variant and len(wheels.variants(versions)) > 1:
+            self._reader.note(f"The releases are {chosen} builds; --variant picks another.")
+        return each(lambda v: self._checked(wheels.build(v, chosen), variant), versions)
+
+    def oldest(self, variant: str | None) -> Version:
+        return self._wheels(variant or self._target.variant, fresh=False).versions[0]
+
+    def days(self) -> dict[Version, date]:
+        """When each X.Y.0 was uploaded, as far as the index says."""
+        try:
+            wheels = self._indexes.releases.wheels(self._target.variant, fresh=False)
+        except (InfraError, UsageError):
+            return {}
+        found = {v: wheels.uploaded(v) for v in _final(wheels) if v.micro == 0}
+        days = list(found.values())
+        # Several on one day is a mirror's copying, and no release date.
+        return {version: day for version, day in found.items() if day and days.count(day) == 1}
+
+    def suggest(self, text: str) -> str:
+        try:
+            wheels = self._wheels(self._target.variant, fresh=False)
+        except (InfraError, UsageError):
+            return ""
+        return specs.near(text, [str(version) for version in wheels.versions])
+
+    def _wheels(self, variant: str | None, *, fresh: bool) -> WheelListing:
+        source = self._indexes.releases
+        try:
+            wheels = source.wheels(variant, fresh=fresh)
+            wheels = wheels if wheels.versions else source.wheels(variant, fresh=True)
+        except InfraError as error:
+            raise InfraError(
+                f"{error}. Check the network, or name a mirror with --index."
+            ) from None
+        if not wheels.versions:
+            raise UsageError(source.lacks(variant))
+        return wheels
+
+    def _one(self, wheels: WheelListing, version: Version, variant: str | None) -> Build:
+        return self._checked(wheels.build(version, variant or wheels.spanning([version])), variant)
+
+    def _newest(self, back: int, variant: str | None) -> Build:
+        wheels = self._wheels(variant, fresh=True)
+        builds = (self._one(wheels, version, variant) for version in reversed(_final(wheels)))
+        count, passed = 0, None
+        for build in builds:
+            if build.unavailable:
+                passed = passed or build
+            elif (count := count + 1) > back:
+                if passed and not back:
+                    self._reader.note(
+                        f"latest is {build.label}, because {passed.label} is unavailable: "
+                        f"{passed.unavailable}."
+                    )
+                return build
+        if count or not passed:
+            raise UsageError(f"There is no latest~{back}: only {count} releases can be installed.")
+        raise UsageError(f"No release can be installed here. {passed.label}: {passed.unavailable}.")
+
+    def _checked(self, build: Build, variant: str | None) -> Build:
+        if variant != "cpu":
+            return self._confirmed(build, variant) if variant else build
+        if build.wheel and not build.variant:
+            self._reader.note(f"{build.index} has no cpu variant, so its own builds are used.")
+        return build
+
+    def _confirmed(self, build: Build, variant: str) -> Build:
+        """PyPI's file names have no variant: only torch/version.py tells."""
+        if build.variant or not build.wheel:
+            return build
+        inner = specs.version_of(self._reader.identity(build.wheel).version or "")
+        actual = inner.local if inner and variants.device_of(inner.local) else "cpu"
+        if actual == variant:
+            return build
+        return replace(build, unavailable=f"no {variant} wheel (it has {actual})")
+
+    def _unknown(self, spec: Release, wheels: WheelListing) -> Exception:
+        index = self._indexes.releases.url
+        for page in wheels.pages:
+            if failure := self._reader.failure(page.index, "torch"):
+                return InfraError(f"{failure}, and its stored listing has no torch {spec.version}.")
+        name = f"{spec.version}+{spec.variant}" if spec.variant else str(spec.version)
+        return UsageError(
+            f"There is no torch {name} on {index}. "
+            f"{specs.near(name, [str(version) for version in wheels.versions])} "
+            "`bisect versions` lists them all."
+        )
+
+
+def _final(wheels: WheelListing) -> list[Version]:
+    return [version for version in wheels.versions if not version.is_prerelease]

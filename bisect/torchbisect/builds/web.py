@@ -1,0 +1,180 @@
+"""HTTP with retries. It is slow to import, so only code that must ask a server does."""
+
+import email.utils
+import io
+import re
+import threading
+import time
+from collections.abc import Callable
+from concurrent import futures
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import requests
+from requests.auth import HTTPBasicAuth
+
+from torchbisect.builds.urls import Credentials
+from torchbisect.model.errors import InfraError
+from torchbisect.plumbing.retries import RetryPolicy, TransientError, retry
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
+
+LARGEST = 64 * 2**20  # far above any page or zip directory, and far below a torch wheel
+MISSING = (403, 404, 410)  # PyTorch's index answers 403 for what it lacks
+
+
+@dataclass(frozen=True)
+class Response:
+    url: str
+    status: int
+    content_type: str
+    content_range: str
+    body: bytes
+
+
+class Web:
+    def __init__(self, credentials: Credentials) -> None:
+        self._credentials = credentials
+        self._session = requests.Session()
+        self._session.headers["User-Agent"] = "torchbisect"
+
+    def get(
+        self, url: str, policy: RetryPolicy, headers: dict[str, str], *, body: bool = True
+    ) -> Response | None:
+        """None if the server says that there is no such thing."""
+        try:
+            return retry(lambda: self._once(url, policy, headers, body), policy)
+        except TransientError as error:
+            tries = "1 try" if error.tries == 1 else f"{error.tries} tries"
+            raise InfraError(f"{url} does not answer ({error}; {tries})") from None
+
+    def exists(self, url: str, policy: RetryPolicy) -> bool:
+        # Not HEAD, which signed redirects refuse.
+        return self.get(url, policy, {"Range": "bytes=0-0"}, body=False) is not None
+
+    def _once(
+        self, url: str, policy: RetryPolicy, headers: dict[str, str], body: bool
+    ) -> Response | None:
+        found = self._credentials.of(url)
+        auth = HTTPBasicAuth(found[0].encode(), found[1].encode()) if found else None  # as UTF-8
+
+        def ask() -> requests.Response:
+            return self._session.get(
+                url, headers=headers, auth=auth, timeout=policy.silence, stream=True
+            )
+
+        try:
+            with _within(policy.silence, ask) as response:
+                if response.status_code in MISSING:
+                    next(response.iter_content(1 << 16), None)  # read out, the connection is reused
+                    return None
+                _check(url, response)
+                header = response.headers.get
+                kind, span = header("Content-Type", ""), header("Content-Range", "")
+                content = _read(url, response) if body else b""
+                return Response(response.url, response.status_code, kind, span, content)
+        except requests.exceptions.SSLError:
+            raise InfraError(
+                f"{url} has a certificate that is not trusted (REQUESTS_CA_BUNDLE names your own)"
+            ) from None
+        except (requests.Timeout, futures.TimeoutError):
+            raise TransientError(f"silent for {policy.silence:g} s") from None
+        except requests.exceptions.ChunkedEncodingError:
+            raise TransientError("its answer was cut short") from None
+        except (OSError, ValueError) as error:
+            # The error's own text may quote a proxy's password.
+            cause = re.search(r"\[Errno -?\d+\] ([\w ]+)", str(error))
+            raise TransientError(cause[1].lower() if cause else type(error).__name__) from None
+
+
+def _within(seconds: float, ask: Callable[[], requests.Response]) -> requests.Response:
+    """requests' own timeout leaves out name lookup, and starts again for each address."""
+    future: futures.Future[requests.Response] = futures.Future()
+
+    def work() -> None:
+        try:
+            future.set_result(ask())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    return future.result(seconds)
+
+
+def _check(url: str, response: requests.Response) -> None:
+    status = response.status_code
+    if status in (408, 429) or status >= 500:
+        raise TransientError(f"HTTP {status}", _seconds(response.headers.get("Retry-After", "")))
+    if status == 401:
+        raise InfraError(
+            f"{url} wants a valid user and password (HTTP 401); put them in the index's URL or "
+            "in ~/.netrc"
+        )
+    if status >= 300:
+        raise InfraError(f"{url} answers HTTP {status}")
+
+
+def _seconds(retry_after: str) -> float:
+    if retry_after.isdecimal():
+        return float(retry_after)
+    moment = email.utils.parsedate_tz(retry_after)
+    return email.utils.mktime_tz(moment) - time.time() if moment else 0
+
+
+def _read(url: str, response: requests.Response) -> bytes:
+    declared = response.headers.get("Content-Length", "")
+    body = bytearray()
+    if not (declared.isdecimal() and int(declared) > LARGEST):
+        for chunk in response.iter_content(1 << 16):
+            body += chunk
+            if len(body) > LARGEST:
+                break
+        else:
+            return bytes(body)
+    raise InfraError(f"{url} sends over {LARGEST >> 20} MiB where a page or a range was asked for")
+
+
+class RemoteFile(io.RawIOBase):
+    """A file on a server, read through range requests."""
+
+    def __init__(self, web: Web, url: str, size: int | None, policy: RetryPolicy) -> None:
+        self._web, self._url, self._policy = web, url, policy
+        self._position = 0
+        self._whole: bytes | None = None  # from a server that ignores ranges
+        self._size = size or 0
+        if not size:
+            self._fetch(0, 1)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = max(0, (0, self._position, self._size)[whence] + offset)
+        return self._position
+
+    def readall(self) -> bytes:
+        return self.read(max(0, self._size - self._position)) or b""
+
+    def readinto(self, buffer: "WriteableBuffer") -> int:
+        view = memoryview(buffer)
+        end = min(self._position + len(view), self._size)
+        data = self._fetch(self._position, end)[: len(view)] if end > self._position else b""
+        view[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+    def _fetch(self, start: int, end: int) -> bytes:
+        if self._whole is None:
+            headers = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
+            answer = self._web.get(self._url, self._policy, headers)
+            if answer is None:
+                raise FileNotFoundError(self._url)
+            if span := re.fullmatch(r"bytes \d+-\d+/(\d+)", answer.content_range):
+                self._size = int(span[1])
+                return answer.body
+            self._whole, self._size = answer.body, len(answer.body)
+        return self._whole[start:end]

@@ -1,0 +1,93 @@
+"""The torch wheels of one index, by version and variant."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from datetime import date
+
+from packaging.version import Version
+
+from torchbisect.builds import files, variants
+from torchbisect.builds.files import File
+from torchbisect.builds.specs import day_of
+from torchbisect.model.builds import Build
+from torchbisect.model.options import Target
+
+
+@dataclass(frozen=True)
+class IndexPage:
+    """One page of wheels."""
+
+    index: str
+    variant: str | None  # None: it may hold any
+    files: tuple[File, ...]
+
+
+class WheelListing:
+    def __init__(self, pages: Sequence[IndexPage], target: Target, nightly: bool) -> None:
+        self.pages, self._target, self._nightly = pages, target, nightly
+        self._files: dict[Version, dict[str | None, list[File]]] = {}
+        self._indexes = {page.variant: page.index for page in pages}
+        for page in pages:
+            by_version: dict[str, list[File]] = {}
+            for file in page.files:
+                by_version.setdefault(file.version, []).append(file)
+            for text, found in by_version.items():
+                version = Version(text)
+                if day_of(version) if nightly else version.dev is None:
+                    variant = version.local or page.variant
+                    self._indexes.setdefault(variant, page.index)
+                    by_variant = self._files.setdefault(Version(version.public), {})
+                    by_variant.setdefault(variant, []).extend(found)
+        self.versions = sorted(self._files)
+
+    def index_of(self, variant: str | None) -> str:
+        return self._indexes.get(variant) or self.pages[0].index
+
+    def files(self, version: Version, variant: str | None) -> list[File]:
+        """A wheel that names no variant stands for any."""
+        by_variant = self._files.get(version, {})
+        return by_variant.get(variant) or by_variant.get(None, [])
+
+    def has(self, version: Version, variant: str | None) -> bool:
+        return files.best(self.files(version, variant), self._target.python) is not None
+
+    def variants(self, versions: Iterable[Version]) -> list[str]:
+        present = {variant for version in versions for variant in self._files.get(version, ())}
+        own = [page.variant for page in self.pages if page.variant in present and page.variant]
+        return variants.ordered(own) or variants.suiting(self._target.device, present)
+
+    def spanning(self, versions: Sequence[Version], ends: Sequence[Version] = ()) -> str | None:
+        """The variant with the most ends, then the first of them, then the most versions."""
+
+        def merit(variant: str) -> tuple[int, ...]:
+            at_ends = [self.has(end, variant) for end in ends]
+            return (sum(at_ends), *at_ends, sum(self.has(v, variant) for v in versions))
+
+        return variants.choose(self.variants(versions), merit)
+
+    def uploaded(self, version: Version) -> date | None:
+        found = self._files.get(version, {}).values()
+        days = [file.uploaded for listed in found for file in listed if file.uploaded]
+        return date.fromisoformat(min(days)) if days else None
+
+    def build(self, version: Version, variant: str | None) -> Build:
+        listed = self.files(version, variant)
+        file = files.best(listed, self._target.python)
+        labelled = variant if variant in self._files.get(version, ()) else None
+        return Build(
+            kind="nightly" if self._nightly else "release",
+            label=str(version),
+            version=file.version if file else str(version),
+            python=self._target.python,
+            device=self._target.device,
+            variant=labelled,
+            wheel=file.wheel if file else None,
+            index=self.index_of(labelled),
+            unavailable=None if file else self._why_not(version, variant, listed),
+        )
+
+    def _why_not(self, version: Version, variant: str | None, listed: list[File]) -> str:
+        if listed:
+            return files.why_not(listed, self._target.python)
+        others = ", ".join(variants.ordered(filter(None, self._files.get(version, ()))))
+        return f"no {variant or self._target.device} wheel (it has {others})"

@@ -1,0 +1,28 @@
+"""`bisect triage`."""
+
+import sys
+from contextlib import nullcontext
+
+from torchbisect import config
+from torchbisect.cli import options, output
+from torchbisect.model.errors import UsageError
+from torchbisect.reports.text import plain
+from torchbisect.store import Store
+
+
+def triage(log: str, config_path: str | None, as_json: bool) -> int:
+    from torchbisect.failures import triage as reader
+    from torchbisect.reports.triage import to_json, to_text
+
+    patterns = config.failure_patterns(config.load(config_path))
+    stored = Store(options.settings().home).failures()
+    try:
+        with nullcontext(sys.stdin.buffer) if log == "-" else open(log, "rb") as stream:
+            found = reader.triage(stream, patterns, stored, log)
+    except OSError as error:
+        raise UsageError(f"cannot read {log}: {error.strerror}. Give a log's path, or -.") from None
+    if as_json:
+        output.print_json(to_json(found))
+    else:
+        print(plain(to_text(found)).rstrip("\n"))
+    return 0 if found.signatures else 1

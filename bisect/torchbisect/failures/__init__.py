@@ -1,0 +1,1 @@
+"""What logs and outcomes say: signatures, metrics and triage."""

@@ -1,0 +1,110 @@
+"""Which of the failures in a log are the root ones."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from torchbisect.failures.logtext import blocks
+from torchbisect.failures.signatures import dumps
+from torchbisect.failures.signatures.compare import distinct
+from torchbisect.failures.signatures.identity import identified
+from torchbisect.failures.signatures.launchers import is_messenger
+from torchbisect.failures.signatures.scan import scan
+from torchbisect.failures.signatures.sightings import Sightings
+from torchbisect.failures.signatures.victims import is_victim
+from torchbisect.model.errors import UsageError
+from torchbisect.model.records import Signature
+
+SKIP_CODE = 125
+
+
+def read_log(path: str | Path) -> list[Signature]:
+    """The root failures of a saved or pasted log, by lowest rank."""
+    try:
+        with open(path, "rb") as file:
+            found = pasted_roots(scan(blocks(file)))
+    except OSError as error:
+        raise UsageError(f"cannot read the log {path}: {error.strerror or error}") from None
+    if not found:
+        raise UsageError(
+            f"found no failure in {path}: give a log with the traceback, "
+            "or name the failure with --expect REGEX"
+        )
+    return found
+
+
+def roots(seen: Sightings) -> list[Signature]:
+    """What surely ended a process, without victims and launchers' reports."""
+    tests = own(seen.of("test"))
+    final = own(seen.final())
+    if tests:  # what a test printed along the way is not why it failed
+        final = [signature for signature in final if signature.ranks]
+    found = tests + final
+    explained = {rank for signature in found for rank in signature.ranks}
+    for crash in own(_crashes(seen, alone=not found)):
+        # A process that has raised often aborts on its way out.
+        on_the_way_out = crash.type == "SIGABRT" and not crash.ranks and found
+        if not on_the_way_out and not (crash.ranks and explained.issuperset(crash.ranks)):
+            found.append(crash)
+    return distinct(_without_cut_copies(found) or own(seen.of("test summary")))
+
+
+def pasted_roots(seen: Sightings) -> list[Signature]:
+    """A person who pastes a log knows that it failed, so weaker evidence will do."""
+    exits = [exit_signature(code, "", rank) for rank, code in seen.exits.items() if code > 0]
+    candidates = (
+        roots(seen),
+        own(seen.of("logged")),
+        own(seen.of("mention")),
+        own(seen.of("prose"))[:1],
+        victims(seen),
+        own(seen.of("aside")),
+        seen.of("cut off"),
+        exits,
+        seen.of("uncaught", "test", "mention", "prose"),
+    )
+    return distinct(next(filter(None, candidates), []))
+
+
+def own(signatures: Iterable[Signature]) -> list[Signature]:
+    return [found for found in signatures if not is_victim(found) and not is_messenger(found)]
+
+
+def victims(seen: Sightings) -> list[Signature]:
+    return list(filter(is_victim, seen.of("uncaught", "test", "crash")))
+
+
+def exit_signature(code: int, last_line: str, rank: int | None) -> Signature:
+    ranks = () if rank is None else (rank,)
+    message = f"exit code {code}: {last_line}" if last_line else f"exit code {code}"
+    return identified(Signature("", "exit", "Exit", message, ranks))
+
+
+def _crashes(seen: Sightings, alone: bool) -> list[Signature]:
+    """Dumps have no rank, and a launcher's report has no stack: put the two together."""
+    killed: dict[str, list[int]] = {}
+    for rank, code in seen.exits.items():
+        if code < 0:
+            killed.setdefault(dumps.signal_name(-code), []).extend([] if rank is None else [rank])
+    dumped = seen.of("crash")
+    found = [replace(c, ranks=c.ranks or tuple(sorted(killed.get(c.type, ())))) for c in dumped]
+    for name, ranks in killed.items():
+        # torchrun itself kills the ranks that outlast its SIGTERM.
+        if all(crash.type != name for crash in dumped) and (alone or name != "SIGKILL"):
+            found.append(replace(dumps.crash(name), ranks=tuple(sorted(ranks))))
+    return found
+
+
+def _without_cut_copies(signatures: list[Signature]) -> list[Signature]:
+    """Where a log was cut, the last rank's message may be only the start of the others'."""
+
+    def is_cut(short: Signature, full: Signature) -> bool:
+        start, whole = f"{short.type}: {short.message}", f"{full.type}: {full.message}"
+        same_stack = short.frames and short.frames[-3:] == full.frames[-3:]
+        return bool(same_stack) and start != whole and whole.startswith(start.rstrip(": "))
+
+    merged = []
+    for signature in signatures:
+        full = next((other for other in signatures if is_cut(signature, other)), signature)
+        merged.append(replace(full, ranks=signature.ranks))
+    return merged

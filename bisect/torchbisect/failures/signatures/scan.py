@@ -1,0 +1,295 @@
+"""Finds every failure in a log of any size, in bounded memory."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from torchbisect.failures.logtext import LONGEST_LINE, LogLine, parse_line
+from torchbisect.failures.signatures import dumps, launchers
+from torchbisect.failures.signatures.frames import FRAME
+from torchbisect.failures.signatures.pytest_output import TEST_HEADING, PytestReader
+from torchbisect.failures.signatures.sightings import Origin, Sightings
+from torchbisect.failures.signatures.tracebacks import HEADER, Raised, TracebackReader
+from torchbisect.failures.signatures.unwrap import read_exception, signatures_of
+from torchbisect.model.records import Signature
+
+# Between failures, only lines with one of these are looked at.
+_TRIGGERS = (
+    HEADER,
+    'File "',
+    "Error: ",
+    "Exception",
+    "Unsupported: ",
+    "Failed: ",
+    dumps.FATAL,
+    "what():",
+    "core dumped",
+    "Watchdog caught",
+    "exitcode",
+    "(local_rank",
+    "return code = ",
+    "= FAILURES =",
+    "= ERRORS =",
+    "FAILED ",
+    "=" * 70,
+)
+_MENTION = re.compile(
+    r"(?<![\w.])((?:\w{1,60}\.){0,8}"
+    r"(?:[A-Z]\w{0,60}(?:Error|Exception|Failed)|Unsupported)): (\S.*)"
+)
+_TEST_SUMMARY = re.compile(r"(?:FAILED|ERROR) (\S+\.py)::(\S+)(?: - (.*))?")
+_UNITTEST_HEADING = re.compile(r"(?:FAIL|ERROR): \w+ \(")
+_ASIDE = re.compile(r"Exception ignored|Exception in thread|Error in atexit")
+_QUIET_LEVEL = re.compile(r"\b(?:WARN(?:ING)?|INFO|DEBUG)\b|Warning: ")
+_LAST_WORDS = re.compile(r"what\(\): +(.+)|(Watchdog caught collective operation timeout.*)")
+_SHELL_CRASH = re.compile(rf"({'|'.join(dumps.SIGNAL_NAMES)}) +\(core dumped\)")
+_WHOLE_TYPE = re.compile(r"(?:Error|Exception|Unsupported|Interrupt|Exit|Iteration)$")
+_MOST_OPEN = 128
+_FLOOD = 100_000  # lines
+_PATIENCE = 2000  # lines of others, after which a writer is taken to have finished
+
+
+@dataclass
+class _Open:
+    reader: TracebackReader
+    rank: int | None
+    origin: Origin
+    margin: re.Pattern[str] | None  # an unknown prefix, learned from the header
+    heard: int
+
+
+class Scanner:
+    def __init__(self) -> None:
+        self.sightings = Sightings()
+        self._open: dict[tuple[str, bool], _Open] = {}
+        self._test: PytestReader | None = None
+        self._dump: tuple[LogLine, list[str]] | None = None
+        self._last_words: dict[int | None, str] = {}
+        self._in_pytest = False
+        self._next_origin: tuple[Origin, int] = ("uncaught", 0)  # and the line it holds until
+        self._summary_rank: int | None = None
+        self._recent: dict[int, list[Signature]] = {}
+        self._count = 0
+        self._attentive_until = 0
+        self._ending = ""
+
+    def feed(self, block: str) -> None:
+        self._ending = block[-100:] or self._ending
+        for raw in self._lines(block):
+            if HEADER + "\\n" in raw:  # a traceback inside a JSON string
+                for part in raw.replace('\\"', '"').split("\\n"):
+                    self._line(parse_line(part))
+            else:
+                self._line(parse_line(raw))
+
+    def finish(self) -> Sightings:
+        for key, current in list(self._open.items()):
+            if current.heard == self._count and self._ends_inside(current.reader.raised):
+                current.reader.raised[-1].type = ""
+            self._close(key)
+        self._close_test()
+        self._close_dump()
+        for rank, text in self._last_words.items():
+            self.sightings.add([dumps.crash("SIGABRT", last_words=text)], rank, "crash")
+        return self.sightings
+
+    def _ends_inside(self, chain: list[Raised]) -> bool:
+        """Whether the text was cut in the name of the last exception, as at `torch.distr`."""
+        if not chain or chain[-1].message or _WHOLE_TYPE.search(chain[-1].type):
+            return False
+        return self._ending.endswith(chain[-1].type[-100:])
+
+    def _lines(self, block: str) -> Iterator[str]:
+        """Every line while something is being read; otherwise from one trigger to the next."""
+        upcoming = dict.fromkeys(_TRIGGERS, -1)
+        at = 0
+        while at < len(block):
+            busy = self._open or self._test or self._dump or self._in_pytest
+            if not busy and self._count >= self._attentive_until:
+                upcoming = _advance(upcoming, block, at)
+                if not upcoming:
+                    return
+                hit = min(upcoming.values())
+                at = max(block.rfind("\n", at, hit) + 1, at, hit - 2000)
+            end = block.find("\n", at)
+            end = len(block) if end < 0 else end
+            yield block[at : min(end, at + LONGEST_LINE)]
+            at = end + 1
+
+    def _line(self, line: LogLine) -> None:
+        self._count += 1
+        if self._count % 512 == 0:
+            for key in [k for k, o in self._open.items() if self._count - o.heard > _PATIENCE]:
+                self._close(key)
+        if self._continues_dump(line) or self._continues_test(line):
+            return
+        key = (line.source, bool(line.level))
+        if not self._continues_traceback(key, line) and not self._starts_traceback(key, line):
+            self._notice(line)
+
+    def _continues_dump(self, line: LogLine) -> bool:
+        if not self._dump or line.source != self._dump[0].source:
+            if self._dump and self._count > self._attentive_until:
+                self._close_dump()
+            return False
+        lines = self._dump[1]
+        if not dumps.in_dump(line.text) or len(lines) > 3000:
+            self._close_dump()
+            return False
+        lines.append(line.text[:500])
+        self._attentive_until = self._count + 200
+        return True
+
+    def _continues_test(self, line: LogLine) -> bool:
+        if self._test and self._test.feed(line):
+            return True
+        self._close_test()
+        if self._in_pytest and TEST_HEADING.match(line.text):
+            self._close((line.source, False))
+            self._test = PytestReader(line.quotes)
+            self._next_origin = ("test", self._count + 1)  # with --tb=native
+            return True
+        if self._in_pytest and line.text.startswith("==="):
+            self._in_pytest = False
+        return False
+
+    def _continues_traceback(self, key: tuple[str, bool], line: LogLine) -> bool:
+        plain = self._open.get((line.source, False)) if line.level else None
+        if plain and plain.reader.raised and plain.reader.raised[-1].message:
+            self._close((line.source, False))
+        current = self._open.get(key)
+        if current is None:
+            return False
+        margin = current.margin and current.margin.match(line.text + " ")
+        if current.reader.feed(line.text[margin.end() :] if margin else line.text):
+            current.heard = self._count
+            if current.reader.raised and current.reader.raised[-1].type:
+                self._note_exit(line)
+            return True
+        self._close(key)
+        return False
+
+    def _starts_traceback(self, key: tuple[str, bool], line: LogLine) -> bool:
+        headed = line.text.endswith(HEADER)
+        if not headed and not FRAME.match(line.text):
+            return False
+        if len(self._open) >= _MOST_OPEN:
+            finished = [k for k, o in self._open.items() if o.reader.raised[-1].type]
+            if not finished:
+                return True
+            self._close(finished[0])
+        before = line.text[: -len(HEADER)] if headed else ""
+        in_summary = before.lstrip().startswith("traceback")
+        rank = self._summary_rank if in_summary and line.rank is None else line.rank
+        reader = TracebackReader()
+        reader.feed(line.text if not headed or "Exception Group" in before else HEADER)
+        origin = self._origin(line, before)
+        self._open[key] = _Open(reader, rank, origin, _margin(before), self._count)
+        return True
+
+    def _origin(self, line: LogLine, before: str) -> Origin:
+        if line.level in ("V", "I", "W") or _QUIET_LEVEL.search(before):
+            return "aside"
+        if line.level:
+            return "logged"
+        origin, until = self._next_origin
+        self._next_origin = ("uncaught", 0)
+        return origin if self._count <= until else "uncaught"
+
+    def _notice(self, line: LogLine) -> None:
+        """A line outside any traceback."""
+        text = line.text
+        if dumps.FATAL in text:
+            self._close_dump()
+            self._dump = (line, [text[text.index(dumps.FATAL) :][:500]])
+            self._attentive_until = self._count + 200
+        elif "= FAILURES =" in text or "= ERRORS =" in text:
+            self._in_pytest = True
+        elif text == "=" * 70:
+            self._attentive_until = self._count + 4
+        elif _UNITTEST_HEADING.match(text) or _ASIDE.match(text):
+            self._next_origin = ("aside" if _ASIDE.match(text) else "test", self._count + 3)
+            self._attentive_until = self._count + 4
+        elif found := _LAST_WORDS.search(text):
+            if len(self._last_words) < _MOST_OPEN:
+                self._last_words[line.rank] = (found[1] or found[2])[:2000]
+        elif found := _SHELL_CRASH.search(text):
+            self.sightings.add([dumps.crash(dumps.SIGNAL_NAMES[found[1]])], line.rank, "mention")
+        elif not self._note_exit(line):
+            self._note_mention(line)
+
+    def _note_exit(self, line: LogLine) -> bool:
+        if found := launchers.SUMMARY_RANK.match(line.text):
+            self._summary_rank = int(found[1])
+        elif reported := launchers.exit_in(line.text, self._summary_rank):
+            self.sightings.add_exit(*reported)
+        return bool(found or reported)
+
+    def _note_mention(self, line: LogLine) -> None:
+        text = line.text
+        if found := _TEST_SUMMARY.match(text):
+            said = found[3] or "failed"
+            said = said if _MENTION.match(said) else f"AssertionError: {said}"
+            frame = f'  File "{found[1]}", line 0, in {found[2].partition("[")[0]}'
+            self.sightings.add(read_exception(f"{HEADER}\n{frame}\n{said}"), None, "test summary")
+        elif self.sightings.wants_mentions and (found := _MENTION.search(text)):
+            opening = text[: found.start()]
+            message = found[2][:2000]
+            if opening.endswith(('"', "`")):  # quoted in prose
+                message = message.partition(opening[-1])[0]
+            signatures = signatures_of([Raised("first", found[1], [message])], text.strip()[:2000])
+            self.sightings.add(signatures, line.rank, "prose" if opening.strip() else "mention")
+
+    def _close(self, key: tuple[str, bool]) -> None:
+        if (done := self._open.pop(key, None)) is None:
+            return
+        reader = done.reader
+        if any(raised.type for raised in reader.raised):
+            self.sightings.add(self._signatures(reader), done.rank, done.origin)
+        elif reader.headed:
+            self.sightings.add(self._signatures(reader), done.rank, "cut off")
+
+    def _signatures(self, reader: TracebackReader) -> list[Signature]:
+        """In a flood, tracebacks that differ only in their numbers are worked out once."""
+        text = reader.text
+        if self._count < _FLOOD:
+            return signatures_of(reader.raised, text)
+        key = hash(text.encode().translate(None, b"0123456789"))
+        if key not in self._recent:
+            if len(self._recent) >= 64:
+                self._recent.clear()
+            self._recent[key] = signatures_of(reader.raised, text)
+        return self._recent[key]
+
+    def _close_test(self) -> None:
+        if self._test:
+            self.sightings.add(read_exception(self._test.traceback()), None, "test")
+            self._test = None
+
+    def _close_dump(self) -> None:
+        if self._dump:
+            (first, lines), self._dump = self._dump, None
+            reason = lines[0].removeprefix(dumps.FATAL)
+            name = dumps.SIGNAL_NAMES.get(reason)
+            said = self._last_words.pop(first.rank, "") if name else reason
+            found = dumps.crash(name or "SIGABRT", "\n".join(lines), said)
+            self.sightings.add([found], first.rank, "crash")
+
+
+def scan(blocks: Iterable[str]) -> Sightings:
+    scanner = Scanner()
+    for block in blocks:
+        scanner.feed(block)
+    return scanner.finish()
+
+
+def _advance(upcoming: dict[str, int], block: str, at: int) -> dict[str, int]:
+    """Where each trigger next occurs. Those that do not are dropped."""
+    found = ((word, hit if hit >= at else block.find(word, at)) for word, hit in upcoming.items())
+    return {word: hit for word, hit in found if hit >= 0}
+
+
+def _margin(before: str) -> re.Pattern[str] | None:
+    if not before.strip() or len(before) > 200 or "Exception Group" in before:
+        return None
+    return re.compile(re.sub(r"\d+", r"\\d+", re.escape(before)))

@@ -1,0 +1,181 @@
+"""From how a probe's processes ended to pass, fail or skip."""
+
+import re
+import signal
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from torchbisect.failures import metrics as measures
+from torchbisect.failures.logtext import parse_line, plain
+from torchbisect.failures.signatures import dumps
+from torchbisect.failures.signatures.compare import distinct
+from torchbisect.failures.signatures.identity import digest
+from torchbisect.failures.signatures.launchers import is_messenger
+from torchbisect.failures.signatures.roots import SKIP_CODE, exit_signature, own, roots, victims
+from torchbisect.failures.signatures.scan import scan
+from torchbisect.failures.signatures.sightings import Sightings, from_the_top
+from torchbisect.failures.signatures.unwrap import read_exception
+from torchbisect.failures.signatures.victims import is_victim
+from torchbisect.model.plans import Metric
+from torchbisect.model.records import MetricValue, Signature, Status
+from torchbisect_workers.redact import redact
+from torchbisect_workers.types import ProbeEnd, RankEnd
+
+# Not the repro's own words: warnings with their source line, and what launchers print.
+_NOISE = re.compile(
+    r"\S+:\d+: \w*Warning: |\s*warnings\.warn|\*{10,}|\+ |\[INFO\]|\[WARNING\]|\[ERROR\] \[launch"
+    r"|Setting OMP_NUM_THREADS|\[Gloo\] |make(?:\[\d+\])?: \*\*\*"
+)
+_TRACEBACK_START = re.compile(r"Traceback \(most recent call last\):|Fatal Python error")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    status: Status
+    signatures: tuple[Signature, ...] = ()
+    metrics: dict[str, MetricValue] = field(default_factory=dict)
+    reason: str = ""  # of a skip
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """What one process's end says."""
+
+    failures: Sequence[Signature] = ()
+    victims: Sequence[Signature] = ()
+    skip: str | None = None
+
+
+def judge(end: ProbeEnd, folder: Path, metrics: Sequence[Metric] = ()) -> Verdict:
+    ends = sorted(end.ranks, key=lambda one: -1 if one.rank is None else one.rank)
+    logs = {one.log: _read(folder, one.log) for one in ends}
+    values, not_numbers = measures.read(logs.values(), metrics, [one.exception for one in ends])
+    values = {"seconds": end.seconds, "peak_rss_mib": end.peak_rss_mib, **values}
+    if end.ending == "memory":
+        return Verdict("fail", (_killed_for_memory(end.peak_rss_mib),), values)
+    if end.ending == "exited" and all(one.code == 0 for one in ends):
+        failures = tuple(map(measures.nan_failure, not_numbers))
+        return Verdict("fail" if failures else "pass", failures, values)
+
+    # The processes of a command share its log, which is read once.
+    readings = [_reading(one, logs.pop(one.log, ""), end.ending == "timeout") for one in ends]
+    if found := [signature for reading in readings for signature in reading.failures]:
+        return Verdict("fail", tuple(distinct(found)), values)
+    if reasons := [reading.skip for reading in readings if reading.skip is not None]:
+        return Verdict("skip", (), values, reasons[0] or f"the repro exited with {SKIP_CODE}")
+    if end.ending == "timeout":
+        return Verdict("fail", tuple(dumps.hangs(ends, end.seconds)), values)
+    found = distinct(signature for reading in readings for signature in reading.victims)
+    return Verdict("fail", tuple(found) or (dumps.crash("SIGTERM"),), values)
+
+
+def _read(folder: Path, name: str) -> str:
+    try:
+        return plain((folder / name).read_bytes().decode(errors="replace"))
+    except OSError:  # a process that never started has no log
+        return ""
+
+
+def _killed_for_memory(peak: float) -> Signature:
+    message = f"killed for memory: it had reached {peak:.0f} MiB, and the node was running out"
+    return Signature(digest("signal", "memory"), "signal", "KilledForMemory", message)
+
+
+def _reading(end: RankEnd, log: str, timed_out: bool) -> _Reading:
+    if end.code == 0:
+        return _Reading()
+    if end.code == SKIP_CODE:
+        return _Reading(skip=_last_line(log))
+    raised = read_exception(plain(end.exception))
+    if raised and not any(map(is_messenger, raised)):
+        reading = _sorted(raised)
+    elif end.code is None or (timed_out and end.stack):
+        reading = _still_running(scan([log]), log) if timed_out else _Reading()
+    elif end.code < 0:
+        reading = _sorted([_crash(-end.code, scan([log]))])
+    else:
+        reading = _exited(end.code, scan([log, end.exception]), log)
+    return replace(
+        reading,
+        failures=[_of_rank(signature, end.rank) for signature in reading.failures],
+        victims=[_of_rank(signature, end.rank) for signature in reading.victims],
+    )
+
+
+def _of_rank(signature: Signature, rank: int | None) -> Signature:
+    return signature if signature.ranks or rank is None else replace(signature, ranks=(rank,))
+
+
+def _sorted(signatures: Sequence[Signature]) -> _Reading:
+    return _Reading(own(signatures), list(filter(is_victim, signatures)))
+
+
+def _crash(number: int, seen: Sightings) -> Signature:
+    name = dumps.signal_name(number)
+    dumped = [found for found in seen.of("crash") if found.type == name]
+    return dumped[-1] if dumped else dumps.crash(name)
+
+
+def _still_running(seen: Sightings, log: str) -> _Reading:
+    """A process that was stopped at the time limit, but whose children may have failed."""
+    found = [
+        signature
+        for signature in roots(seen)
+        # The abort is our own, and a traceback that was printed by hand ended nothing.
+        if signature.type != "SIGABRT"
+        and (signature.ranks or signature.kind == "signal" or _ended_a_child(signature, seen))
+    ]
+    return _Reading(found, skip=_skip(seen, log))
+
+
+def _ended_a_child(signature: Signature, seen: Sightings) -> bool:
+    if not from_the_top(signature):
+        return False
+    return bool(seen.exits) or signature.frames[0].function == "_bootstrap"
+
+
+def _exited(code: int, seen: Sightings, log: str) -> _Reading:
+    """A process that gave only an exit code: its log must say why."""
+    if found := roots(seen):
+        return _Reading(found)
+    codes = {rank: code for rank, code in seen.exits.items() if code > 0 and code != SKIP_CODE}
+    lost = victims(seen)
+    for rank in {rank for signature in lost for rank in signature.ranks}:
+        codes.pop(rank, None)
+    if (skip := _skip(seen, log)) is not None and (lost or not codes):
+        return _Reading(skip=skip)
+    if found := own(seen.of("logged"))[-1:] or own(seen.of("mention"))[-1:]:
+        return _Reading(found)
+    if lost and not any(rank is not None or reported != 1 for rank, reported in codes.items()):
+        return _Reading(victims=lost)
+    if code - 128 in (signal.SIGSEGV, signal.SIGABRT, signal.SIGKILL, signal.SIGBUS, signal.SIGILL):
+        return _Reading([dumps.crash(dumps.signal_name(code - 128))])  # as a shell reports it
+    ended = codes.items() or [(None, code)]
+    return _Reading([exit_signature(code, _last_line(log, rank), rank) for rank, code in ended])
+
+
+def _skip(seen: Sightings, log: str) -> str | None:
+    ranks = [rank for rank, code in seen.exits.items() if code == SKIP_CODE]
+    return _last_line(log, ranks[0]) if ranks else None
+
+
+def _last_line(log: str, rank: int | None = None) -> str:
+    """The last thing that the repro itself printed."""
+    last, after_warning = "", False
+    in_traceback: set[str] = set()
+    for line in map(parse_line, log[-200_000:].split("\n")):
+        text = line.text
+        if _TRACEBACK_START.match(text):
+            in_traceback.add(line.source)
+        elif line.source in in_traceback:
+            if text and not text[0].isspace():
+                if "ChildFailedError" in text:  # torchrun's summary follows
+                    break
+                in_traceback.remove(line.source)
+        elif text and not line.level and (rank is None or line.rank in (None, rank)):
+            noise = bool(_NOISE.match(text))
+            if not noise and not (after_warning and text[0].isspace()):
+                last = text.strip()
+            after_warning = noise
+    return redact(last)[:1000]

@@ -1,0 +1,1 @@
+"""PyTorch's history and the user's checkout, as git knows them."""

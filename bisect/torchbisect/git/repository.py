@@ -1,0 +1,198 @@
+"""Questions to a git history. Only plumbing is used, so the user's settings change no answer."""
+
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from torchbisect.git.clone import Clone
+from torchbisect.git.commits import Change, Commit, Route, is_sha, nightly_of
+from torchbisect.model.errors import InfraError
+from torchbisect_workers.git import GitDir, GitError, Remote
+
+_DIFF = ("diff-tree", "-r", "-z", "--no-renames", "--ignore-submodules=none")
+_PLAIN_MODES = {"000000", "100644", "100755"}
+
+
+@dataclass(eq=False)
+class Repository:
+    git: GitDir
+    name: str  # for messages
+    source: Remote  # where a worker fetches from
+    web: str | None  # its address on GitHub
+    clone: Clone | None = None  # has the files that `git` lacks, and may be `git` itself
+    _routes: dict[tuple[str, str], Route] = field(default_factory=dict)
+
+    @property
+    def _is_kept(self) -> bool:
+        return self.clone is not None and self.clone.git == self.git
+
+    def find(self, revision: str) -> str | None:
+        """The full SHA of a ref, a SHA or an expression such as main~3."""
+        if not revision or revision.startswith(("-", "^")) or re.search(r"[\s\0:]", revision):
+            return None
+        if re.fullmatch(r"[0-9a-f]{7,40}", revision) and (sha := self.held(revision)):
+            return sha
+        if self.clone and self._is_kept:
+            self.clone.want(revision)
+            revision = revision.removeprefix("origin/")
+        return self.held(revision) or self.held(f"origin/{revision}")
+
+    def require(self, sha: str, owner: str) -> str:
+        if found := self.find(sha):
+            return found
+        advice = "fetch its main, nightly and release branches"
+        if self.clone and self._is_kept:
+            advice = self.clone.trouble or "the wheel was built from another repository"
+        raise InfraError(f"{self.name} lacks commit {sha[:12]} of {owner} ({advice})")
+
+    def held(self, revision: str) -> str | None:
+        """Like `find`, for a trusted name and without fetching."""
+        sha = self.git.maybe("rev-parse", "--verify", "--quiet", f"{revision}^{{commit}}")
+        return sha if sha and is_sha(sha) else None
+
+    def _branches(self, *names: str) -> list[str]:
+        roots = ("refs/remotes/upstream", "refs/remotes/origin", "refs/heads")
+        refs = [f"{root}/{name}" for name in names for root in roots]
+        listing = self.git.text("for-each-ref", "--format=%(refname) %(objectname)", *refs)
+        tips = dict(line.split() for line in listing.splitlines())
+        return [tips[ref] for ref in refs if ref in tips]
+
+    @property
+    def _mains(self) -> list[str]:
+        return self._branches("main") or self._branches("master")
+
+    def main(self) -> str | None:
+        return self.find("main") or self.find("master") or self.find("HEAD")
+
+    def place(self, sha: str) -> str | None:
+        """The commit itself if it is on main, else the one that its branch was cut from."""
+        mains = self._mains
+        return self.git.maybe("merge-base", sha, *mains) if mains else None
+
+    def descends(self, newer: str, older: str) -> bool:
+        return self.git.maybe("merge-base", "--is-ancestor", older, newer) is not None
+
+    def sources_of(self, sha: str, owner: str) -> str:
+        """What a wheel's `git_version` stands for: a nightly's names a commit of main."""
+        sha = self.require(sha, owner)
+        nightly = nightly_of(self.commit(sha).subject)
+        return self.require(nightly[1], owner) if nightly else sha
+
+    def commit(self, sha: str) -> Commit:
+        return self._log("--max-count=1", sha)[0]
+
+    def mentions(self, sha: str, *texts: str) -> list[Commit]:
+        """Later commits of main whose message holds the SHA or one of the texts, oldest first."""
+        greps = [f"--grep={text}" for text in (sha[:7], *texts)]
+        return self._log("--reverse", "--fixed-strings", *greps, *self._mains, f"^{sha}")
+
+    def root(self, sha: str) -> str:
+        return self.git.text("rev-list", "--first-parent", "--max-parents=0", sha)
+
+    @cached_property
+    def nightlies(self) -> dict[str, str]:
+        """The commit of main for each date, as YYYYMMDD, of the nightly branch."""
+        tips = self._branches("nightly")
+        subjects = (
+            self.git.text("rev-list", "--format=%s", "--grep=nightly release", *tips)
+            if tips
+            else ""
+        )
+        return dict(reversed([*filter(None, map(nightly_of, subjects.splitlines()))]))
+
+    @cached_property
+    def tags(self) -> dict[str, str]:
+        shape = "--format=%(refname:lstrip=2) %(objectname) %(*objectname)"
+        rows = map(str.split, self.git.text("for-each-ref", shape, "refs/tags").splitlines())
+        return {row[0]: row[-1] for row in rows}
+
+    @cached_property
+    def ages(self) -> dict[str, int]:
+        """How many commits before main's tip each one is."""
+        tips = self._mains
+        shas = self.git.text("rev-list", "--first-parent", *tips).split() if tips else []
+        return {sha: age for age, sha in enumerate(shas)}
+
+    def route(self, start: str, end: str) -> Route:
+        if (start, end) not in self._routes:
+            back, forward = self._arms(start, end)
+            dropped = [replace(commit, dropped=True) for commit in back]
+            commits = self._with_changes([*dropped, *reversed(forward)])
+            self._routes[start, end] = Route(start, end, commits)
+        return self._routes[start, end]
+
+    def _arms(self, start: str, end: str) -> tuple[list[Commit], list[Commit]]:
+        """Each one's first parents, newest first, down to where the two lines meet."""
+        fork = self.git.maybe("merge-base", start, end)
+        while fork:
+            arms = [self._log("--first-parent", tip, f"^{fork}") for tip in (start, end)]
+            # A fork on a merged side branch is passed by; the lines then meet further down.
+            below = [arm[-1].parent for arm in arms if arm and arm[-1].parent != fork]
+            if not below:
+                return arms[0], arms[1]
+            fork = below[0]
+        raise InfraError(
+            f"{self.name} has no history that joins {start[:12]} and {end[:12]}"
+            " (if it is a shallow clone, run `git fetch --unshallow` there)"
+        )
+
+    def _log(self, *revisions: str) -> list[Commit]:
+        shape = "--format=%x00%H%x00%P%x00%B%x00"
+        fields = self.git.text("rev-list", "--encoding=UTF-8", shape, *revisions, "--").split("\0")
+        rows = zip(fields[1::4], fields[2::4], fields[3::4], strict=True)
+        return [Commit(sha, parents[:40], message) for sha, parents, message in rows]
+
+    def _with_changes(self, commits: list[Commit]) -> tuple[Commit, ...]:
+        pairs = "".join(f"{commit.sha} {commit.parent}\n" for commit in commits)
+        found = _changes(self.git.run(*_DIFF, "--stdin", stdin=pairs))
+
+        def along(commit: Commit) -> tuple[Change, ...]:
+            changes = found.get(commit.sha, ())
+            return tuple(change.inverse() if commit.dropped else change for change in changes)
+
+        return tuple(replace(commit, changes=along(commit)) for commit in commits)
+
+    def changes(self, old: str, new: str) -> list[Change]:
+        return _changes(self.git.run(*_DIFF, old, new, "--")).get("", [])
+
+    def fetch_blobs(self, ids: Iterable[str]) -> None:
+        """In one request, where reading would make one for each call."""
+        if self.clone and (wanted := sorted(set(ids))):
+            self.clone.fetch_blobs(wanted)
+
+    def blobs(self, ids: Iterable[str]) -> dict[str, bytes]:
+        if not (wanted := sorted(set(ids))):
+            return {}
+        self.fetch_blobs(wanted)
+        store = self.clone.git if self.clone else self.git
+        output = store.run("cat-file", "--batch", stdin="\n".join(wanted))
+        found, at = {}, 0
+        for blob in wanted:
+            body = output.index(b"\n", at) + 1
+            size = output[at:body].split()[-1]
+            if not size.isdigit():
+                raise GitError(f"{self.name} lacks the file {blob[:12]}")
+            found[blob] = output[body : body + int(size)]
+            at = body + int(size) + 1
+        return found
+
+
+def _changes(output: bytes) -> dict[str, list[Change]]:
+    """Reads `diff-tree -z`, by the commit that heads each part."""
+    found: dict[str, list[Change]] = {}
+    commit = ""
+    fields = iter(os.fsdecode(output).split("\0"))
+    for head in fields:
+        if not head.startswith(":"):
+            commit = head
+            continue
+        old_mode, new_mode, *ids, _ = head[1:].split()
+        old, new = (blob if blob.strip("0") else None for blob in ids)
+        if old != new:  # else only the mode changed
+            plain = {old_mode, new_mode} <= _PLAIN_MODES
+            found.setdefault(commit, []).append(Change(next(fields), old, new, plain))
+        else:
+            next(fields)
+    return found

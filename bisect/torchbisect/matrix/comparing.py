@@ -1,0 +1,69 @@
+"""Which earlier outcome a result is compared with, and what changed. No I/O."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+
+from packaging.version import InvalidVersion, Version
+
+from torchbisect.failures import metrics
+from torchbisect.failures.changes import change_between
+from torchbisect.model.builds import Build
+from torchbisect.model.plans import Metric
+from torchbisect.model.records import Result
+
+
+def channel_of(build: Build) -> str:
+    """Of a build as it is listed: PyPI's wheels change their CUDA from release to release."""
+    return f"{build.kind} {build.variant or '-'} {build.device} py{build.python}"
+
+
+@cache
+def _version(label: str) -> Version:
+    try:
+        return Version(label)
+    except InvalidVersion:
+        return Version("0")
+
+
+def age(build: Build) -> Version:
+    """Its place in its channel. Commits all have the same, so they stay in the order given."""
+    return _version("" if build.kind == "commit" else build.label)
+
+
+def not_after(build: Build, past: Sequence[Result]) -> list[Result]:
+    """Of `past`, newest first, those that are no later in history than `build`, nearest first."""
+    earlier = [result for result in past if age(result.outcome.build) <= age(build)]
+    return sorted(
+        earlier,
+        key=lambda result: (age(result.outcome.build), result.outcome.build.label == build.label),
+        reverse=True,
+    )
+
+
+def previous_of(build: Build, past: Sequence[Result]) -> Result | None:
+    """The same build's last result, so that nothing is news twice; else the nearest before it."""
+    return next(iter(not_after(build, past) or past), None)
+
+
+def compared(result: Result, past: Sequence[Result], watched: Sequence[Metric]) -> Result:
+    new = result.outcome
+    previous = previous_of(new.build, past)
+    if previous and previous.outcome.status == "skip" and new.status != "skip":
+        # A night that could not test the cell makes its old failure no news, and hides no fix.
+        tested = [each for each in past if each.outcome.status != "skip"]
+        previous = previous_of(new.build, tested) or previous
+    if previous is None or new.status == "error":
+        return result
+    old = previous.outcome
+    moved = {
+        metric.name: (old.metrics[metric.name], new.metrics[metric.name])
+        for metric in watched
+        if metric.name in old.metrics
+        and metric.name in new.metrics
+        and metrics.moved(metric, old.metrics[metric.name], new.metrics[metric.name])
+    }
+    # A build that is older than the one that failed has fixed nothing.
+    is_news = new.status == "fail" or age(old.build) <= age(new.build)
+    change = change_between(old, new) if is_news else None
+    return replace(result, change=change, previous=old.build.label, moved=moved)

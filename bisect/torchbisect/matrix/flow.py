@@ -1,0 +1,111 @@
+"""The steps of `bisect run`."""
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+
+from torchbisect.matrix import probing
+from torchbisect.matrix.report import Report
+from torchbisect.matrix.result_grid import ResultGrid
+from torchbisect.matrix.run_lock import run_lock
+from torchbisect.matrix.searches import Searches
+from torchbisect.model.builds import Build
+from torchbisect.model.errors import OutOfBudgetError, UntestableError
+from torchbisect.model.plans import Plan, Repro
+from torchbisect.model.protocols import Context
+from torchbisect.model.records import Result
+from torchbisect.store import Store
+
+OnProgress = Callable[[Report], None]
+
+
+def run_matrix(
+    plans: Sequence[Plan],
+    specs: Sequence[str],
+    context_for: Callable[[Repro], Context],
+    store: Store,
+    run_id: str,
+    *,
+    bisect: bool = False,
+    on_progress: OnProgress | None = None,
+) -> Report:
+    """History is written last, so a run that is cut short reports the same news next time."""
+    contexts = [(plan, context_for(plan.repro)) for plan in plans if plan.jobs]
+    if not contexts:
+        return Report()
+    shared, tell = contexts[0][1], on_progress or (lambda report: None)
+    with run_lock(shared.settings.home, (plan.repro.scope for plan in plans), shared.progress.say):
+        try:
+            grids = [ResultGrid(p, c, _builds(c, p.repro, specs), store) for p, c in contexts]
+        except OutOfBudgetError:
+            return Report(notes=("the budget ran out before any cell ran",), out_of_budget=True)
+        _probe(grids, on_progress)
+        results = [grid.results() for grid in grids]
+        report = _report(grids, [result for each in results for result in each.values()])
+        searches = [Searches(s, each, store) for s, each in zip(grids, results, strict=True)]
+        for each in searches if bisect else ():
+            tell(_with_searches(report, searches))
+            for _ in each.run(run_id):
+                tell(_with_searches(report, searches))
+        for grid, grid_results, each in zip(grids, results, searches, strict=True):
+            grid.record(run_id, grid_results, withheld=each.unfinished)
+            each.record()
+        return _with_searches(report, searches)
+
+
+def _builds(context: Context, repro: Repro, specs: Sequence[str]) -> list[Build]:
+    builds = dict.fromkeys(context.catalog.expand(specs))
+    return [_runnable(context, repro, b) if b.kind == "commit" else b for b in builds]
+
+
+def _runnable(context: Context, repro: Repro, commit: Build) -> Build:
+    from torchbisect.investigate import levels  # it loads GitPython
+
+    try:
+        return levels.runnable(context, repro, commit)
+    except UntestableError as error:
+        return replace(commit, unavailable=str(error))
+
+
+def _probe(grids: Sequence[ResultGrid], on_progress: OnProgress | None) -> None:
+    def tell() -> None:
+        if on_progress:
+            on_progress(Report(tuple(r for grid in grids for r in grid.results().values())))
+
+    due = time.monotonic() + 1
+    try:
+        for _ in probing.fill(grids):
+            if (started := time.monotonic()) >= due:
+                tell()
+                # A report costs more as it grows, so its share of the time is held to 5%.
+                due = time.monotonic() + max(1, 20 * (time.monotonic() - started))
+    except KeyboardInterrupt:
+        tell()
+        raise
+
+
+def _report(grids: Sequence[ResultGrid], results: Sequence[Result]) -> Report:
+    missing = sum(len(grid.builds) * len(grid.plan.jobs) for grid in grids) - len(results)
+    notes = []
+    if missing:
+        notes.append(f"the budget ran out with {missing:,} to run; the next run goes on from there")
+    elif _is_repeat(results):
+        notes.append("no new build and no edit: this repeats the previous verdict")
+    rules = {key: rule for grid in grids for key, rule in grid.rules().items()}
+    return Report(tuple(results), (), rules, tuple(notes), bool(missing))
+
+
+def _is_repeat(results: Iterable[Result]) -> bool:
+    return all(
+        r.outcome.cached and r.previous == r.outcome.build.label and r.change in (None, "still")
+        for r in results
+    )
+
+
+def _with_searches(report: Report, searches: Sequence[Searches]) -> Report:
+    return replace(
+        report,
+        findings=tuple(finding for each in searches for finding in each.findings),
+        notes=(*report.notes, *(note for each in searches for note in each.notes)),
+        out_of_budget=report.out_of_budget or any(each.unfinished for each in searches),
+    )

@@ -1,0 +1,26 @@
+"""What a `bisect run` found, and the exit code that says so."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from torchbisect.model.records import Finding, Result
+
+
+@dataclass(frozen=True)
+class Report:
+    results: tuple[Result, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    rules: dict[str, str] = field(default_factory=dict)  # `fails_when`, by "repro/signature id"
+    notes: tuple[str, ...] = ()
+    out_of_budget: bool = False
+
+
+def exit_code(report: Report, fail_on: Literal["any", "new"] = "any") -> int:
+    """Under `new`, a failure with no earlier outcome counts: nobody has been told of it."""
+    statuses = {result.outcome.status for result in report.results}
+    failures = (r for r in report.results if r.outcome.status == "fail" and not r.expected)
+    if any(fail_on == "any" or result.change != "still" for result in failures):
+        return 1
+    if "error" in statuses:
+        return 3
+    return 0 if statuses & {"pass", "fail"} else 1

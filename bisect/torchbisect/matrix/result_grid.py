@@ -1,0 +1,124 @@
+"""One repro's cells by builds, filled in as outcomes arrive, beside what earlier runs saw."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from torchbisect.failures import signatures
+from torchbisect.matrix import comparing, known
+from torchbisect.model.builds import Build
+from torchbisect.model.plans import Job, Plan
+from torchbisect.model.protocols import Context
+from torchbisect.model.records import Outcome, Result, Signature
+from torchbisect.search.rules import fails_when
+from torchbisect.store import Store
+from torchbisect_workers.types import digest_of
+
+GridIndex = tuple[int, int]  # the index of the build, and of the job
+RECENT = 64  # results of one cell that a comparison looks through
+
+
+@dataclass(frozen=True)
+class SharedFailure:
+    """The spots that show one failure."""
+
+    signatures: tuple[Signature, ...]  # its wordings
+    indices: tuple[GridIndex, ...]
+
+
+def job_digest(job: Job) -> str:
+    return digest_of(job.commands, job.env, job.ranks, job.timeout, job.repro.setup)[:16]
+
+
+class ResultGrid:
+    def __init__(self, plan: Plan, context: Context, builds: Sequence[Build], store: Store) -> None:
+        self.plan = plan
+        self.context = context
+        self.builds = builds
+        self.channels = [comparing.channel_of(build) for build in builds]
+        self.outcomes: dict[GridIndex, Outcome] = {}
+        self._store = store
+        self._known = [known.entries_for(plan.repro, build, context.catalog) for build in builds]
+        self._digests = [job_digest(job) for job in plan.jobs]
+        self._history_order = sorted(range(len(builds)), key=lambda i: comparing.age(builds[i]))
+
+    def past(self, at: GridIndex, limit: int | None = RECENT) -> list[Result]:
+        """What earlier runs reported for its cell in its channel, newest first."""
+        repro, cell = self.plan.repro, self.plan.jobs[at[1]].cell
+        return self._store.past_results(repro.scope, repro.name, cell, self.channels[at[0]], limit)
+
+    def results(self) -> dict[GridIndex, Result]:
+        """By build as given, then by cell."""
+        results: dict[GridIndex, Result] = {}
+        for column, entries in enumerate(self._known):
+            rows = [row for row in range(len(self.plan.jobs)) if (column, row) in self.outcomes]
+            plain = [self._result(column, row) for row in rows]
+            marked = known.marked(plain, entries)
+            results.update(zip(((column, row) for row in rows), marked, strict=True))
+        for row in range(len(self.plan.jobs)):
+            self._compare(row, results)
+        return results
+
+    def _result(self, column: int, row: int) -> Result:
+        cell, outcome = self.plan.jobs[row].cell, self.outcomes[column, row]
+        return Result(self.plan.repro.name, cell, outcome, job=self._digests[row])
+
+    def _compare(self, row: int, results: dict[GridIndex, Result]) -> None:
+        past: dict[str, list[Result]] = {}
+        for column in self._history_order:
+            at, channel = (column, row), self.channels[column]
+            if at in results and results[at].outcome.status != "error":
+                if channel not in past:
+                    past[channel] = self.past(at)
+                watched = self.plan.repro.metrics
+                results[at] = comparing.compared(results[at], past[channel], watched)
+                past[channel].insert(0, results[at])
+
+    def record(
+        self, run_id: str, results: dict[GridIndex, Result], withheld: Collection[GridIndex]
+    ) -> None:
+        """Make these what the next run compares with. A repeated outcome is kept once."""
+        news: dict[str, list[Result]] = {}
+        for at, result in results.items():
+            if result.outcome.status == "error" or at in withheld:
+                continue
+            if not (result.outcome.cached and self._is_recorded(at, result.outcome)):
+                news.setdefault(self.channels[at[0]], []).append(result)
+        for channel, each in news.items():
+            self._store.add_results(run_id, self.plan.repro.scope, channel, each)
+
+    def _is_recorded(self, at: GridIndex, new: Outcome) -> bool:
+        previous = comparing.previous_of(new.build, self.past(at))
+        old = previous.outcome if previous else None
+        return old is not None and (old.finished, old.status) == (new.finished, new.status)
+
+    def groups(self, indices: Collection[GridIndex]) -> list[SharedFailure]:
+        """The failures among `spots`, by the first signature of each."""
+        first = {at: s for at in indices for s in self.outcomes[at].signatures[:1]}
+        bugs = signatures.wordings(first.values())
+        bug_of = {signature.id: bug for bug in bugs for signature in bug}
+        members: dict[str, list[GridIndex]] = {bug[0].id: [] for bug in bugs}
+        for at in sorted(first):
+            members[bug_of[first[at].id][0].id].append(at)
+        return [SharedFailure(bug, tuple(members[bug[0].id])) for bug in bugs]
+
+    def rule(self, indices: Sequence[GridIndex]) -> str | None:
+        """Which cells fail so, on the newest build where any does."""
+        column = max({column for column, _ in indices}, key=self._history_order.index)
+        rows = {row for each, row in indices if each == column}
+        # Cells that fail in another way are outside the rule too, or it would claim them.
+        outside = [
+            job.cell
+            for row, job in enumerate(self.plan.jobs)
+            if (outcome := self.outcomes.get((column, row))) and row not in rows
+            if outcome.status in ("pass", "fail")
+        ]
+        return fails_when([self.plan.jobs[row].cell for row in sorted(rows)], outside)
+
+    def rules(self) -> dict[str, str]:
+        failed = sorted(at for at, each in self.outcomes.items() if each.status == "fail")
+        return {
+            f"{self.plan.repro.name}/{signature.id}": rule
+            for group in self.groups(failed)
+            if (rule := self.rule(group.indices))
+            for signature in group.signatures
+        }

@@ -1,0 +1,186 @@
+"""`--bisect`: searches each new failure once, from the last build where its cell passed."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Literal
+
+from torchbisect import investigate
+from torchbisect.failures import signatures
+from torchbisect.matrix import comparing, other_causes
+from torchbisect.matrix.result_grid import GridIndex, ResultGrid, SharedFailure, job_digest
+from torchbisect.model.builds import Build
+from torchbisect.model.errors import InfraError, OutOfBudgetError, UsageError
+from torchbisect.model.plans import Job, Probe
+from torchbisect.model.records import Finding, Outcome, PastSearch, Result, package_changes
+from torchbisect.store import Store
+from torchbisect_workers.types import digest_of
+
+MOST_REMEMBERED = 200
+OLD_BUILDS_TRIED = 3  # a nightly that passed may have left the index
+
+
+class Searches:
+    """Those of one repro. Nothing is remembered until `record`, when it will also be reported."""
+
+    def __init__(self, grid: ResultGrid, results: dict[GridIndex, Result], store: Store) -> None:
+        self.findings: list[Finding] = []
+        self.notes: list[str] = []
+        self.unfinished: set[GridIndex] = set()
+        self._grid = grid
+        self._results = results
+        self._store = store
+        self._searched: dict[str, list[PastSearch]] = {}
+
+    def run(self, run_id: str) -> Iterator[None]:
+        """Yields after each failure that it has dealt with."""
+        by_channel: dict[str, list[GridIndex]] = {}
+        for at, result in self._results.items():
+            if result.outcome.status == "fail" and not result.expected:
+                by_channel.setdefault(self._grid.channels[at[0]], []).append(at)
+        for channel, indices in by_channel.items():
+            repro = self._grid.plan.repro
+            key = digest_of(repro.scope, repro.name, channel)
+            self._searched[key] = self._store.past_searches(key)
+            for group in self._grid.groups(indices):
+                self._deal_with(group, self._searched[key], run_id)
+                yield
+
+    def record(self) -> None:
+        for key, searched in self._searched.items():
+            self._store.save_past_searches(key, searched[-MOST_REMEMBERED:])
+
+    def _deal_with(self, group: SharedFailure, searched: list[PastSearch], run_id: str) -> None:
+        passes = {at: found for at in group.indices if (found := self._passes(at))}
+        title = f"{self._grid.plan.repro.name}: {group.signatures[0].type}"
+        if not passes:
+            self._note_no_start(group, title)
+            return
+        marks = frozenset(_mark(found[0]) for found in passes.values())
+        for index, old in enumerate(searched):
+            alike = (signatures.same(old.signature, each) for each in group.signatures)
+            if old.last_passes & marks and any(alike):
+                searched[index] = replace(old, last_passes=old.last_passes | marks)
+                self.notes.append(f"{title} was bisected in {old.answer}")
+                return
+        try:
+            findings = self._search(group, passes)
+        except OutOfBudgetError:
+            self._postpone(passes, title)
+        except InfraError as error:
+            self.notes.append(
+                f"{title} could not be bisected, and the next run tries again: {error}"
+            )
+        else:
+            self.findings += findings
+            if investigate.ran_out(findings):
+                self._postpone(passes, title)
+            elif not any(map(_was_prevented, findings)):
+                answer = f"run {run_id}: {'; '.join(map(_answer, findings))}"
+                searched.append(
+                    PastSearch(replace(group.signatures[0], traceback=""), marks, answer)
+                )
+
+    def _postpone(self, indices: Iterable[GridIndex], title: str) -> None:
+        self.unfinished.update(indices)
+        self.notes.append(f"{title}: the budget ran out; the next run goes on with its search")
+
+    def _note_no_start(self, group: SharedFailure, title: str) -> None:
+        if any(self._results[at].change != "still" for at in group.indices):
+            self.notes.append(
+                f"{title} was not bisected: no earlier build is known to pass in its cells. "
+                "`bisect start` looks for one"
+            )
+
+    def _passes(self, at: GridIndex) -> list[Result]:
+        """The cell's passes in this channel up to this build, the nearest first."""
+        grid, (column, row) = self._grid, at
+        channel = grid.channels[column]
+        now = [
+            self._results[other, row]
+            for other in reversed(range(len(grid.builds)))
+            if grid.channels[other] == channel and (other, row) in self._results
+            if other < column or grid.builds[other].kind != "commit"
+        ]
+        passed = [r for r in (*now, *grid.past(at, None)) if r.outcome.status == "pass"]
+        return comparing.not_after(self._results[at].outcome.build, passed)
+
+    def _search(self, group: SharedFailure, passes: dict[GridIndex, list[Result]]) -> list[Finding]:
+        grid = self._grid
+        # The first build that shows it, and on that the cells with the latest pass.
+        column = min((column for column, _ in passes), key=lambda c: comparing.age(grid.builds[c]))
+        indices = [at for at in passes if at[0] == column]
+        latest = max((passes[at][0].outcome.build for at in indices), key=comparing.age)
+        indices = [at for at in indices if passes[at][0].outcome.build.label == latest.label]
+        cheapest = min(indices, key=self._cost)
+        job, bad = grid.plan.jobs[cheapest[1]], grid.builds[column]
+        signature = grid.outcomes[cheapest].signatures[0]
+        finding = Finding(
+            job.repro.name,
+            job.cell,
+            "inconclusive",
+            signature,
+            level=_level(bad),
+            fails_when=grid.rule(group.indices),
+            cells=tuple(grid.plan.jobs[row].cell for each, row in group.indices if each == column),
+        )
+        then, good, now = self._run_again(job, passes[cheapest])
+        if now.status == "fail":
+            old, new = map(grid.context.prober.packages, (then.outcome, now))
+            packages = package_changes(old, new) if old and new else {}  # a lock may be unknown
+            return [other_causes.not_torch(finding, then, now, job_digest(job), packages)]
+        if good.label == bad.label:
+            why = f"{bad.label} failed, then passed again: it is flaky, so use `bisect start`"
+            return [replace(finding, stopped_because=why)]
+        jobs = [grid.plan.jobs[row] for _, row in indices]
+        return investigate.investigate_failure(grid.context, grid.plan, jobs, signature, good, bad)
+
+    def _run_again(self, job: Job, passes: list[Result]) -> tuple[Result, Build, Outcome]:
+        """The nearest pass whose build can still be tested, and what that does today."""
+        context = self._grid.context
+        reasons: dict[str, str] = {}
+        for then in passes:
+            label = then.outcome.build.label
+            if label in reasons or len(reasons) == OLD_BUILDS_TRIED:
+                continue
+            good = self._listed(then.outcome.build)
+            context.progress.say(f"running {label} again, where {job.repro.name} last passed")
+            [now] = context.prober.run([Probe(job, good, fresh=True, cold=True)])
+            if now.status in ("pass", "fail"):
+                return then, good, now
+            reasons[label] = f"{label}, which passed before, cannot be tested now: {now.reason}"
+        raise InfraError(next(iter(reasons.values())))
+
+    def _cost(self, at: GridIndex) -> float:
+        return self._grid.outcomes[at].seconds * (self._grid.plan.jobs[at[1]].ranks or 1)
+
+    def _listed(self, build: Build) -> Build:
+        """As the index lists it today, if it does."""
+        if build.kind not in ("release", "nightly"):
+            return build
+        try:
+            listed = self._grid.context.catalog.resolve(build.label)
+        except (UsageError, InfraError):
+            return build
+        return build if listed.unavailable else listed
+
+
+def _mark(last_pass: Result) -> str:
+    outcome = last_pass.outcome
+    return digest_of(last_pass.cell, outcome.build.label, outcome.inputs)[:12]
+
+
+def _level(build: Build) -> Literal["release", "nightly", "commit"]:
+    return build.kind if build.kind == "nightly" or build.kind == "commit" else "release"
+
+
+def _was_prevented(finding: Finding) -> bool:
+    errors = any("error" in step.probes for step in finding.trail)
+    return finding.kind == "inconclusive" and errors
+
+
+def _answer(finding: Finding) -> str:
+    if finding.culprit and finding.culprit.commit:
+        return f"commit {finding.culprit.commit[:12]}"
+    if finding.before and finding.after and finding.before != finding.after:
+        return f"between {finding.before} and {finding.after}"
+    return finding.stopped_because or finding.kind

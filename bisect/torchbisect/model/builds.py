@@ -1,0 +1,49 @@
+"""One torch, and the run of them that a search starts with."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from torchbisect.model.options import Level
+from torchbisect.model.words import short
+from torchbisect_workers.types import Overlay, Wheel
+
+
+@dataclass(frozen=True)
+class Build:
+    kind: Literal["release", "nightly", "commit", "wheel", "interpreter"]
+    label: str  # the version without its local part, or a commit's SHA
+    version: str
+    python: str
+    device: str = "cpu"
+    variant: str | None = None
+    commit: str | None = None  # `git_version`, once it is known
+    wheel: Wheel | None = None
+    index: str | None = None  # where the wheel is listed, and its own triton; no credentials
+    interpreter: str | None = None
+    overlay: Overlay | None = None
+    pins: tuple[str, ...] = ()  # requirements that override all others, such as `triton==3.4.0`
+    extra_wheels: tuple[Wheel, ...] = ()  # the same, as wheels
+    unavailable: str | None = None  # why it cannot be tested
+    pins_index: str | None = None  # the `index` of the build that the pins were taken from
+
+    @property
+    def name(self) -> str:
+        """The label, as people quote it."""
+        return short(self.label)
+
+
+# Turns a listed build into one that can be installed, or marks it unavailable. It may be slow.
+Prepare = Callable[[Build], Build]
+
+
+@dataclass(frozen=True)
+class Window:
+    """The builds of one search, oldest first."""
+
+    builds: tuple[Build, ...]
+    level: Level = "release"
+    old_end_given: bool = True  # if not, step back from the newest in growing strides
+    new_end_given: bool = True  # if not, the newest is only the latest that exists
+    reversed: bool = False  # `--good` is newer than `--bad`, so a fix is wanted
+    prepare: Prepare | None = None

@@ -1,0 +1,101 @@
+"""A config, made concrete: what each cell of each repro runs."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from torchbisect.model.builds import Build
+from torchbisect.model.options import Target
+from torchbisect.model.records import Cell
+from torchbisect_workers.types import ProjectSpec, Words
+
+
+@dataclass(frozen=True)
+class Requirement:
+    name: str  # normalised
+    spec: str  # PEP 508, name included
+    index: str | None = field(default=None, repr=False)
+    follows_torch: bool = False
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    regex: str | None = None  # None: the last `NAME=number` printed
+    compare: Literal["exact", "lower", "higher"] = "lower"  # lower and higher name the better way
+    rtol: float | None = None
+
+
+@dataclass(frozen=True)
+class Parity:
+    metric: str
+    rtol: float
+
+
+@dataclass(frozen=True)
+class Known:
+    cell: dict[str, tuple[str, ...]]
+    torch: str | None  # a list of BUILD ranges
+    match: str | None  # a regex, searched in "Type: message"
+    why: str
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The local files that a repro depends on. They are hashed, and sent to other nodes."""
+
+    root: Path  # holds the working folder, the script and every file
+    files: tuple[str, ...]  # relative to root
+    digest: str  # of names and content; the same wherever the files lie
+    declared: bool  # False for a command with no `files` or `project`: nothing may be reused
+
+
+@dataclass(frozen=True, eq=False)
+class Repro:
+    name: str
+    scope: str  # tells two configs' repros of one name apart, wherever they are checked out
+    target: Target  # its device may still be "auto"
+    workdir: Path
+    inputs: Inputs
+    script: Path | None = None
+    axes: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    project: ProjectSpec | None = None  # its folder is `workdir`
+    project_commit: str | None = None
+    setup: tuple[Words, ...] = ()
+    requires: tuple[Requirement, ...] = ()
+    as_of: str | None = None  # YYYY-MM-DD
+    pass_env: tuple[str, ...] = ()
+    metrics: tuple[Metric, ...] = ()
+    parity: Parity | None = None
+    known: tuple[Known, ...] = ()
+    good: str | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """One repro in one cell."""
+
+    repro: Repro
+    cell: Cell
+    timeout: float
+    ranks: int | None = None  # None: a script runs as plain Python, and a command is one process
+    commands: tuple[Words, ...] = ()  # empty for a script; `{out}` has become OUT_MARK
+    env: dict[str, str] = field(default_factory=dict)  # the config's `env` and each BISECT_<AXIS>
+    baseline: "Job | None" = None  # the cell that `parity` compares this one with
+
+
+@dataclass(frozen=True)
+class Plan:
+    repro: Repro
+    jobs: tuple[Job, ...]
+    left_out: tuple[tuple[Cell, str], ...] = ()  # with the reason
+
+
+@dataclass(frozen=True)
+class Probe:
+    job: Job
+    build: Build
+    attempt: int = 0  # each number is a separate real run, which is stored and may be reused
+    cold: bool = False  # a plain launch; warm and cold attempts are numbered apart
+    alone: bool = False  # with nothing else on the node's cores; numbered apart too
+    fresh: bool = False  # never answered by what an earlier command stored

@@ -1,0 +1,160 @@
+"""The seams between the search, narrowing and the machinery that runs probes."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Protocol, TypeVar
+
+from torchbisect.model.builds import Build, Prepare, Window
+from torchbisect.model.options import Level, SearchOptions, Settings
+from torchbisect.model.plans import Job, Probe, Repro, Requirement
+from torchbisect.model.records import Outcome
+from torchbisect_workers.types import Wheel
+
+T = TypeVar("T")
+Side = Literal["before", "after"]
+
+
+class Progress(Protocol):
+    def say(self, text: str) -> None: ...
+
+    def narrowed(self, job: Job, before: str, after: str, between: int) -> None:
+        """The range of a search shrank."""
+
+    def confirm(self, question: str) -> bool:
+        """Ask on the terminal. False when there is none."""
+
+
+class Watcher(Protocol):
+    """What the prober tells whoever shows progress. Calls may come from any thread."""
+
+    def installing(self, build: Build) -> None: ...
+
+    def installed(self, build: Build, seconds: float | None) -> None:
+        """None if it failed."""
+
+    def waiting(self, probes: int) -> None: ...
+
+    def ran(self, probe: Probe, outcome: Outcome) -> None: ...
+
+
+class Prober(Protocol):
+    """Answers probes, from the store when it can. Trouble with one build is an `error` outcome."""
+
+    def submit(self, probe: Probe) -> None:
+        """Raises OutOfBudgetError if it would have to run and the time is spent."""
+
+    def wait(self) -> list[tuple[Probe, Outcome]]:
+        """At least one submitted probe's outcome, stored ones first. Empty when none is left.
+
+        Raises OutOfBudgetError, and drops what still runs, once the time is spent.
+        """
+
+    def cancel(self, probe: Probe) -> None:
+        """It will never come out of `wait`."""
+
+    def run(self, probes: Sequence[Probe]) -> list[Outcome]:
+        """Submit all and wait for all."""
+
+    def stored(self, probe: Probe) -> Outcome | None:
+        """What `submit` would answer without running anything."""
+
+    def width(self, job: Job) -> int:
+        """How many probes of this job can run at once."""
+
+    def is_installed(self, repro: Repro, build: Build) -> bool: ...
+
+    def prefetch(self, repro: Repro, builds: Iterable[Build]) -> None:
+        """A hint: these may be probed next, the likeliest first."""
+
+    def packages(self, outcome: Outcome) -> dict[str, str]:
+        """The version of each package in the environment that it ran in."""
+
+    def site_packages(self, repro: Repro, build: Build) -> AbstractContextManager[Path]:
+        """The build's files on this machine, to read only. Raises UntestableError."""
+
+    def on_worker(self, function: Callable[..., T], *args: object) -> T:
+        """What `function(cache_folder, *args)`, of the workers' package, returns on a whole node.
+
+        A returned Wheel's blob is copied to this machine's cache.
+        """
+
+
+class Catalog(Protocol):
+    """The published builds for one Python, device and variant."""
+
+    def releases(self) -> list[Build]:
+        """Oldest first, unavailable ones included."""
+
+    def nightlies(self) -> list[Build]:
+        """The listed ones, oldest first. Raises InfraError if there is no nightly index."""
+
+    def resolve(self, spec: str) -> Build:
+        """One BUILD. A SHA or ref gives a `commit` build with that label and no wheel yet."""
+
+    def expand(self, specs: Iterable[str]) -> list[Build]:
+        """Lists and ranges of BUILD."""
+
+    def covers(self, specs: str, build: Build) -> bool:
+        """Whether a list of ranges holds the build. Needs no network unless it says `latest`."""
+
+    def window(self, good: str | None, bad: str | None, floor: str | None) -> Window:
+        """Between published builds, wheels or interpreters. `floor` is the repro's `good`."""
+
+    def nightlies_between(self, before: Build, after: Build) -> list[Build]:
+        """The nightlies that span a release boundary, unlisted dates included: `prepare` them."""
+
+    def prepare(self, build: Build) -> Build:
+        """Find an unlisted nightly's wheel, or mark it unavailable. Other builds pass through."""
+
+    def commit_of(self, build: Build) -> str | None:
+        """The wheel's `git_version`, read without downloading it all."""
+
+    def wheel_for(self, requirement: Requirement, build: Build, as_of: str | None = None) -> Wheel:
+        """The wheel of a requirement that follows torch or has its own index."""
+
+    def for_installers(self, index: str, project: str) -> str:
+        """An index as typed or stored, without that project's page and with its credentials."""
+
+    def usual_for_installers(self) -> str | None:
+        """The user's usual index, with its credentials, if their settings name a server."""
+
+
+@dataclass(frozen=True)
+class Located:
+    """Positions in the builds that were searched. Both are None when no change was located."""
+
+    before: int | None
+    after: int | None
+    confidence: float = 0.0
+    stopped_because: str = ""
+
+
+class Boundary(Protocol):
+    """A located change of any kind, which narrowing asks about on further builds."""
+
+    @property
+    def job(self) -> Job: ...
+
+    def sides(self, builds: Sequence[Build], *, cold: bool = False) -> list[Side | None]:
+        """Which end each behaves like, with the repeats that this needs. None is no evidence."""
+
+    def locate(
+        self, builds: Sequence[Build], level: Level, prepare: Prepare | None = None
+    ) -> Located:
+        """Check both ends, search between them and confirm cold. Adds to the finding's trail.
+
+        Builds between the two positions gave no evidence.
+        """
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a search of one repro works with."""
+
+    settings: Settings
+    options: SearchOptions
+    prober: Prober
+    catalog: Catalog
+    progress: Progress

@@ -1,0 +1,202 @@
+"""What is stored and reported. `store/forms.py` has the stored form of each."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from torchbisect.model.builds import Build
+from torchbisect.model.options import Level
+
+Cell = dict[str, str]
+Status = Literal["pass", "fail", "skip", "error"]
+MetricValue = float | str  # text for a hash, and for "nan", "inf" and "-inf", which JSON lacks
+Change = Literal["new", "fixed", "still", "changed", "now_skipped"]
+FindingKind = Literal[
+    "regression", "fix", "changed", "always_failing", "no_failure", "inconclusive"
+]
+PackageChanges = dict[str, tuple[str | None, str | None]]  # None: the package is absent
+LOCATED: tuple[FindingKind, ...] = ("regression", "fix", "changed")
+Cause = Literal["torch", "package", "project", "machine", "unknown"]
+
+
+def cell_text(cell: Cell) -> str:
+    return " ".join(f"{axis}={value}" for axis, value in cell.items())
+
+
+def package_changes(old: Mapping[str, str], new: Mapping[str, str]) -> PackageChanges:
+    """Both versions of each package that differs, by name."""
+    names = sorted({*old, *new})
+    return {n: (old.get(n), new.get(n)) for n in names if old.get(n) != new.get(n)}
+
+
+@dataclass(frozen=True)
+class Frame:
+    file: str  # from its package on, such as torch/_dynamo/eval_frame.py, else the file's name
+    function: str
+    code: str = ""
+    line: int = field(default=0, compare=False)
+
+
+@dataclass(frozen=True)
+class Signature:
+    id: str
+    kind: Literal["exception", "exit", "signal", "timeout", "mismatch"]
+    type: str
+    message: str
+    ranks: tuple[int, ...] = ()
+    frames: tuple[Frame, ...] = ()  # innermost last
+    traceback: str = ""  # as printed, for people
+    wrappers: tuple[str, ...] = ()  # "Type: message" of what it was wrapped in, outermost first
+    module: str = ""  # of `type`, where the traceback names one
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: Status
+    build: Build  # with the version, variant and commit that the environment really had
+    signatures: tuple[Signature, ...] = ()  # distinct failures, by lowest rank, without victims
+    metrics: dict[str, MetricValue] = field(default_factory=dict)
+    reason: str = ""  # of a skip or an error
+    seconds: float = 0.0
+    log: str = ""  # the probe's folder
+    launcher: Literal["warm", "cold"] = "cold"
+    timeout: float = 0.0  # the limit that it ran under
+    node: str = ""
+    machine: str = ""  # device model, driver and OS
+    lock: str = ""  # the lock's digest
+    inputs: str = ""  # the digest of the repro's files
+    project_commit: str | None = None
+    finished: float = 0.0  # Unix time
+    cached: bool = False  # stored by an earlier command
+
+
+@dataclass(frozen=True)
+class Result:
+    """One cell on one build, as a run reports it."""
+
+    repro: str
+    cell: Cell
+    outcome: Outcome
+    expected: bool = False
+    known: str | None = None  # `why` of the entry that covers it; set too if it now passes
+    change: Change | None = None
+    previous: str | None = None  # the label of the build that `change` compares with
+    moved: dict[str, tuple[MetricValue, MetricValue]] = field(default_factory=dict)
+    job: str = ""  # the digest of what the config made this cell run
+
+
+@dataclass(frozen=True)
+class Step:
+    """What one build of a search showed. A build that was never tried has no probes."""
+
+    label: str
+    level: Level
+    # target: the failure searched for. other: another failure, which is no evidence.
+    probes: tuple[Literal["pass", "target", "other", "skip", "error"], ...] = ()
+    values: tuple[MetricValue, ...] = ()  # under `--metric`
+    note: str = ""  # the other failure, or the reason of a skip or error
+
+
+@dataclass(frozen=True)
+class MetricStep:
+    name: str
+    before: MetricValue
+    after: MetricValue
+    noise: float = 0.0  # standard deviation between repeats
+
+
+@dataclass(frozen=True)
+class Culprit:
+    commit: str | None = None
+    subject: str | None = None
+    pr: int | None = None
+    files: tuple[str, ...] = ()
+    url: str | None = None  # of the PR, else the commit
+    diff: str | None = None  # cut to the hunks that matter
+
+
+@dataclass(frozen=True)
+class Finding:
+    repro: str
+    cell: Cell  # the one that was searched
+    kind: FindingKind
+    signature: Signature | None = None
+    signature_before: Signature | None = None
+    cause: Cause = "unknown"
+    level: Level = "release"
+    before: str | None = None
+    after: str | None = None
+    before_build: Build | None = None
+    after_build: Build | None = None
+    package_changes: PackageChanges = field(default_factory=dict)
+    untested: tuple[str, ...] = ()
+    commit_range: tuple[str, str] | None = None
+    culprit: Culprit | None = None
+    candidates: tuple[str, ...] = ()
+    fails_when: str | None = None
+    confidence: float | None = None
+    stopped_because: str = ""
+    cells: tuple[Cell, ...] = ()  # every cell of the group
+    workaround: Cell | None = None  # the nearest passing cell
+    layer: str | None = None  # the first of eager, aot_eager and inductor that shows it
+    package: str | None = None  # the package that was searched, or that the failure follows
+    evidence: Literal["published wheel", "overlay", "build"] = "published wheel"
+    compare_url: str | None = None
+    commits: tuple[Culprit, ...] = ()  # the range's, oldest first
+    metric: MetricStep | None = None
+    failure_rate: float | None = None  # when it is flaky
+    trail: tuple[Step, ...] = ()  # each level's builds, in history's order
+    notes: tuple[str, ...] = ()
+    repeat: str = ""  # the command that repeats the result
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    repro: str
+    cell: Cell
+    reason: str
+
+
+@dataclass(frozen=True)
+class Run:
+    """One `bisect start` or `bisect run`."""
+
+    id: str
+    command: Literal["start", "run"]
+    argv: tuple[str, ...]  # without credentials
+    cwd: str
+    started: float
+    config: str = ""  # names the config, the same in every checkout of it
+    state: Literal["running", "finished", "interrupted", "out_of_budget", "failed"] = "running"
+    seconds: float = 0.0
+    exit_code: int | None = None
+    probes: int = 0  # really run, not read from the store
+    results: tuple[Result, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    left_out: tuple[LeftOut, ...] = ()
+    rules: dict[str, str] = field(default_factory=dict)  # `fails_when`, by "repro/signature id"
+    notes: tuple[str, ...] = ()
+    variables: dict[str, str] = field(default_factory=dict)  # the TORCHBISECT_ ones, for `resume`
+    pid: int | None = None
+
+
+@dataclass(frozen=True)
+class UsedProbe:
+    """A probe that a run ran or took from the store, as `bisect logs` lists it."""
+
+    id: str
+    repro: str
+    torch: str
+    cell: Cell
+    status: str
+    reason: str
+    log: str
+
+
+@dataclass(frozen=True)
+class PastSearch:
+    """A search that `--bisect` finished. It covers a cell until that passes again."""
+
+    signature: Signature
+    last_passes: frozenset[str]
+    answer: str

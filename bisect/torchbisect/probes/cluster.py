@@ -1,0 +1,109 @@
+"""The machines that run probes: this one, or a cluster's. Ray starts only when it is needed."""
+
+import os
+import queue
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from torchbisect.model.errors import InfraError
+from torchbisect.model.options import Settings
+from torchbisect.store import Store
+from torchbisect_workers.machine import Node, this_node
+from torchbisect_workers.orders import Host, Needs
+from torchbisect_workers.pool.messages import Done, Down, Ready, Setup
+from torchbisect_workers.pool.placement import Placement, commonest_machine, place
+from torchbisect_workers.variables import VISIBLE_DEVICES
+
+if TYPE_CHECKING:
+    from torchbisect_workers.pool.client import Pool
+
+
+class Cluster:
+    def __init__(
+        self, settings: Settings, store: Store, hear: Callable[[Done | Down], None]
+    ) -> None:
+        self._settings, self._store, self._hear = settings, store, hear
+        self.session = os.urandom(6).hex()
+        self.is_local = settings.ray_address is None
+        self.host = Host(settings.cache, settings.cache_size, dict(os.environ))
+        self.ready = threading.Event()
+        self._first: queue.SimpleQueue[Ready | Down] = queue.SimpleQueue()
+        self._pool: Pool | None = None
+        self._nodes: tuple[Node, ...] | None = None
+        self._machines: dict[str, str] = {}
+
+    @property
+    def pool(self) -> "Pool":
+        if self._pool is None:
+            from torchbisect_workers.pool.client import Pool
+
+            settings = self._settings
+            setup = Setup(self.session, settings.cache, settings.jobs, settings.ray_address)
+            if self.is_local:
+                setup = replace(setup, host=self.host, node=self._own_node)
+            self._pool = Pool(setup, self._listen)
+        return self._pool
+
+    def nodes(self) -> tuple[Node, ...]:
+        if self.is_local:
+            return (self._own_node,)
+        if self._nodes is None:
+            self.wait_until_ready()
+        return self._nodes or ()
+
+    def wait_until_ready(self) -> None:
+        if self.pool and not self.ready.is_set():
+            first = self._first.get()
+            if isinstance(first, Down):
+                raise InfraError(first.reason)
+
+    def device(self, wanted: str) -> str:
+        if wanted != "auto":
+            return wanted
+        return (
+            max(self.nodes(), key=lambda node: node.accelerators).device if self.nodes() else "cpu"
+        )
+
+    def machine(self, device: str) -> str:
+        """The one kind of machine in use. On a cluster it stays the same while it has that kind."""
+        if device not in self._machines:
+            nodes, key = self.nodes(), f"{self._settings.ray_address} {device}"
+            kind = None if self.is_local else self._store.recall("machine", key)
+            if isinstance(place(Needs(device=device, machine=kind or ""), nodes), str):
+                kind = commonest_machine(nodes, device)
+                if kind and not self.is_local:
+                    self._store.remember("machine", key, kind)
+            self._machines[device] = kind or ""
+        return self._machines[device]
+
+    def place(self, needs: Needs) -> Placement | str:
+        jobs = self._settings.jobs
+        placement = place(needs, self.nodes(), slots=bool(jobs) and self.is_local)
+        if jobs and isinstance(placement, Placement):
+            return replace(placement, width=min(placement.width, jobs))
+        return placement
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.close()
+
+    @cached_property
+    def _own_node(self) -> Node:
+        node = this_node(self._settings.cache)
+        visible = os.environ.get(VISIBLE_DEVICES.get(node.device, ""))
+        if visible is not None:
+            count = sum(id.strip() not in ("", "-1") for id in visible.split(","))
+            node = replace(node, accelerators=count, device=node.device if count else "cpu")
+        return replace(node, cpus=self._settings.jobs or node.cpus)
+
+    def _listen(self, message: Ready | Done | Down) -> None:
+        if isinstance(message, Ready):
+            self._nodes = message.nodes
+            self.ready.set()
+        else:
+            self._hear(message)
+        if not isinstance(message, Done):
+            self._first.put(message)

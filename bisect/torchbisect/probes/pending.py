@@ -1,0 +1,98 @@
+"""A probe on its way through the lab: its order for a node, and its outcome from the reply."""
+
+import os
+import re
+import time
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from torchbisect.model.builds import Build
+from torchbisect.model.plans import Probe
+from torchbisect.model.records import Outcome, Status, cell_text
+from torchbisect.probes import requirements
+from torchbisect.probes.repro_files import ReproFiles
+from torchbisect_workers.orders import Needs, ProbeOrder, ProbeReply, WarmPlan
+from torchbisect_workers.redact import redact
+from torchbisect_workers.types import EnvSpec
+
+# Two probes with the same slot are the same run, though their jobs may be different objects.
+Slot = tuple[str, Build, int, bool, float]
+
+
+@dataclass(eq=False)
+class PendingProbe:
+    probe: Probe
+    sources: ReproFiles
+    needs: Needs
+    passed: dict[str, str]
+    warm: WarmPlan | None
+    recipe: str
+    env: EnvSpec | None = None  # set once it has gone to the pool
+    id: str = field(default_factory=lambda: os.urandom(4).hex())
+
+    @property
+    def slot(self) -> Slot:
+        probe = self.probe
+        return self.recipe, probe.build, probe.attempt, probe.fresh, probe.job.timeout
+
+    def folder(self, logs: Path) -> Path:
+        words = f"{self.probe.build.label[:20]} {cell_text(self.probe.job.cell)}"
+        return logs / f"{self.id}-{re.sub(r'[^A-Za-z0-9.]+', '_', words.strip())[:80]}"
+
+    def order(self, env: EnvSpec, session: str, logs: Path, *, same_machine: bool) -> ProbeOrder:
+        job = self.probe.job
+        return ProbeOrder(
+            id=self.id,
+            session=session,
+            env=env,
+            needs=self.needs,
+            timeout=job.timeout,
+            torchrun=job.ranks is not None,
+            workdir=self.sources.workdir,
+            script=self.sources.script,
+            commands=job.commands,
+            variables=job.env,
+            passed=self.passed,
+            warm=self.warm,
+            root=job.repro.inputs.root if same_machine else None,
+            folder=self.folder(logs) if same_machine else None,
+            bundle=None if same_machine else self.sources.bundle,
+        )
+
+    def unrun(self, status: Status, reason: str) -> Outcome:
+        repro = self.probe.job.repro
+        return Outcome(
+            status,
+            self.probe.build,
+            reason=redact(reason),
+            timeout=self.probe.job.timeout,
+            machine=self.needs.machine or "",
+            lock=requirements.digest(self.env) if self.env else "",
+            inputs=repro.inputs.digest,
+            project_commit=repro.project_commit,
+            finished=time.time(),
+        )
+
+    def judged(self, reply: ProbeReply, logs: Path) -> Outcome:
+        from torchbisect.failures.signatures import judge
+        from torchbisect_workers.transfer import unpack_folder
+
+        folder, build = self.folder(logs), self.probe.build
+        for archive in reply.archives:
+            unpack_folder(archive, folder)
+        verdict = judge(reply.end, folder, self.probe.job.repro.metrics)
+        return replace(
+            self.unrun(verdict.status, verdict.reason),
+            build=replace(
+                build,
+                version=reply.torch_version,
+                variant=reply.variant or build.variant,
+                commit=build.commit or reply.commit,
+            ),
+            signatures=verdict.signatures,
+            metrics=verdict.metrics,
+            seconds=round(reply.end.seconds, 3),
+            log=str(folder),
+            launcher=reply.end.launcher,
+            node=reply.node,
+        )

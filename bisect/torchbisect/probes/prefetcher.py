@@ -1,0 +1,94 @@
+"""Gets environments ready in the background: those that probes wait for, then likely next ones."""
+
+import threading
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+
+from torchbisect.model.builds import Build
+from torchbisect.model.errors import InfraError, UsageError
+from torchbisect.model.plans import Repro
+from torchbisect_workers.envs import Environment
+from torchbisect_workers.types import EnvSpec
+
+Stage = tuple[Repro, Build]
+THREADS = 2
+
+
+@dataclass(frozen=True)
+class Staged:
+    stage: Stage
+    result: EnvSpec | Exception
+    environment: Environment | None = None  # on a cluster, each node makes its own
+
+
+# Makes it, and holds it on the stack. With `only_if_room`, it evicts nothing and may give None.
+Make = Callable[[Stage, ExitStack, bool], Staged | None]
+
+
+class Prefetcher:
+    """At most `limit` environments are held at once, so that none is evicted before its turn."""
+
+    def __init__(self, make: Make, tell: Callable[[Staged], None], limit: int) -> None:
+        self._make, self._tell, self._limit = make, tell, limit
+        self._changed = threading.Condition()
+        self._wanted: dict[Stage, None] = {}
+        self._hints: list[Stage] = []
+        self._failed_hints: set[Stage] = set()
+        self._making: dict[Stage, bool] = {}  # True for a hint
+        self._held: dict[Stage, ExitStack] = {}
+        for _ in range(THREADS):
+            threading.Thread(target=self._work, daemon=True).start()
+
+    def want(self, stage: Stage) -> None:
+        """It is told once, and held until it is released."""
+        with self._changed:
+            self._wanted[stage] = None
+            self._changed.notify_all()
+
+    def release(self, stage: Stage) -> None:
+        with self._changed:
+            self._wanted.pop(stage, None)
+            if held := self._held.pop(stage, None):
+                held.close()
+            self._changed.notify_all()
+
+    def hint(self, stages: Iterable[Stage]) -> None:
+        with self._changed:
+            self._hints = list(stages)
+            self._changed.notify_all()
+
+    def _next(self) -> tuple[Stage, bool] | None:
+        busy = self._held.keys() | self._making.keys()
+        waiting = next((stage for stage in self._wanted if stage not in busy), None)
+        if waiting:
+            taken = len(self._held) + list(self._making.values()).count(False)
+            return (waiting, False) if taken < self._limit else None
+        self._hints = [stage for stage in self._hints if stage not in busy | self._failed_hints]
+        # A guess must not slow an install that someone waits for.
+        return (self._hints.pop(0), True) if self._hints and not self._making else None
+
+    def _work(self) -> None:
+        while True:
+            with self._changed:
+                while (found := self._next()) is None:
+                    self._changed.wait()
+                stage, is_hint = found
+                self._making[stage] = is_hint
+            stack = ExitStack()
+            try:
+                staged = self._make(stage, stack, is_hint)
+            except Exception as error:
+                # A hint's trouble is met again, and reported, if the build is ever wanted.
+                staged = Staged(stage, error)
+            with self._changed:
+                del self._making[stage]
+                if is_hint and staged and isinstance(staged.result, Exception):
+                    self._failed_hints.add(stage)
+                if staged and stage in self._wanted:
+                    self._held[stage] = stack
+                    self._tell(staged)
+                else:
+                    with suppress(InfraError, UsageError, OSError):
+                        stack.close()
+                self._changed.notify_all()

@@ -1,0 +1,81 @@
+"""What the lab needs from a repro's files, read once."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
+
+from torchbisect.model.errors import InfraError
+from torchbisect.model.plans import Inputs, Repro
+from torchbisect.plumbing.hashes import file_hash
+from torchbisect.probes import shell_variables
+from torchbisect.probes.warm_start import warm_plan
+from torchbisect_workers.blobs import Blobs
+from torchbisect_workers.orders import WarmPlan
+
+MOST_READ = 2000  # files
+MOST_PARSED = 50
+LARGEST = 1 << 19
+
+
+class ReproFiles:
+    def __init__(self, repro: Repro, blobs: Blobs) -> None:
+        self._repro, self._blobs = repro, blobs
+        self._stamp = inputs_stamp(repro.inputs)
+        self.workdir = os.path.relpath(repro.workdir, repro.inputs.root)
+        self.script = os.path.relpath(repro.script, repro.inputs.root) if repro.script else None
+
+    @cached_property
+    def warm(self) -> WarmPlan | None:
+        if not self.script:
+            return None
+        modules = [name for name in self._repro.inputs.files if name.endswith(".py")]
+        if len(modules) > MOST_PARSED:
+            return None  # a whole project, whose imports cannot be vouched for
+        return warm_plan(self._read({self.script, *modules}))
+
+    @cached_property
+    def variables(self) -> set[str]:
+        code = [name for name in self._repro.inputs.files if name.endswith((".py", ".sh"))]
+        return shell_variables.mentioned(
+            self._read({*filter(None, [self.script]), *code[:MOST_READ]})
+        )
+
+    @cached_property
+    def bundle(self) -> str:
+        from torchbisect_workers.transfer import pack_files
+
+        digest = pack_files(self._repro.inputs.root, self._repro.inputs.files, self._blobs)
+        self.check_unchanged()
+        return digest
+
+    def check_unchanged(self) -> None:
+        """An outcome of edited files must not be stored under the old ones' digest."""
+        now = inputs_stamp(self._repro.inputs)
+        if now != self._stamp:
+            assert isinstance(now, tuple) and isinstance(self._stamp, tuple)
+            pairs = zip(self._repro.inputs.files, now, self._stamp, strict=True)
+            name = next(name for name, after, before in pairs if after != before)
+            raise InfraError(
+                f"{self._repro.inputs.root / name} changed while {self._repro.name} ran, so its"
+                " probes cannot be compared. Run the command again. If the repro writes that file,"
+                " write it under BISECT_OUT, or list it in .gitignore."
+            )
+
+    def _read(self, names: set[str]) -> Iterator[bytes]:
+        for name in sorted(names):
+            path = self._repro.inputs.root / name
+            with suppress(OSError):
+                if name == self.script or path.stat().st_size <= LARGEST:
+                    yield path.read_bytes()
+
+
+def inputs_stamp(inputs: Inputs) -> object:
+    """Differs once a file is edited or removed. Only files whose `stat` changed are read."""
+    stamp: list[str | None] = []
+    for name in inputs.files:
+        try:
+            stamp.append(file_hash(os.path.join(inputs.root, name)))
+        except OSError:
+            stamp.append(None)
+    return tuple(stamp)

@@ -1,0 +1,112 @@
+"""What to ask a resolver, so that only torch changes between builds. No I/O."""
+
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import TYPE_CHECKING
+
+from torchbisect.model.builds import Build
+from torchbisect_workers.envs import lockfile
+from torchbisect_workers.types import Wheel
+
+if TYPE_CHECKING:
+    from packaging.requirements import Requirement
+
+# Held at one version for every build that allows it. Some releases need setuptools<82.
+_ADDED = ("numpy", "setuptools<82")
+_SHARED = ("filelock", "fsspec", "jinja2", "networkx", "sympy", "typing-extensions")
+# Before 2.3, torch is compiled against numpy 1, and cpp_extension may need pkg_resources.packaging.
+_OLD_TORCH, _OLD_NUMPY, _OLD_SETUPTOOLS = (2, 3), "numpy<2", "setuptools<70"
+_TRITON = re.compile(r"(pytorch-)?triton(-rocm|-xpu)?")
+_TRITONS = [f"{a}triton{b}" for a in ("", "pytorch-") for b in ("", "-rocm", "-xpu")]
+
+
+@dataclass(frozen=True)
+class Request:
+    requirements: tuple[str, ...]
+    # Whatever a package asks of these names, they get this line, or are left out for None.
+    overrides: Mapping[str, str | None] = field(default_factory=dict)
+    preferred: str = ""  # a lock whose versions are kept where they fit
+    as_of: str | None = None
+
+    def forced(self) -> list[str]:
+        """The overrides' lines, with the extras that the requirements ask of them."""
+        asked = filter(None, map(_parsed, self.requirements))
+        extras = {lockfile.normalised(one.name): one.extras for one in asked if one.extras}
+        return [
+            _with_extras(line, extras[name]) if name in extras else line
+            for name, line in self.overrides.items()
+            if line
+        ]
+
+
+def _parsed(line: str) -> "Requirement | None":
+    """None for a line that is no requirement, which the resolver then reports."""
+    from packaging.requirements import InvalidRequirement, Requirement  # slow to import
+
+    try:
+        return Requirement(line)
+    except InvalidRequirement:
+        return None
+
+
+def _with_extras(line: str, extras: set[str]) -> str:
+    parsed = _parsed(line)
+    if parsed is None:
+        return line
+    parsed.extras = extras
+    return str(parsed)
+
+
+@lru_cache(maxsize=4096)  # a stored run asks for a project's names again for each build
+def name_of(requirement: str) -> str:
+    parsed = _parsed(requirement)
+    return lockfile.normalised(parsed.name) if parsed else requirement
+
+
+def without(requirements: Iterable[str], names: Collection[str]) -> tuple[str, ...]:
+    return tuple(line for line in requirements if name_of(line) not in names)
+
+
+def companions(own: Sequence[str], followers: Sequence[str]) -> list[tuple[str, ...]]:
+    """What is resolved along with a repro's requirements: all of it, else less, else nothing.
+
+    A private index may lack some. Followers are there to fix the versions of what they need.
+    """
+    named = {name_of(line) for line in own}
+    choices = [(*_ADDED, *_SHARED, *followers), (*_ADDED, *_SHARED), _ADDED, ()]
+    return list(dict.fromkeys(without(choice, named) for choice in choices))
+
+
+def additions(version: str, own: Sequence[str]) -> list[tuple[str, ...]]:
+    """The numpy and setuptools that suit this torch, then what may do in their place."""
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) >= _OLD_TORCH:
+        return [("numpy", "setuptools")]
+    choices: list[tuple[str, ...]] = [(_OLD_NUMPY, _OLD_SETUPTOOLS), (_OLD_NUMPY, "setuptools")]
+    # A repro that itself asks for numpy 2 gets it.
+    return choices + [("numpy", "setuptools")] * ("numpy" in map(name_of, own))
+
+
+def overrides(build: Build, followers: Iterable[Wheel]) -> dict[str, str | None]:
+    assert build.wheel is not None
+    forced = {name_of(pin): pin for pin in build.pins} | _lines(build.extra_wheels)
+    # Each of triton's names installs the same module.
+    rivals = dict.fromkeys(_TRITONS) if any(map(_TRITON.fullmatch, forced)) else {}
+    return {**rivals, **_lines(followers), **forced, **_lines([build.wheel])}
+
+
+def _lines(wheels: Iterable[Wheel]) -> dict[str, str]:
+    return {lockfile.wheel_name(wheel.filename): lockfile.wheel_line(wheel) for wheel in wheels}
+
+
+def held_fixed(own: Sequence[str], held: str, loose: Collection[str]) -> tuple[str, ...]:
+    """The repro's requirements, each pinned as in `held` unless it is among the `loose`."""
+    pins, lines = lockfile.pins(held), []
+    for line in own:
+        name, parsed = name_of(line), _parsed(line)
+        if parsed and name in pins and (name not in loose or " @ " in pins[name]):
+            line = _with_extras(pins[name], parsed.extras)
+            line += f" ; {parsed.marker}" if parsed.marker else ""
+        lines.append(line)
+    return tuple(lines)

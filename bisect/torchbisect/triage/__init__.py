@@ -1,5 +1,0 @@
-"""From a pasted log or issue page to its root failure and the command to run next."""
-
-from torchbisect.triage.reading import Triage, triage
-
-__all__ = ["Triage", "triage"]

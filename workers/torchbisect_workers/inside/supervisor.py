@@ -1,0 +1,238 @@
+"""Watches one probe: its output, its clock, its memory and every process that it starts.
+
+The order comes down a socket and the report goes back up it. If the socket closes, whoever wanted
+the probe has died or lost interest, and everything is killed.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import resource
+import select
+import signal
+import time
+from collections.abc import Callable
+from typing import Any
+
+from torchbisect_workers.inside import processes, rank, stacks
+from torchbisect_workers.inside.capture import Capture, open_pipe
+
+LOOK_SECONDS = 0.2
+# After a rank fails, the others may go on while they work, and briefly while they only wait.
+GRACE_WORKING, GRACE_WAITING = 30, 2
+SCARCE = 0.07  # of the node's memory; Ray kills its workers at 0.05
+
+
+class Supervisor:
+    def __init__(self, line: int, order: dict[str, Any]) -> None:
+        self.line, self.order, self.scratch = line, order, order["scratch"]
+        self.ranks: list[int] = order["ranks"]  # those on this node; none for a command
+        self.logs = {name: Capture(self.scratch, name) for name in self._log_names()}
+        self.events = open_pipe(os.path.join(self.scratch, "events"))
+        self.steps: list[list[str]] = list(order["steps"])
+        self.step_pid: int | None = None
+        self.step_code: int | None = None
+        self.pids: dict[int, int] = {}
+        self.codes: dict[int, int] = {}
+        self.stacks: list[tuple[int | None, str]] = []
+        self.peak_kib = 0
+        self.held = 0
+        self.older = processes.everyone()  # so none is the probe's, and none need be read
+        self.ending: str | None = None
+        self.began = self.worked = time.monotonic()
+        self.failed: float | None = None
+        self.wake, self.alarm = os.pipe()
+
+    def _log_names(self) -> list[str]:
+        return [self.order["log"], *(f"rank{number}" for number in self.ranks)]
+
+    def fork(self) -> int:
+        """In the child, nothing of the supervisor is left open."""
+        pid = os.fork()
+        if pid == 0:
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            pipes = [log.pipe for log in self.logs.values()]
+            for descriptor in (self.line, self.events, self.wake, self.alarm, *pipes):
+                os.close(descriptor)
+            os.setsid()
+            try:  # if memory runs out, the kernel takes the repro and not the node's services
+                with open("/proc/self/oom_score_adj", "w") as file:
+                    file.write("1000")
+            except OSError:
+                pass
+        return pid
+
+    def next_step(self) -> None:
+        words = self.steps.pop(0)
+        self.step_code, self.step_pid = None, self.fork()
+        if self.step_pid == 0:
+            try:
+                rank.redirect(self.scratch, self.order["log"])
+                for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these
+                    signal.signal(number, signal.SIG_DFL)
+                os.execvpe(words[0], words, self.order["variables"])
+            except OSError as error:
+                os.write(2, f"cannot run {words[0]}: {error.strerror}\n".encode(errors="replace"))
+                rank.tell(self.scratch, "unrunnable", 0)
+            finally:
+                os._exit(127)
+
+    def watch(self, start: Callable[[Supervisor], None]) -> dict[str, Any]:
+        os.set_blocking(self.alarm, False)
+        signal.set_wakeup_fd(self.alarm, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        kills = processes.kernel_memory_kills()
+        start(self)
+        poller, pipes = select.poll(), {log.pipe: log for log in self.logs.values()}
+        for descriptor in (self.line, self.events, self.wake, *pipes):
+            poller.register(descriptor, select.POLLIN)
+        looked = self.began
+        while self.ending is None:
+            for descriptor, _ in poller.poll(LOOK_SECONDS * 1000):
+                if descriptor in pipes:
+                    pipes[descriptor].drain()
+                elif descriptor == self.line:
+                    self.ending = "exited" if os.read(self.line, 64) else "abandoned"
+                else:
+                    self._hear()
+            if self.ending is None and time.monotonic() - looked >= LOOK_SECONDS:
+                looked = time.monotonic()
+                self._look(looked)
+        killed = {-signal.SIGKILL, 128 + signal.SIGKILL} & {self.step_code, *self.codes.values()}
+        if killed and self.ending == "exited" and processes.kernel_memory_kills() > kills:
+            self.ending = "memory" if self.held > processes.memory()[0] / 2 else "crowded"
+        return self._finish()
+
+    def _hear(self) -> None:
+        """Take in exits and events. Exits first: an event is always sent before its exit."""
+        if select.select([self.wake], [], [], 0)[0]:
+            os.read(self.wake, 4096)
+        self._reap()
+        while select.select([self.events], [], [], 0)[0]:
+            for line in os.read(self.events, 1 << 16).decode().splitlines():
+                event, *numbers = line.split()
+                self._note(event, *map(int, numbers))
+        if self.ending is None and self.step_code == 0 and self.steps:
+            self.next_step()
+        elif self.ending is None and self._is_over():
+            self.ending = "exited"
+
+    def _reap(self) -> None:
+        while True:
+            try:
+                pid, status, usage = os.wait4(-1, os.WNOHANG)
+            except ChildProcessError:
+                return
+            if pid == 0:
+                return
+            code = os.waitstatus_to_exitcode(status)
+            if pid == self.step_pid:
+                self.step_code = code
+                self.peak_kib = max(self.peak_kib, 0 if self.ranks else usage.ru_maxrss)
+            for number in (n for n, known in self.pids.items() if known == pid):
+                self._note("ended", number, code, usage.ru_maxrss)
+
+    def _note(self, event: str, number: int, *values: int) -> None:
+        if event == "started":
+            self.pids[number] = values[0]
+        elif event == "ended":
+            self.codes[number] = values[0]
+            self.peak_kib = max(self.peak_kib, values[1])
+        elif event != "raised":
+            self.ending = event
+        if self.failed is None and (event == "raised" or self.codes.get(number)):
+            self.failed = self.worked = time.monotonic()
+
+    def _is_over(self) -> bool:
+        if self.step_code is not None:
+            return True
+        if not self.ranks or len(self.codes) < len(self.ranks):
+            return False
+        if self.step_pid and not self.order["torchrun"]:
+            return False  # it is about to exit, which is quicker than finding and killing it
+        # Across nodes this torchrun may hold the store that the other nodes' ranks still use.
+        return not self.order["spans"] or self.failed is not None
+
+    def _look(self, now: float) -> None:
+        self.older &= processes.everyone()  # the ID of one that has ended may be used again
+        pids = processes.descendants(spared=self.older)
+        self.held = sum(map(processes.private_bytes, pids))
+        total, available = processes.memory()
+        if any(map(processes.is_working, pids)):
+            self.worked = now
+        if self.held > (self.order["memory"] or total):
+            self.ending = "memory"
+        elif available < total * SCARCE and self.held > total / 10:
+            # With less than half of the node, the blame may lie with its neighbours.
+            self.ending = "memory" if self.held > total / 2 else "crowded"
+        elif now - self.began > self.order["timeout"]:
+            self.ending = "timeout" if self.failed is None else "exited"
+        elif self.failed and min(self.failed + GRACE_WORKING, self.worked + GRACE_WAITING) < now:
+            self.ending = "exited"
+
+    def _finish(self) -> dict[str, Any]:
+        seconds = time.monotonic() - self.began
+        if self.ending == "timeout":
+            frozen = stacks.freeze()
+            if not self.ranks:
+                self.stacks = stacks.of_command(frozen, self.logs[self.order["log"]].drain)
+            for number in sorted(self.pids.keys() - self.codes.keys()):
+                stack = stacks.take(self.pids[number], self.logs[f"rank{number}"].drain)
+                self.stacks.append((number, stack))
+        processes.kill_descendants()
+        for log in self.logs.values():
+            log.save()
+        return {
+            "ending": self.ending,
+            "seconds": seconds,
+            "peak_kib": max(self.peak_kib, self.held >> 10 if self.ending == "memory" else 0),
+            "started": sorted(self.pids),
+            "codes": list(self.codes.items()),
+            "step_code": self.step_code,
+            "stacks": self.stacks,
+        }
+
+
+def receive(line: int) -> dict[str, Any] | None:
+    data = b""
+    while not data.endswith(b"\n"):
+        chunk = os.read(line, 1 << 16)
+        if not chunk:
+            return None
+        data += chunk
+    order: dict[str, Any] = json.loads(data)
+    return order
+
+
+def answer(line: int, report: dict[str, Any]) -> None:
+    data = json.dumps(report).encode() + b"\n"
+    while data:
+        data = data[os.write(line, data) :]
+
+
+def supervise(line: int, order: dict[str, Any], start: Callable[[Supervisor], None]) -> None:
+    """Ends this process. Only a rank that `start` forked leaves here, by its SystemExit."""
+    me = os.getpid()
+    try:
+        try:
+            os.setsid()
+            processes.adopt_orphans()
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            os.chdir(order["workdir"])
+            report = Supervisor(line, order).watch(start)
+        except OSError as error:
+            if os.getpid() != me:
+                raise
+            report = {"ending": "broken", "reason": str(error)}
+        if report["ending"] == "abandoned":
+            import shutil
+
+            shutil.rmtree(order["scratch"], ignore_errors=True)
+        else:
+            answer(line, report)
+    finally:
+        if os.getpid() == me:
+            processes.kill_descendants()
+            os._exit(0)
