@@ -19,7 +19,7 @@ def histories(draw):
     size = draw(st.integers(2, 24))
     culprit = draw(st.integers(1, size - 1))
     gaps = draw(st.lists(st.sampled_from([1.0, 0.2]), min_size=size - 1, max_size=size - 1))
-    seen = ["shown" if build >= culprit else "absent" for build in range(size)]
+    seen = ["fail" if build >= culprit else "pass" for build in range(size)]
     for _ in range(draw(st.integers(0, 3)) if size > 2 else 0):
         start = draw(st.integers(1, size - 2))
         for build in range(start, min(size - 1, start + draw(st.integers(1, 12)))):
@@ -55,11 +55,11 @@ def test_the_boundary_is_inside_the_answer_and_both_sides_ran_plain(history, wid
     answer = core.answer
     assert answer.settled and answer.confidence >= 0.99
     assert answer.before < culprit <= answer.after
-    assert Told(answer.before, "absent", True) in core.told
-    assert Told(answer.after, "shown", True) in core.told
+    assert Told(answer.before, "pass", True) in core.told
+    assert Told(answer.after, "fail", True) in core.told
     inside = range(answer.before + 1, answer.after)
-    assert not any(told.seen in ("shown", "absent") for told in core.told if told.build in inside)
-    if set(seen) == {"shown", "absent"}:
+    assert not any(told.seen in ("fail", "pass") for told in core.told if told.build in inside)
+    if set(seen) == {"fail", "pass"}:
         assert not inside
 
 
@@ -76,7 +76,7 @@ def test_a_search_cut_short_keeps_to_its_budget_and_to_the_truth(history, budget
 @seeded
 @given(st.data(), st.integers(2, 16))
 def test_only_the_set_of_outcomes_matters(data, size):
-    seen = st.sampled_from(["shown", "absent", "skip", "unclear"])
+    seen = st.sampled_from(["fail", "pass", "skip", "unclear"])
     runs = st.builds(Told, st.integers(0, size - 1), seen, st.booleans())
     told = data.draw(st.lists(runs, max_size=20))
     empty = Bisection((1.0,) * (size - 1))
@@ -88,7 +88,7 @@ def test_only_the_set_of_outcomes_matters(data, size):
 @given(histories(), st.integers(1, 8), st.sampled_from([(10.0, 20.0), (5.0, -1.0), ("ab", "cd")]))
 def test_a_step_without_noise_is_inside_the_one_jump(history, width, levels):
     gaps, culprit, seen = history
-    values = dict(zip(("absent", "shown"), levels, strict=True))
+    values = dict(zip(("pass", "fail"), levels, strict=True))
     core = StepFinder(gaps)
     while asks := core.ask(width):
         readings = (Reading(build, values.get(seen[build])) for build in asks)

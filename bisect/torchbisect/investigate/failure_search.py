@@ -22,8 +22,8 @@ class SearchResult:
     job: Job
     target: FailureTarget
     span: Sequence[int]
-    sound: int | None
-    broken: int | None
+    good: int | None
+    bad: int | None
     confidence: float
     settled: bool
     runs: Count  # on broken builds
@@ -31,19 +31,19 @@ class SearchResult:
 
     @property
     def located(self) -> bool:
-        return self.settled and self.sound is not None and self.broken is not None
+        return self.settled and self.good is not None and self.bad is not None
 
     @property
     def kind(self) -> FindingKind:
         if not self.settled:
             return "inconclusive"
-        if self.broken is None:
-            return "inconclusive" if self.sound is None else "no_failure"
-        if self.sound is None:
+        if self.bad is None:
+            return "inconclusive" if self.good is None else "no_failure"
+        if self.good is None:
             return "always_failing"
         if self.rival:
             return "changed"
-        return "regression" if self.sound < self.broken else "fix"
+        return "regression" if self.good < self.bad else "fix"
 
 
 class FailureSearch:
@@ -81,25 +81,23 @@ class FailureSearch:
         if core.evidence.distrusts_fast:
             self.line.ledger.cold_only.add(self.job)
         answer = core.answer
-        sound, broken = (
-            None if at is None else self.span[at] for at in (answer.before, answer.after)
-        )
+        good, bad = (None if at is None else self.span[at] for at in (answer.before, answer.after))
         return SearchResult(
             self.job,
             self.target,
             self.span,
-            sound,
-            broken,
+            good,
+            bad,
             answer.confidence,
             answer.settled,
-            core.broken_runs,
+            core.bad_runs,
             None if answer.before is None else self._rival_at(answer.before),
         )
 
-    def expect_sound_start(self) -> None:
+    def expect_good_start(self) -> None:
         """Install what comes next if the span's first build, which is yet to run, is sound."""
         if not self._trials(0):
-            future = self._core().tell([Told(0, "absent", True)])
+            future = self._core().tell([Told(0, "pass", True)])
             self.line.prefetch(self.job, [self.span[0], *self._asked_next([future])])
 
     def _drive(self) -> Bisection:
@@ -150,7 +148,7 @@ class FailureSearch:
         if len(self._pending) > 1 or min(seconds, default=0) < SLOW_PROBE:
             return
         ((probe, ask),) = self._pending.items()
-        futures = [core.tell([Told(ask.build, seen, ask.plain)]) for seen in ("absent", "shown")]
+        futures = [core.tell([Told(ask.build, seen, ask.plain)]) for seen in ("pass", "fail")]
         if not probe.alone:
             self.line.prefetch(self.job, self._asked_next(futures))
 
@@ -212,11 +210,11 @@ class FailureSearch:
             for trial in trials:
                 seen: Seen = "skip" if trial.outcome.status == "skip" else "unclear"
                 if self._shows(trial):
-                    seen = "shown"
+                    seen = "fail"
                 elif self._passes(trial) or (
                     not passed and (here or not shown) and rivals.find(trial.outcome)
                 ):
-                    seen = "absent"
+                    seen = "pass"
                 told.append(Told(at, seen, trial.plain))
             shown = shown or here
             passed = passed or any(map(self._passes, trials))

@@ -59,7 +59,7 @@ class FailureSurvey:
         while queue:
             if self._far_end_known(fix):
                 far = self.last if fix else self.first
-                self._hunt(queue[0], fix, far).expect_sound_start()
+                self._hunt(queue[0], fix, far).expect_good_start()
                 self.line.ensure((group.lead, far, True) for group in queue)
                 queue.sort(key=lambda group: not self._shows(group, group.lead, far))
             queue += self._follow(queue.pop(0), fix)
@@ -180,21 +180,21 @@ class FailureSurvey:
 
     def _agreeing(self, group: Group, caught: SearchResult) -> list[Job]:
         """The cells that do on the last two builds what the searched one did."""
-        if not caught.settled or caught.broken is None:
+        if not caught.settled or caught.bad is None:
             return list(group.jobs)
         others, line = group.jobs[1:], self.line
-        sound, broken, flaky = caught.sound, caught.broken, caught.runs.absent > 0
-        line.survey(others, *([broken] if sound is None else [sound, broken]))
+        good, bad, flaky = caught.good, caught.bad, caught.runs.passes > 0
+        line.survey(others, *([bad] if good is None else [good, bad]))
 
         def agrees(job: Job) -> bool:
             if line.ledger.out_of_time:
                 return True
-            if not flaky and not self._shows(group, job, broken):
+            if not flaky and not self._shows(group, job, bad):
                 return False
-            if sound is None:
+            if good is None:
                 return True
             alike = FailureTarget((caught.rival,)).find if caught.rival else group.target.passed
-            return not self._shows(group, job, sound) and any(map(alike, line.outcomes(job, sound)))
+            return not self._shows(group, job, good) and any(map(alike, line.outcomes(job, good)))
 
         return [group.lead, *filter(agrees, others)]
 
@@ -203,7 +203,7 @@ class FailureSurvey:
 
         def place(searched: Searched) -> object:
             caught = searched.caught
-            return searched.group.target, caught.kind, caught.sound, caught.broken
+            return searched.group.target, caught.kind, caught.good, caught.bad
 
         for at, old in enumerate(self.searched):
             if place(old) == place(new):
@@ -259,7 +259,7 @@ class FailureSurvey:
             stuck.remove(searched)
             self.searched.remove(searched)
             count = len(self.searched)
-            ends = sorted((searched.caught.broken or 0, group.at))
+            ends = sorted((searched.caught.bad or 0, group.at))
             for fix, end in zip((True, False), ends, strict=True):
                 queue = [Group(group.jobs, group.target, end)] if (end < index) == fix else []
                 while queue:

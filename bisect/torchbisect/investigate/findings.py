@@ -125,7 +125,7 @@ def of_search(line: Line, jobs: Sequence[Job], searched: Searched) -> Finding:
         finding,
         trail=trail(line, caught.job, caught.target),
         confidence=caught.confidence if finding.kind != "inconclusive" else None,
-        failure_rate=runs.shown / sum(runs) if runs.shown and runs.absent else None,
+        failure_rate=runs.fails / sum(runs) if runs.fails and runs.passes else None,
         notes=(*finding.notes, *doubts(line, [caught.job])),
     )
     members = set(group.jobs)
@@ -161,11 +161,11 @@ def _verdict(line: Line, job: Job, index: int) -> Outcome:
 
 
 def _located(line: Line, caught: SearchResult) -> Finding:
-    assert caught.sound is not None and caught.broken is not None
-    job, (old, new) = caught.job, sorted((caught.sound, caught.broken))
+    assert caught.good is not None and caught.bad is not None
+    job, (old, new) = caught.job, sorted((caught.good, caught.bad))
     finding = between(line, job, old, new, (_verdict(line, job, old), _verdict(line, job, new)))
-    signature, earlier = _signature(line, caught, [caught.broken]), caught.rival
-    if caught.rival and caught.broken == old:
+    signature, earlier = _signature(line, caught, [caught.bad]), caught.rival
+    if caught.rival and caught.bad == old:
         signature, earlier = earlier, signature
     return replace(finding, kind=caught.kind, signature=signature, signature_before=earlier)
 
@@ -210,9 +210,9 @@ def ends(line: Line, job: Job, seen: Sequence[int], finding: Finding, verb: str)
 
 def _cut_short(line: Line, caught: SearchResult, finding: Finding) -> Finding:
     reason = spent(line)
-    if caught.sound is None or caught.broken is None:
+    if caught.good is None or caught.bad is None:
         return replace(finding, stopped_because=reason)
-    old, new = sorted((caught.sound, caught.broken))
+    old, new = sorted((caught.good, caught.bad))
     before, after = line.labels[old], line.labels[new]
     return replace(
         finding,

@@ -149,14 +149,14 @@ def _reported(line: Line, jobs: Sequence[Job], searched: Sequence[Searched]) -> 
 def _numbers(line: Line, plan: Plan, name: str) -> list[Found]:
     """NaN has no size, so it is searched for as a failure."""
     measure = MetricSurvey(line, plan.jobs, metric_named(plan.repro, name))
-    broken = measure.nan_at_end()
-    found = [] if len(broken) == len(plan.jobs) else measure.search(skip=broken)
+    with_nan = measure.nan_at_end()
+    found = [] if len(with_nan) == len(plan.jobs) else measure.search(skip=with_nan)
     located = [one for one in found if one.boundary]
-    if not broken and (not located or line.context.options.find == "all"):
-        broken = measure.nan_anywhere()
-    if not broken:
+    if not with_nan and (not located or line.context.options.find == "all"):
+        with_nan = measure.nan_anywhere()
+    if not with_nan:
         return found
-    return [*located, *_failures(line, broken, FailureTarget(nan=name))]
+    return [*located, *_failures(line, with_nan, FailureTarget(nan=name))]
 
 
 def _drifts(line: Line, plan: Plan) -> list[Found]:

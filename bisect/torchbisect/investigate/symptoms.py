@@ -55,9 +55,9 @@ class FailureBoundary:
             self.steps += findings.trail(line, self.job, caught.target)
         if not found.settled and self._ledger.out_of_time:
             raise OutOfBudgetError(findings.OUT_OF_TIME)
-        if not found.settled or found.sound is None or found.broken is None:
+        if not found.settled or found.good is None or found.bad is None:
             return Located(None, None, stopped_because=_why_not(line, found))
-        old, new = sorted((found.sound, found.broken))
+        old, new = sorted((found.good, found.bad))
         return Located(old, new, found.confidence)
 
     def _trials(self, build: Build, cold: bool) -> list[Trial]:
@@ -74,7 +74,7 @@ class FailureBoundary:
             timed_out(trial.outcome) for trial in self._ledger.trials(self.job, build)
         )
 
-    def _is_sound(self, trial: Trial) -> bool:
+    def _is_good(self, trial: Trial) -> bool:
         target, rival = self._caught.target, self._caught.rival
         if rival:
             return FailureTarget((rival,)).find(trial.outcome) is not None
@@ -86,17 +86,17 @@ class FailureBoundary:
             return False
         if not trials:
             return True
-        sound = sum(map(self._is_sound, trials))
-        if not runs.absent or not sound or len(trials) - sound > 2:
+        good = sum(map(self._is_good, trials))
+        if not runs.passes or not good or len(trials) - good > 2:
             return False
-        return sound < runs_to_clear(runs, self._ledger.context.options.confidence)
+        return good < runs_to_clear(runs, self._ledger.context.options.confidence)
 
     def _side(self, trials: Sequence[Trial]) -> Side | None:
         if any(self._caught.target.find(trial.outcome) for trial in trials):
             return "after" if self._forwards else "before"
         runs, confidence = self._caught.runs, self._ledger.context.options.confidence
-        needed = runs_to_clear(runs, confidence) if runs.absent else 1
-        if sum(map(self._is_sound, trials)) < needed:
+        needed = runs_to_clear(runs, confidence) if runs.passes else 1
+        if sum(map(self._is_good, trials)) < needed:
             return None
         return "before" if self._forwards else "after"
 
@@ -105,11 +105,11 @@ def _why_not(line: Line, found: SearchResult) -> str:
     if not found.settled:
         return findings.spent(line)
     near, far = found.span[-1], found.span[0]
-    if found.broken is None and found.sound is not None:
-        if found.sound == near:
+    if found.bad is None and found.good is not None:
+        if found.good == near:
             return f"{line.labels[near]} does not show the failure"
         return f"no build that could be tested shows the failure: {_no_evidence(line, found, near)}"
-    if found.broken == far:
+    if found.bad == far:
         return f"{line.labels[far]} shows the failure too"
     return f"no build that could be tested is free of the failure: {_no_evidence(line, found, far)}"
 

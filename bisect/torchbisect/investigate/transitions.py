@@ -26,30 +26,30 @@ class Stretch(NamedTuple):
 class Turn(NamedTuple):
     """`broken` holds the failure to hunt. `sound` is None when the failure is all there is."""
 
-    sound: Stretch | None
-    broken: Stretch
+    good: Stretch | None
+    bad: Stretch
 
     @property
     def span(self) -> range:
-        if self.sound is None:
-            return range(self.broken.builds[0], self.broken.builds[-1] + 1)
-        if self.sound.builds[0] < self.broken.builds[0]:
-            return range(self.sound.builds[0], self.broken.builds[-1] + 1)
-        return range(self.sound.builds[-1], self.broken.builds[0] - 1, -1)
+        if self.good is None:
+            return range(self.bad.builds[0], self.bad.builds[-1] + 1)
+        if self.good.builds[0] < self.bad.builds[0]:
+            return range(self.good.builds[0], self.bad.builds[-1] + 1)
+        return range(self.good.builds[-1], self.bad.builds[0] - 1, -1)
 
     @property
     def edge(self) -> int:
         """The broken build next to the sound ones, else the newest."""
-        forwards = self.sound is not None and self.span.step > 0
-        return self.broken.builds[0 if forwards else -1]
+        forwards = self.good is not None and self.span.step > 0
+        return self.bad.builds[0 if forwards else -1]
 
     @property
     def place(self) -> tuple[int, ...]:
         """Cells with the same place are one finding. Places sort in history's order."""
-        sound = self.sound or Stretch(frozenset(), [self.edge])
-        near = min(sound.builds, key=lambda index: abs(index - self.edge))
+        good = self.good or Stretch(frozenset(), [self.edge])
+        near = min(good.builds, key=lambda index: abs(index - self.edge))
         ends = sorted((near, self.edge))
-        return (*ends, self.edge, min(self.broken.state), min(sound.state, default=-3))
+        return (*ends, self.edge, min(self.bad.state), min(good.state, default=-3))
 
 
 class Transitions:
@@ -98,7 +98,7 @@ class Transitions:
         line, span = self.line, turn.span
         jobs = groups.by_cost(line, jobs, turn.edge)
         lead = jobs[0]
-        target = self.named or FailureTarget(self._wordings(lead, turn.broken.state))
+        target = self.named or FailureTarget(self._wordings(lead, turn.bad.state))
         elsewhere = []
         for index in (index for index in range(line.size) if index not in span):
             outcomes = line.outcomes(lead, index)

@@ -86,16 +86,16 @@ class Bisection:
     @property
     def bracket(self) -> tuple[int, int] | None:
         """The first build that showed the failure, and the last one before it that did not."""
-        first = next((build for build, count in self._counts.items() if count.shown), 0)
-        sound = [build for build in self._counts if build < first]
-        return (sound[-1], first) if sound else None
+        first = next((build for build, count in self._counts.items() if count.fails), 0)
+        good = [build for build in self._counts if build < first]
+        return (good[-1], first) if good else None
 
     @property
-    def broken_runs(self) -> Count:
+    def bad_runs(self) -> Count:
         """The runs from which the failure's rate is estimated."""
         counts = [count for build, count in self._counts.items() if build >= self._pair[1]]
-        if not self.known.absent and not any(map(all, counts)):  # a build that only passes is fixed
-            counts = [count for count in counts if count.shown]
+        if not self.known.passes and not any(map(all, counts)):  # a build that only passes is fixed
+            counts = [count for count in counts if count.fails]
         return total([self.known, *counts])
 
     @cached_property
@@ -119,43 +119,43 @@ class Bisection:
 
     @cached_property
     def _pair(self) -> tuple[int, int]:
-        if self._never_shown:
+        if self._never_failed:
             return self._live[-1], self.size
         pairs = pairwise([-1, *self._live, self.size])
         return max(pairs, key=lambda pair: self._posterior.between(*pair))
 
     @cached_property
-    def _never_shown(self) -> bool:
+    def _never_failed(self) -> bool:
         """Passes can never rule out a rare failure, so they only have to rule out a common one."""
-        if not self._live or any(count.shown for count in self._counts.values()):
+        if not self._live or any(count.fails for count in self._counts.values()):
             return False
         last = self._counts.get(self._live[-1], NO_RUNS)
-        return last.absent >= runs_to_clear(self.known, self.confidence)
+        return last.passes >= runs_to_clear(self.known, self.confidence)
 
     @property
     def _certain(self) -> bool:
-        return self._never_shown or self._posterior.between(*self._pair) >= self.confidence
+        return self._never_failed or self._posterior.between(*self._pair) >= self.confidence
 
     @cached_property
     def _unconfirmed(self) -> list[Ask]:
         low, high = self._pair
-        before = [low] if low >= 0 and not self.evidence.confirmed(low, "absent") else []
-        after = [high] if high < self.size and not self.evidence.confirmed(high, "shown") else []
+        before = [low] if low >= 0 and not self.evidence.confirmed(low, "pass") else []
+        after = [high] if high < self.size and not self.evidence.confirmed(high, "fail") else []
         return [Ask(build, True) for build in after + before]
 
     def _likely_range(self) -> tuple[int, int]:
-        lows = [-1, *(build for build, count in self._counts.items() if count.absent)]
-        highs = [*(build for build, count in self._counts.items() if count.shown), self.size]
+        lows = [-1, *(build for build, count in self._counts.items() if count.passes)]
+        highs = [*(build for build, count in self._counts.items() if count.fails), self.size]
         ranges = ((low, high) for low in lows for high in highs if low < high)
         likely = (pair for pair in ranges if self._posterior.between(*pair) >= LIKELY)
         return min(likely, key=lambda pair: pair[1] - pair[0])
 
     @cached_property
     def _stepping_back(self) -> bool:
-        shown = [build for build, count in self._counts.items() if count.shown]
-        if not self.open_ended or not shown or self._live[0] >= self.evidence.run[0]:
+        fails = [build for build, count in self._counts.items() if count.fails]
+        if not self.open_ended or not fails or self._live[0] >= self.evidence.run[0]:
             return False
-        return all(count.shown for build, count in self._counts.items() if build < shown[-1])
+        return all(count.fails for build, count in self._counts.items() if build < fails[-1])
 
     @cached_property
     def _best_gain(self) -> float:
@@ -195,7 +195,7 @@ class Bisection:
         return asks
 
     def _as_expected(self, ask: Ask) -> "Bisection":
-        seen: Seen = "shown" if ask.build == self._pair[1] else "absent"
+        seen: Seen = "fail" if ask.build == self._pair[1] else "pass"
         return self.tell([Told(ask.build, seen, ask.plain)])
 
     def _repeat(self, cheap: Collection[int]) -> Ask | None:
@@ -229,14 +229,14 @@ class Bisection:
         """It will probably need a plain run in the end, so this run may as well be that one."""
         live = [-1, *self._live, self.size]
         at = live.index(build)
-        broken = self._counts.get(build, NO_RUNS).shown
-        confirmed = self.evidence.confirmed(build, "shown" if broken else "absent")
+        bad = self._counts.get(build, NO_RUNS).fails
+        confirmed = self.evidence.confirmed(build, "fail" if bad else "pass")
         return not confirmed and self._posterior.between(live[at - 1], live[at + 1]) > LIKELY
 
 
-def runs_to_clear(broken: Count, confidence: float) -> int:
+def runs_to_clear(bad: Count, confidence: float) -> int:
     """How many passes clear a build, given how the runs of broken builds went."""
-    if broken.shown >= 2 and not broken.absent:
+    if bad.fails >= 2 and not bad.passes:
         return 2
-    rate = broken.shown / (sum(broken) + 1) if broken.shown else 0.4
+    rate = bad.fails / (sum(bad) + 1) if bad.fails else 0.4
     return math.ceil(math.log(1 - confidence) / math.log(1 - rate))

@@ -8,7 +8,7 @@ from torchbisect.search import order
 from torchbisect.search.posterior import Count, total
 
 # Neither of the last two is evidence. `unclear` may be chance, so it gets another try.
-Seen = Literal["shown", "absent", "skip", "unclear"]
+Seen = Literal["fail", "pass", "skip", "unclear"]
 
 TRIES = 3  # of each kind, before fast and plain runs are said to disagree
 
@@ -30,13 +30,11 @@ class Evidence:
     ) -> None:
         self._tally = tally = Counter[tuple[int, Seen, bool]](told)
         self.run = sorted({build for build, _, _ in tally})
-        self.plain = {b: Count(tally[b, "shown", True], tally[b, "absent", True]) for b in self.run}
-        self.fast = {
-            b: Count(tally[b, "shown", False], tally[b, "absent", False]) for b in self.run
-        }
+        self.plain = {b: Count(tally[b, "fail", True], tally[b, "pass", True]) for b in self.run}
+        self.fast = {b: Count(tally[b, "fail", False], tally[b, "pass", False]) for b in self.run}
         self.untestable = {*filter(self._is_hopeless, self.run), *unavailable}
         self.dead = self.untestable | order.bands(self.run, self.untestable)
-        self.flaky = bool(known.absent) or any(
+        self.flaky = bool(known.passes) or any(
             map(all, (*self.plain.values(), *self.fast.values()))
         )
         self._disputed = list(filter(self._is_disputed, self.run))
@@ -71,14 +69,14 @@ class Evidence:
 
     def _is_disputed(self, build: int) -> bool:
         plain, fast = self.plain[build], self.fast[build]
-        return any(plain) and any(fast) and bool(plain.shown) != bool(fast.shown)
+        return any(plain) and any(fast) and bool(plain.fails) != bool(fast.fails)
 
     def _is_dispute_beyond_chance(self, confidence: float) -> bool:
         if not self.flaky:
             runs = ((sum(self.plain[b]), sum(self.fast[b])) for b in self._disputed)
             # The second test is for a lab that stops offering its fast path.
             return any(min(pair) >= TRIES or pair[0] >= 2 * TRIES for pair in runs)
-        fast = total([count for count in self.fast.values() if count.shown])
-        miss = (fast.absent + 2) / (sum(fast) + 3)
-        misses = (self.plain[build].absent for build in self._disputed if self.fast[build].shown)
+        fast = total([count for count in self.fast.values() if count.fails])
+        miss = (fast.passes + 2) / (sum(fast) + 3)
+        misses = (self.plain[build].passes for build in self._disputed if self.fast[build].fails)
         return any(miss**count < (1 - confidence) / 10 for count in misses)

@@ -16,22 +16,22 @@ RETURN = 0.05  # the prior that the failure had come and gone once before
 
 
 class Count(NamedTuple):
-    shown: int = 0
-    absent: int = 0
+    fails: int = 0
+    passes: int = 0
 
 
 NO_RUNS = Count()
 
 
 def total(counts: Sequence[Count]) -> Count:
-    return Count(sum(c.shown for c in counts), sum(c.absent for c in counts))
+    return Count(sum(c.fails for c in counts), sum(c.passes for c in counts))
 
 
 @dataclass(frozen=True)
 class Model:
     prior: float
-    broken: float  # the chance that one run of a broken build shows the failure
-    sound: float
+    bad: float  # the chance that one run of a broken build shows the failure
+    good: float
 
 
 _RATES = [(STEADY, 1.0), *(((1 - STEADY) * share, rate) for rate, share in FLAKY.items())]
@@ -46,26 +46,26 @@ class Posterior:
     def __init__(self, prior: Sequence[float], counts: Mapping[int, Count], known: Count) -> None:
         """`prior` has one weight a position. `known` counts runs of other broken builds."""
         self.mass = [0.0] * len(prior)
-        self._broken = [0.0] * len(prior)  # the expected rates, given each position
-        self._sound = [0.0] * len(prior)
+        self._bad = [0.0] * len(prior)  # the expected rates, given each position
+        self._good = [0.0] * len(prior)
         stretches = list(_stretches(len(prior), counts, known))
         top = max(log for _, fits in stretches for log, _ in fits)
         for positions, fits in stretches:
             weights = [(math.exp(log - top), model) for log, model in fits]
             weight = sum(w for w, _ in weights)
             if weight > 0:
-                broken = sum(w * model.broken for w, model in weights) / weight
-                sound = sum(w * model.sound for w, model in weights) / weight
+                bad = sum(w * model.bad for w, model in weights) / weight
+                good = sum(w * model.good for w, model in weights) / weight
                 for k in positions:
                     self.mass[k] = weight * prior[k]
-                    self._broken[k], self._sound[k] = broken, sound
+                    self._bad[k], self._good[k] = bad, good
         scale = sum(self.mass)
         self.mass = [mass / scale for mass in self.mass]
         self._mass = self._sums([1.0] * len(prior))
-        self._shows = self._sums(self._broken), self._sums(self._sound)
+        self._shows = self._sums(self._bad), self._sums(self._good)
         self._noise = (
-            self._sums([_entropy(p) for p in self._broken]),
-            self._sums([_entropy(p) for p in self._sound]),
+            self._sums([_entropy(p) for p in self._bad]),
+            self._sums([_entropy(p) for p in self._good]),
         )
 
     def between(self, low: int, high: int) -> float:
@@ -79,8 +79,8 @@ class Posterior:
             return 0.0
 
         def mean(sums: tuple[list[float], list[float]]) -> float:
-            broken, sound = sums
-            return (broken[build + 1] - broken[low + 1] + sound[high + 1] - sound[build + 1]) / mass
+            bad, good = sums
+            return (bad[build + 1] - bad[low + 1] + good[high + 1] - good[build + 1]) / mass
 
         return mass * (_entropy(mean(self._shows)) - mean(self._noise))
 
@@ -93,22 +93,22 @@ def _stretches(
 ) -> Iterator[tuple[range, list[tuple[float, Model]]]]:
     """Positions between two probed builds explain the runs equally well, so each is fitted once."""
     probed = sorted(build for build, count in counts.items() if any(count))
-    steady = not known.absent and not any(all(count) for count in counts.values())
+    steady = not known.passes and not any(all(count) for count in counts.values())
     for cut, (low, high) in enumerate(pairwise([-1, *probed, positions - 1])):
         older = [counts[build] for build in probed[:cut]]
-        sound, broken = total(older), total([known, *(counts[build] for build in probed[cut:])])
+        good, bad = total(older), total([known, *(counts[build] for build in probed[cut:])])
         fits = [
-            (math.log(m.prior) + _log_chance(m.broken, broken) + _log_chance(m.sound, sound), m)
+            (math.log(m.prior) + _log_chance(m.bad, bad) + _log_chance(m.good, good), m)
             for m in MODELS
         ]
-        if steady and sound.shown and older[-1].absent and not broken.absent:
-            returns = sum(1 for a, b in pairwise(older) if a.shown and b.absent)
+        if steady and good.fails and older[-1].passes and not bad.passes:
+            returns = sum(1 for a, b in pairwise(older) if a.fails and b.passes)
             fits.append((math.log(STEADY) + returns * math.log(RETURN), MODELS[0]))
         yield range(low + 1, high + 1), fits
 
 
 def _log_chance(rate: float, count: Count) -> float:
-    if (count.shown and rate == 0) or (count.absent and rate == 1):
+    if (count.fails and rate == 0) or (count.passes and rate == 1):
         return -math.inf
     return sum(n * math.log(p) for n, p in zip(count, (rate, 1 - rate), strict=True) if n)
 
