@@ -16,7 +16,7 @@ from statistics import fmean
 import numpy as np
 from git_bayesect import Bisector
 
-from torchbisect.investigate import investigate
+from torchbisect.investigate.flow import investigate
 from torchbisect.model.options import SearchOptions
 from torchbisect.model.records import Outcome
 
@@ -86,7 +86,7 @@ class History:
 Answer = tuple[tuple[int, int] | None, int]  # the last good and first bad build, and the rounds
 
 
-class Lab(SimulatedProber):
+class OnlyTorch(SimulatedProber):
     def packages(self, outcome: Outcome) -> dict[str, str]:
         """Only torch differs, so narrowing has no other package to rule out."""
         return {"torch": outcome.build.version}
@@ -94,9 +94,11 @@ class Lab(SimulatedProber):
 
 def torchbisect(history: History) -> Answer:
     builds = releases(BUILDS)
-    prober = Lab(lambda probe: RESULTS[history.run(number(probe.build))], history.scenario.workers)
+    prober = OnlyTorch(
+        lambda probe: RESULTS[history.run(number(probe.build))], history.scenario.workers
+    )
     context = context_of(prober, builds, good=builds[0].label, bad=builds[-1].label)
-    found = investigate(context, plan_of())
+    found = investigate(context, plan_of()).findings
     labels = [build.label for build in builds]
     if [finding.kind for finding in found] != ["regression"]:
         return None, prober.clock

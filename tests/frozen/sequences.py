@@ -1,4 +1,4 @@
-"""Seeded searches of every kind, on simulated labs, with the probes that each one asks for.
+"""Seeded searches of every kind, on simulated probers, with the probes that each one asks for.
 
 `PYTHONPATH=tests python -m frozen.sequences` records them again. Do that only for a change that
 is meant to alter what a search runs, and read the diff.
@@ -11,7 +11,7 @@ from pathlib import Path
 
 from standins.prober import SimulatedProber, context_of, failure, number, plan_of, release
 from standins.simulated import FAILURE, World, shows_bug
-from torchbisect.investigate import investigate
+from torchbisect.investigate.flow import investigate
 from torchbisect.model.plans import Metric
 from torchbisect.model.records import Signature, cell_text
 
@@ -179,7 +179,7 @@ def word(probe):
 def lines(kind):
     for seed in range(KINDS[kind]):
         for prober, found in kind(random.Random(seed)):
-            answers = "; ".join(f"{f.kind} {f.before} {f.after} {f.level}" for f in found)
+            answers = "; ".join(f"{f.kind} {f.before} {f.after} {f.level}" for f in found.findings)
             yield f"{kind.__name__} {seed}: {' '.join(map(word, prober.ran))} => {answers}"
 
 

@@ -1,12 +1,12 @@
 import pytest
 
 from standins.prober import SimulatedProber, context_of, number, plan_of, releases
-from torchbisect.investigate import investigate
+from torchbisect.investigate.flow import investigate
 from torchbisect.model.records import Signature
 
 
 class Searched(list):
-    """The findings, with the lab and the context that gave them."""
+    """The findings, with the prober and the context that gave them."""
 
     @property
     def places(self):
@@ -30,7 +30,9 @@ def bisect():
         context = context_of(
             SimulatedProber(behave, **(prober or {})), builds, **{**ends, **options}
         )
-        found = Searched(investigate(context, plan or plan_of()))
+        result = investigate(context, plan or plan_of())
+        found = Searched(result.findings)
+        found.exit_code, found.out_of_budget = result.exit_code, result.out_of_budget
         found.prober, found.context = context.prober, context
         return found
 

@@ -6,7 +6,6 @@ from itertools import count
 import pytest
 
 from standins.prober import failure, number, release, releases
-from torchbisect.investigate import exit_code, ran_out
 from torchbisect.model.errors import UsageError
 from torchbisect.model.records import Outcome
 
@@ -38,7 +37,7 @@ def test_a_finding_holds_its_evidence(bisect):
     assert len(finding.trail) == 8
     assert found.context.progress.ranges[0] == ("1.0.0", "1.7.0", 6)
     assert found.context.progress.ranges[-1] == ("1.4.0", "1.5.0", 0)
-    assert exit_code(found) == 0 and not ran_out(found)
+    assert found.exit_code == 0 and not found.out_of_budget
 
 
 @pytest.mark.parametrize("band", [SKIP, ERROR, OTHER])
@@ -111,8 +110,8 @@ def test_an_untestable_newest_build_is_passed_over_unless_it_was_given(bisect):
     history = [P] * 4 + [BUG] * 3 + [SKIP]
     assert bisect(history, bad=None).places == [("regression", 3, 4)]
     given = bisect(history)
-    assert given[0].kind == "inconclusive" and "1.7.0 cannot be tested" in given[0].stopped_because
-    assert exit_code(given) == 1
+    assert given[0].kind == "inconclusive" and "1.7.0 cannot be tested" in given[0].stop.text
+    assert given.exit_code == 1
 
 
 @pytest.mark.parametrize("history", [[ERROR] * 8, [P] * 7 + [ERROR], [ERROR] * 4 + [BUG] * 4])
@@ -120,7 +119,7 @@ def test_errors_are_never_a_verdict(bisect, history):
     found = bisect(history)
     assert [finding.kind for finding in found] == ["inconclusive"]
     assert any("error" in step.probes for step in found[0].trail)
-    assert exit_code(found) == 3
+    assert found.exit_code == 3
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -149,8 +148,8 @@ def test_the_probe_budget_leaves_what_is_known(bisect):
     found = bisect([P] * 21 + [BUG] * 43, max_probes=6)
     ((kind, before, after),) = found.places
     assert kind == "inconclusive" and before < 21 <= after
-    assert len(found.prober.ran) == 6 and "--max-probes" in found[0].stopped_because
-    assert not ran_out(found)
+    assert len(found.prober.ran) == 6 and "--max-probes" in found[0].stop.text
+    assert not found.out_of_budget
 
 
 @pytest.mark.parametrize("budget", range(9))
@@ -158,7 +157,7 @@ def test_the_probe_budget_leaves_what_is_known(bisect):
 def test_a_search_that_ran_out_of_time_resumes_without_a_wasted_probe(bisect, budget, find):
     history, store = [P] * 21 + [BUG] * 19, {}
     first = bisect(history, find=find, prober={"budget": budget, "store": store})
-    assert ran_out(first) and exit_code(first) == 1
+    assert first.out_of_budget and first.exit_code == 1
     second = bisect(history, find=find, prober={"store": store})
     assert second.places == [("regression", 20, 21)]
     assert (

@@ -5,7 +5,6 @@ import random
 import pytest
 
 from standins.prober import failure, number
-from torchbisect.investigate import exit_code
 
 P, SKIP = "pass", "skip"
 BUG = failure("view size is not compatible with the input")
@@ -30,7 +29,7 @@ HANG = failure("no exit within 60 s", "Timeout", kind="timeout")
 def test_a_fix_is_found_however_it_is_asked_for(bisect, ends):
     found = bisect([BUG] * 6 + [P] * 10, **ends)
     assert found.places == [("fix", 5, 6)]
-    assert found[0].signature == BUG and exit_code(found) == 0
+    assert found[0].signature == BUG and found.exit_code == 0
     assert f"searching for the fix of RuntimeError: {BUG.message}" in found.context.progress.said
 
 
@@ -41,7 +40,7 @@ def test_a_failing_end_that_did_not_run_is_not_said_to_pass(bisect, old_end, cod
     ends = {} if find else {"good": "1.7.0", "bad": "1.0.0"}
     found = bisect(history, find=find, prober={"width": 2}, **ends)
     assert [finding.kind for finding in found] == ["inconclusive"]
-    assert "1.0.0" in found[0].stopped_because and exit_code(found) == code
+    assert "1.0.0" in found[0].stop.text and found.exit_code == code
 
 
 @pytest.mark.parametrize("ends", [{}, {"good": None, "bad": None}], ids=str)
@@ -70,7 +69,7 @@ def test_nothing_changed_is_said_only_after_a_look_inside(bisect, did, kind, fin
     found = bisect([did] * 8, find=find)
     assert found.places == [(kind, 0, 7)]
     assert len(found.prober.builds) == 8 and not found[0].untested
-    assert exit_code(found) == 1
+    assert found.exit_code == 1
 
 
 @pytest.mark.parametrize("width", [1, 4])

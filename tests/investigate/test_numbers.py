@@ -5,7 +5,6 @@ import random
 import pytest
 
 from standins.prober import failure, number, plan_of
-from torchbisect.investigate import exit_code
 from torchbisect.model.errors import UsageError
 from torchbisect.model.plans import Metric
 from torchbisect.model.records import Outcome
@@ -78,8 +77,8 @@ def test_a_noisy_time_is_repeated_alone_until_the_sides_separate(bisect, seed):
 @pytest.mark.parametrize("seed", range(6))
 def test_noise_alone_is_no_change(bisect, seed):
     found = bisect(printing("step_ms", [100.0] * 16, noise=4, seed=seed), metric="step_ms")
-    assert found.places == [("no_failure", 0, 15)] and exit_code(found) == 1
-    assert "within the noise" in found[0].stopped_because
+    assert found.places == [("no_failure", 0, 15)] and found.exit_code == 1
+    assert "within the noise" in found[0].stop.text
 
 
 @pytest.mark.parametrize(
@@ -114,7 +113,7 @@ def test_any_drift_of_an_exact_metric_is_a_change(bisect, levels, metric):
 def test_a_hash_that_differs_between_runs_blames_no_build(bisect):
     plan = plan_of(metrics=(Metric("hash", compare="exact"),))
     found = bisect(lambda probe: {"hash": f"abc{probe.attempt}"}, plan=plan, metric="hash")
-    assert found[0].kind == "inconclusive" and "between runs" in found[0].stopped_because
+    assert found[0].kind == "inconclusive" and "between runs" in found[0].stop.text
 
 
 def test_nan_is_a_failure(bisect):

@@ -6,8 +6,6 @@ from dataclasses import replace
 import pytest
 
 from standins.simulated import World, shows_bug
-from torchbisect.investigate import levels
-from torchbisect.investigate.findings import ran_out
 from torchbisect.model.records import Signature
 
 PYTHON_BUG = {"torch/ops.py": "BUG"}
@@ -143,7 +141,7 @@ def test_without_builds_the_native_commits_are_the_candidates(world, choice):
     before, after, _, native = native_history(world)
     finding = world.deepen(before, after, from_source=choice)
     assert (finding.culprit, finding.candidates, world.built) == (None, native, [])
-    assert "--from-source always" in finding.stopped_because
+    assert "--from-source always" in finding.stop.text
     assert ["3 builds" in question for question in world.questions] == [True] * (choice == "ask")
 
 
@@ -165,7 +163,7 @@ def test_a_sha_given_as_a_build_is_built_only_if_no_wheel_has_its_binaries(world
 
     def given(sha, choice):
         build = replace(nightly, kind="commit", label=sha[:9], commit=None, wheel=None)
-        return levels.runnable(world.context(from_source=choice), world.job.repro, build)
+        return world.context(from_source=choice).runnable(build)
 
     assert given(python, "always").wheel == nightly.wheel
     assert "--from-source always" in given(native, "ask").unavailable
@@ -213,7 +211,7 @@ def test_source_builds_that_all_fail_blame_nobody(world):
     before, after, _, native = native_history(world)
     finding = world.deepen(before, after, from_source="always")
     assert (finding.culprit, finding.candidates) == (None, native)
-    assert "unlike the published wheel" in finding.stopped_because
+    assert "unlike the published wheel" in finding.stop.text
 
 
 def test_no_python_commit_is_blamed_for_how_a_wheel_was_built(world):
@@ -243,7 +241,7 @@ def test_a_spent_budget_keeps_what_is_known(world, budget):
     before, after, bad, _ = native_history(world)
     world.budget = budget
     finding = world.deepen(before, after, from_source="always")
-    assert ran_out([finding])
+    assert finding.stop.code == "budget"
     assert finding.culprit is None
     assert bad in [commit.commit for commit in finding.commits]
     assert not finding.candidates or bad in finding.candidates

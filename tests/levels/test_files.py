@@ -154,7 +154,7 @@ def test_a_native_change_names_no_file(tmp_path):
     world = World(tmp_path)
     finding = world.deepen(*patch_release(world, {"torch/csrc/kernel.cpp": "BUG"}), "none")
     assert (finding.level, finding.culprit, len(world.probed)) == ("release", None, 2)
-    assert "binaries" in finding.stopped_because
+    assert "binaries" in finding.stop.text
 
 
 def test_minor_releases_that_do_not_mix_cost_two_probes(tmp_path):
@@ -167,7 +167,7 @@ def test_minor_releases_that_do_not_mix_cost_two_probes(tmp_path):
     world.behaviour = lambda installed: next((did for it, did in ends if it == installed), None)
     finding = world.deepen(before, after, "none", depth="file")
     assert (finding.level, len(world.probed)) == ("release", 2)
-    assert "does not import" in finding.stopped_because
+    assert "does not import" in finding.stop.text
 
 
 def test_depth_file_cuts_the_culprit_commit_down(tmp_path):

@@ -63,8 +63,8 @@ def test_with_no_nightlies_and_no_repository_the_release_answer_stays(world):
     finding = world.deepen(before, after, "none")
     assert (finding.level, finding.before, finding.after) == ("release", "2.8.0", "2.9.0")
     assert finding.commit_range == (before.commit, after.commit)
-    assert "nightly index did not answer" in finding.stopped_because
-    assert "too far apart" in finding.stopped_because
+    assert "nightly index did not answer" in finding.stop.text
+    assert "too far apart" in finding.stop.text
     assert not world.probed
 
 
@@ -73,7 +73,7 @@ def test_a_repository_without_the_wheels_commit_says_what_to_fetch(world):
     other = World(world.folder / "other").history
     finding = world.deepen(before, after, str(other.path), depth="commit")
     assert finding.level == "nightly"
-    assert "fetch its main, nightly and release branches" in finding.stopped_because
+    assert "fetch its main, nightly and release branches" in finding.stop.text
 
 
 @pytest.mark.parametrize("nightly_index", [True, False])
@@ -97,7 +97,7 @@ def test_a_fix_that_only_the_old_release_has_blames_no_commit(world):
     world.filler(3), world.nightly()
     finding = world.deepen(before, world.release("2.9.0", cut(world, "2.9")))
     assert (finding.culprit, finding.candidates) == (None, ())
-    assert only_there[:12] in finding.stopped_because
+    assert only_there[:12] in finding.stop.text
 
 
 def test_a_fix_that_both_branches_have_is_stepped_over(world):
@@ -149,4 +149,4 @@ def test_a_package_that_cannot_be_crossed_stays_a_rival(world):
     native = world.history.land("Kernel", {"torch/csrc/kernel.cpp": "BUG"})
     finding = world.deepen(before, world.nightly(triton="2"))
     assert (finding.cause, finding.culprit, finding.candidates) == ("unknown", None, (native,))
-    assert "triton" in finding.stopped_because
+    assert "triton" in finding.stop.text

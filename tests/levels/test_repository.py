@@ -5,9 +5,8 @@ import pytest
 from standins.git_server import GitServer
 from standins.repo import git
 from standins.simulated import World
-from torchbisect.git import clone, open_repository
-from torchbisect.git.open_repository import torch_repository
-from torchbisect.investigate import levels
+from torchbisect.git import clone
+from torchbisect.investigate.windows import first_window
 from torchbisect.model.errors import InfraError, UsageError
 
 LOGIN = ("me", "p@ss/word-123")
@@ -26,9 +25,8 @@ def world(tmp_path):
 
 def culprit(world, repo):
     """As a new command would find it."""
-    open_repository._opened.clear()
     finding = world.deepen(world.before, world.after, str(repo), depth="commit")
-    return finding.culprit.commit if finding.culprit else finding.stopped_because
+    return finding.culprit.commit if finding.culprit else finding.stop.text
 
 
 def contents(folder):
@@ -45,7 +43,7 @@ def test_the_users_clone_is_never_changed(world, tmp_path, flags):
     (theirs / "README.md").write_text("unsaved work")
     was = contents(theirs)
     assert culprit(world, theirs) == world.bad
-    assert torch_repository(world.context(str(theirs))).find("f" * 40) is None
+    assert world.context(str(theirs)).repositories.torch().find("f" * 40) is None
     assert contents(theirs) == was
 
 
@@ -75,7 +73,7 @@ def test_a_kept_clone_catches_up_and_fetches_a_named_branch(world):
     assert culprit(world, world.history.url) == worse
     world.history.branch("gh/me/1/head")
     (mine,) = world.filler(branch="gh/me/1/head")
-    repository = torch_repository(world.context(world.history.url))
+    repository = world.context(world.history.url).repositories.torch()
     assert (repository.find("gh/me/1/head"), repository.find("gh/me/1/head~1")) == (mine, worse)
 
 
@@ -93,13 +91,13 @@ def test_a_host_that_does_not_answer_is_given_up_and_the_files_are_searched(worl
         server.stalls = True
         finding = world.deepen(world.before, world.after, server.url())
     assert finding.culprit.files == ("torch/ops.py",)
-    assert "no answer" in finding.stopped_because
+    assert "no answer" in finding.stop.text
 
 
 def test_a_shallow_clone_says_so(world, tmp_path):
     world.history.branch("old", world.history.parent(world.history.parent(world.bad)))
     git(tmp_path, "clone", "--depth=1", "--no-single-branch", world.history.url, "shallow")
-    repository = torch_repository(world.context(str(tmp_path / "shallow")))
+    repository = world.context(str(tmp_path / "shallow")).repositories.torch()
     with pytest.raises(InfraError, match="--unshallow"):
         repository.route(repository.find("old"), repository.find("main"))
 
@@ -107,13 +105,13 @@ def test_a_shallow_clone_says_so(world, tmp_path):
 @pytest.mark.parametrize("ref", ["--all", "^main", "main:README.md", "main..nightly", "a b", ""])
 def test_only_a_commit_is_taken_for_one(world, ref):
     for repo in (str(world.history.path), world.history.url):
-        assert torch_repository(world.context(repo)).find(ref) is None
+        assert world.context(repo).repositories.torch().find(ref) is None
 
 
 @pytest.mark.parametrize("repo", ["no/such/folder", "--depth=1", "htps://me:secret@host/x", "/"])
 def test_a_wrong_path_is_reported_before_the_search(world, repo):
     with pytest.raises(UsageError, match="--torch-repo") as caught:
-        levels.window(world.context(repo), world.job.repro)
+        first_window(world.context(repo), world.job.repro, None, None)
     assert "secret" not in str(caught.value)
 
 
@@ -123,7 +121,7 @@ def test_a_route_from_a_merged_branch_has_every_change(world):
     (side,) = world.filler(branch="topic")
     (other,) = world.filler()
     merge = history.commit("Merge", history.files("topic"), merging=[side])
-    route = torch_repository(world.context()).route(side, merge)
+    route = world.context().repositories.torch().route(side, merge)
     assert [(step.sha, step.dropped) for step in route.steps] == [
         (side, True),
         (other, False),

@@ -18,7 +18,7 @@ class Catalog(ListedCatalog):
         return first <= number(build) <= last
 
 
-class Lab(SimulatedProber):
+class NightProber(SimulatedProber):
     """Like the real one, it reuses an outcome only under the same machine, lock and inputs."""
 
     def __init__(self, nights, budget):
@@ -52,7 +52,7 @@ class Nights:
         self.outcomes, self.installed, self.clock, self.variant = {}, (), 0, None
 
     def run(self, *builds, bisect=False, budget=None):
-        self.prober = Lab(self, budget)
+        self.prober = NightProber(self, budget)
         context = context_of(self.prober, [])
         context = replace(
             context,

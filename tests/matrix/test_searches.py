@@ -61,7 +61,7 @@ def test_torch_is_not_blamed_when_the_old_build_fails_too(nights, build, changed
     nights.behave = broken_on(*range(20))
     report = nights.run(build, bisect=True)
     assert ends(report) == [(cause, "1.0.0", "1.0.0")]
-    assert said in report.findings[0].stopped_because
+    assert said in report.findings[0].stop.text
     assert len(nights.prober.ran) == 3
     assert nights.run(build, bisect=True).findings == ()
 

@@ -1,14 +1,16 @@
-"""A lab that runs nothing: a function says what each probe does, and the clock is simulated."""
+"""A prober that runs nothing: a function says what each probe does, and the clock is simulated."""
 
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
+from torchbisect.builds.from_source import SourceBuilds
+from torchbisect.git.open_repository import Repositories
+from torchbisect.investigate.context import Context
 from torchbisect.model.builds import Build, Window
 from torchbisect.model.errors import OutOfBudgetError
 from torchbisect.model.options import SearchOptions, Settings, Target
 from torchbisect.model.plans import Inputs, Job, Plan, Repro
-from torchbisect.model.protocols import Context
 from torchbisect.model.records import Frame, Outcome, Signature
 from torchbisect_workers.types import Wheel, digest_of
 
@@ -78,6 +80,9 @@ class SimulatedProber:
         self.clock = min(self._running.values(), default=self.clock)
         done = [probe for probe, end in self._running.items() if end == self.clock]
         return [(probe, self._finish(probe)) for probe in done]
+
+    def pending(self):
+        return [*(probe for probe, _ in self._ready), *self._running, *self._queued]
 
     def cancel(self, probe):
         self.cancelled.append(probe)
@@ -180,7 +185,14 @@ class Transcript:
         return False
 
 
+def wired(settings, options, prober, catalog, progress):
+    """The context of one command."""
+    repositories = Repositories(settings, options, progress)
+    source_builds = SourceBuilds(settings.cache, options, prober, progress)
+    return Context(settings, options, prober, catalog, progress, repositories, source_builds)
+
+
 def context_of(prober, builds, **options):
     settings = Settings(Path(), Path(), nightly_index="none", torch_repo="none")
     chosen = SearchOptions(**{"depth": "release", **options})
-    return Context(settings, chosen, prober, ListedCatalog(builds), Transcript())
+    return wired(settings, chosen, prober, ListedCatalog(builds), Transcript())

@@ -15,6 +15,7 @@ from torchbisect.model.records import (
     Run,
     Signature,
     Step,
+    Stop,
 )
 
 
@@ -78,7 +79,7 @@ def regression(**fields):
         compare_url="https://github.com/pytorch/pytorch/compare/v2.8.0...v2.9.0",
         fails_when="compile=aot_eager and ac!=none and dispatch=mode",
         confidence=0.9996,
-        stopped_because="there is no nightly index",
+        stop=Stop("unavailable", "there is no nightly index"),
         cells=(cell, cell | {"ac": "selective"}),
         workaround=cell | {"dispatch": "patch"},
         layer="aot_eager",
@@ -149,7 +150,7 @@ def saying(text):
         package_changes={text: (text, None)},
         fails_when=text,
         workaround={"axis": text + "x"},
-        stopped_because=text,
+        stop=Stop("errors", text),
         notes=(text,),
         compare_url=text,
         trail=(Step(text, "release", ("other",), (text,), text),),

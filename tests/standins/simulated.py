@@ -1,4 +1,4 @@
-"""A catalog and a lab in memory, over a real git history, for the real search and narrowing.
+"""A catalog and a prober in memory, over a real git history, for the real search and narrowing.
 
 A repro is a function of `Installed` that says "before", "after" or None for no evidence.
 """
@@ -11,14 +11,13 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from standins.prober import SimulatedProber, failure, outcome_of
+from standins.prober import SimulatedProber, failure, outcome_of, wired
 from standins.repo import History
-from torchbisect.investigate import investigate
+from torchbisect.investigate.flow import investigate
 from torchbisect.model.builds import Build, Window
 from torchbisect.model.errors import InfraError, OutOfBudgetError, UntestableError, UsageError
 from torchbisect.model.options import SearchOptions, Settings, Target
 from torchbisect.model.plans import Inputs, Job, Plan, Repro
-from torchbisect.model.protocols import Context
 from torchbisect.model.records import Signature
 from torchbisect_workers.blobs import Blobs
 from torchbisect_workers.types import Wheel
@@ -90,7 +89,7 @@ class World:
     def context(self, torch_repo=None, prober=None, **options):
         repo = str(self.history.path) if torch_repo is None else torch_repo
         settings = Settings(self.folder / "home", self.folder / "cache", torch_repo=repo)
-        return Context(settings, SearchOptions(**options), prober or WorldProber(self), self, self)
+        return wired(settings, SearchOptions(**options), prober or WorldProber(self), self, self)
 
     def investigate(self, before, after, torch_repo=None, signature=FAILURE, **options):
         """What `bisect start` finds, given these two as its ends."""
@@ -101,7 +100,7 @@ class World:
         return investigate(context, Plan(self.job.repro, (self.job,)))
 
     def deepen(self, *args, **options):
-        (finding,) = self.investigate(*args, **options)
+        (finding,) = self.investigate(*args, **options).findings
         assert finding.kind == "regression"
         return finding
 

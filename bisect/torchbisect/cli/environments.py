@@ -67,7 +67,6 @@ def path(
 ) -> int:
     from torchbisect import config
     from torchbisect.cli.wiring import Wiring
-    from torchbisect.investigate import levels
     from torchbisect.model.options import SearchOptions
     from torchbisect.store import Store
 
@@ -78,7 +77,7 @@ def path(
     repro = config.plan(config.load(config_path), selection, settings.home)[0].repro
     with closing(Wiring(settings, SearchOptions(), Store(settings.home), "env")) as wiring:
         context = wiring.context(repro)
-        build = levels.runnable(context, repro, context.catalog.resolve(spec))
+        build = context.runnable(context.catalog.resolve(spec))
         if build.unavailable:
             raise UsageError(f"{spec} cannot be installed: {build.unavailable}")
         with wiring.prober.environments.environment(repro, build) as environment:

@@ -75,7 +75,7 @@ class _Work:
 
 
 def start(call: Invocation, repro: str | None, question: QuestionFlags, flags: Flags) -> int:
-    from torchbisect import investigate
+    from torchbisect.investigate.flow import investigate
 
     if repro is None and not call.command:
         raise UsageError(
@@ -89,12 +89,12 @@ def start(call: Invocation, repro: str | None, question: QuestionFlags, flags: F
     _require_cells(plan)
 
     def search() -> None:
-        findings = investigate.investigate(session.wiring.context(plan.repro), plan)
+        found = investigate(session.wiring.context(plan.repro), plan)
         session.run = replace(
             session.run,
-            findings=tuple(map(work.repeatable, findings)),
-            state="out_of_budget" if investigate.ran_out(findings) else "finished",
-            exit_code=investigate.exit_code(findings),
+            findings=tuple(map(work.repeatable, found.findings)),
+            state="out_of_budget" if found.out_of_budget else "finished",
+            exit_code=found.exit_code,
         )
 
     return work.conduct(search)

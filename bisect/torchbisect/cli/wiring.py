@@ -1,13 +1,15 @@
-"""Puts together the store, the lab and the catalogs that one command works with."""
+"""Puts together the store, the prober and the catalogs that one command works with."""
 
 import threading
 from dataclasses import replace
 
 from torchbisect.builds import IndexCatalog
+from torchbisect.builds.from_source import SourceBuilds
 from torchbisect.cli.progress import StderrProgress
+from torchbisect.git.open_repository import Repositories
+from torchbisect.investigate.context import Context
 from torchbisect.model.options import SearchOptions, Settings, Target
 from torchbisect.model.plans import Repro
-from torchbisect.model.protocols import Context
 from torchbisect.probes.prober import PoolProber
 from torchbisect.store import Store
 
@@ -17,13 +19,14 @@ class Wiring:
         self._settings, self._options = settings, options
         self.progress = StderrProgress()
         self.prober = PoolProber(settings, store, id, self._catalog, self.progress)
+        self._repositories = Repositories(settings, options, self.progress)
+        self._source_builds = SourceBuilds(settings.cache, options, self.prober, self.progress)
         self._catalogs: dict[Target, IndexCatalog] = {}
         self._lock = threading.Lock()
 
     def context(self, repro: Repro) -> Context:
-        return Context(
-            self._settings, self._options, self.prober, self._catalog(repro), self.progress
-        )
+        catalog, shared = self._catalog(repro), (self._repositories, self._source_builds)
+        return Context(self._settings, self._options, self.prober, catalog, self.progress, *shared)
 
     def notes(self) -> list[str]:
         return [note for catalog in self._catalogs.values() for note in catalog.notes]

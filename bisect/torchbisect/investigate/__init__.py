@@ -1,6 +1,1 @@
-"""Where a failure or a number changed. The cores do no I/O; `flow` connects them to a lab."""
-
-from torchbisect.investigate.findings import exit_code, ran_out
-from torchbisect.investigate.flow import investigate, investigate_failure
-
-__all__ = ["exit_code", "investigate", "investigate_failure", "ran_out"]
+"""Searches for failures and metrics. `flow` is the way in, and `levels` narrows what they find."""

@@ -1,11 +1,12 @@
-"""One failure of one job, followed along a line: the loop between the core and the lab."""
+"""The search for one failure of one job: what each run means to the bisection."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from torchbisect.investigate.ledger import Trial
-from torchbisect.investigate.line import Line
+from torchbisect.investigate.driver import Search
+from torchbisect.investigate.run_log import Trial
 from torchbisect.investigate.targets import FailureTarget, lacks_api, timed_out
+from torchbisect.investigate.trials import Trials
 from torchbisect.model.plans import Job, Probe
 from torchbisect.model.records import FindingKind, Signature
 from torchbisect.search.bisection import Answer, Bisection
@@ -17,7 +18,7 @@ SLOW_PROBE = 120  # seconds, from which installing both possible next builds pay
 
 @dataclass(frozen=True)
 class SearchResult:
-    """How a hunt ended. `sound` and `broken` are positions in the line."""
+    """How a search ended. `good` and `bad` are indices in the window."""
 
     job: Job
     target: FailureTarget
@@ -26,12 +27,16 @@ class SearchResult:
     bad: int | None
     confidence: float
     settled: bool
-    runs: Count  # on broken builds
-    rival: Signature | None  # how the sound build fails, if it does
+    runs: Count  # on bad builds
+    rival: Signature | None  # how the good build fails, if it does
 
     @property
     def located(self) -> bool:
         return self.settled and self.good is not None and self.bad is not None
+
+    @property
+    def is_flaky(self) -> bool:
+        return bool(self.runs.fails and self.runs.passes)
 
     @property
     def kind(self) -> FindingKind:
@@ -46,10 +51,10 @@ class SearchResult:
         return "regression" if self.good < self.bad else "fix"
 
 
-class FailureSearch:
+class FailureSearch(Search[Bisection]):
     def __init__(
         self,
-        line: Line,
+        trials: Trials,
         job: Job,
         target: FailureTarget,
         span: Sequence[int],
@@ -59,27 +64,24 @@ class FailureSearch:
         rivals: Sequence[Signature] | None = None,
         spent: int = 0,
     ) -> None:
-        """`span` runs from the end that should be sound to the one that should be broken.
+        """`span` runs from the end that should be good to the one that should be bad.
 
-        `rivals` are the other failures that count as sound. By default they are found on the way.
+        `rivals` are the other failures that count as good. By default they are found on the way.
         """
-        self.line, self.job, self.target, self.span = line, job, target, span
-        self.open_ended, self.known = open_ended, known
-        self._budget = line.context.options.max_probes - spent
+        super().__init__(trials, job, span)
+        self.target, self.open_ended, self.known, self._spent = target, open_ended, known, spent
         self._rivals, self._finds_rivals = tuple(rivals or ()), rivals is None
-        self._gaps = line.gaps(span)
-        self._pending: dict[Probe, Ask] = {}
+        self._gaps = trials.gaps(span)
         self._shown: dict[int, bool] = {}
-        self._announced: tuple[int, int] | None = None
 
     def run(self) -> SearchResult:
-        self.line.recall(self.job, self.span)
-        core = self._drive()
+        self.trials.recall(self.job, self.span)
+        core = self.drive()
         while rivals := self._failures_just_before(core.answer):
             self._rivals += rivals
-            core = self._drive()
+            core = self.drive()
         if core.evidence.distrusts_fast:
-            self.line.ledger.cold_only.add(self.job)
+            self.trials.log.cold_only.add(self.job)
         answer = core.answer
         good, bad = (None if at is None else self.span[at] for at in (answer.before, answer.after))
         return SearchResult(
@@ -95,79 +97,66 @@ class FailureSearch:
         )
 
     def expect_good_start(self) -> None:
-        """Install what comes next if the span's first build, which is yet to run, is sound."""
-        if not self._trials(0):
-            future = self._core().tell([Told(0, "pass", True)])
-            self.line.prefetch(self.job, [self.span[0], *self._asked_next([future])])
+        """Install what comes next if the span's first build, which is yet to run, is good."""
+        if not self._runs(0):
+            future = self.core().tell([Told(0, "pass", True)])
+            self.trials.prefetch(self.job, [self.span[0], *self._asked_by([future])])
 
-    def _drive(self) -> Bisection:
-        ledger = self.line.ledger
-        while True:
-            core = self._core()
-            self._announce(core)
-            for probe, ask in list(self._pending.items()):
-                if not core.matters(ask):
-                    ledger.cancel(probe)
-                    del self._pending[probe]
-            asks = [] if ledger.out_of_time else self._choose(core)
-            # A build turns out unavailable, or has stored runs, only when it is first opened.
-            if self.line.open(self.job, *(self.span[ask.build] for ask in asks)):
-                continue
-            for ask in asks:
-                self._start(ask)
-            if not self._pending:
-                return core
-            self._look_ahead(core)
-            for probe in ledger.collect():
-                self._pending.pop(probe, None)
+    # For the driver
 
-    def _choose(self, core: Bisection) -> list[Ask]:
+    def core(self) -> Bisection:
+        trials = self.trials
+        everything = (trial for at in range(len(self.span)) for trial in self._runs(at))
+        unavailable = (at for at, index in enumerate(self.span) if trials.unavailable(index))
+        return Bisection(
+            self._gaps,
+            trials.context.options.confidence,
+            trials.budget(everything) - self._spent,
+            self.open_ended,
+            frozenset(unavailable),
+            self.known,
+            tuple(self._told()),
+        )
+
+    def choose(self, core: Bisection, running: Sequence[Ask]) -> list[Ask]:
         if core.settled:
             return []
-        width = self.line.context.prober.width(self.job)
-        cheap = self._installed()
-        asks = core.ask(width, list(self._pending.values()), cheap)
+        width, cheap = self.trials.width(self.job), self.installed()
+        asks = core.ask(width, running, cheap)
         if width > 2:
             return asks
         # An install keeps a small machine busy, so a second one at once only adds work.
-        alone = asks[:1] if not self._pending else []
-        return alone + [ask for ask in asks[len(alone) :] if ask.build in cheap]
+        first = [] if running else asks[:1]
+        return first + [ask for ask in asks[len(first) :] if ask.build in cheap]
 
-    def _installed(self) -> set[int]:
-        return {at for at, i in enumerate(self.span) if self.line.is_installed(self.job, i)}
+    def launch(self, ask: Ask) -> tuple[bool, bool]:
+        hangs = self.target.is_hang or any(timed_out(t.outcome) for t in self._runs(ask.build))
+        return ask.plain, ask.plain and hangs
 
-    def _start(self, ask: Ask) -> None:
-        index = self.span[ask.build]
-        hangs = any(signature.kind == "timeout" for signature in self.target.signatures)
-        hangs = hangs or any(map(timed_out, self.line.outcomes(self.job, index)))
-        if probe := self.line.start(self.job, index, cold=ask.plain, alone=ask.plain and hangs):
-            self._pending[probe] = ask
+    def narrowing(self, core: Bisection, asks: Sequence[Ask]) -> tuple[int, int] | None:
+        return core.bracket
 
-    def _look_ahead(self, core: Bisection) -> None:
-        seconds = [t.outcome.seconds for t in self._trials(len(self.span) - 1)]
-        if len(self._pending) > 1 or min(seconds, default=0) < SLOW_PROBE:
-            return
-        ((probe, ask),) = self._pending.items()
-        futures = [core.tell([Told(ask.build, seen, ask.plain)]) for seen in ("pass", "fail")]
-        if not probe.alone:
-            self.line.prefetch(self.job, self._asked_next(futures))
+    def matters(self, core: Bisection, ask: Ask) -> bool:
+        return core.matters(ask)
 
-    def _asked_next(self, futures: Sequence[Bisection]) -> list[int]:
-        """The position in the line that each would probe."""
-        cheap = self._installed()
+    def likely_next(self, core: Bisection, running: dict[Probe, Ask]) -> list[int]:
+        """The build that follows a pass and the one that follows a failure, if probes are slow."""
+        seconds = [trial.outcome.seconds for trial in self._runs(len(self.span) - 1)]
+        (probe, ask), *others = running.items()
+        if others or probe.alone or min(seconds, default=0) < SLOW_PROBE:
+            return []
+        ends: tuple[Seen, Seen] = ("pass", "fail")
+        return self._asked_by([core.tell([Told(ask.build, seen, ask.plain)]) for seen in ends])
+
+    def _asked_by(self, futures: Sequence[Bisection]) -> list[int]:
+        """The window's build that each of these cores would probe."""
+        cheap = self.installed()
         return [self.span[ask.build] for future in futures for ask in future.ask(cheap=cheap)]
-
-    def _announce(self, core: Bisection) -> None:
-        if (bracket := core.bracket) and bracket != self._announced:
-            self._announced = bracket
-            old, new = sorted(self.span[at] for at in bracket)
-            labels = self.line.labels
-            self.line.context.progress.narrowed(self.job, labels[old], labels[new], new - old - 1)
 
     # What the runs mean
 
-    def _trials(self, at: int) -> list[Trial]:
-        return self.line.trials(self.job, self.span[at])
+    def _runs(self, at: int) -> list[Trial]:
+        return self.trials.runs(self.job, self.span[at])
 
     def _shows(self, trial: Trial) -> bool:
         if id(trial) not in self._shown:
@@ -181,33 +170,19 @@ class FailureSearch:
     def _passes(self, trial: Trial) -> bool:
         return self.target.passed(trial.outcome)
 
-    def _core(self) -> Bisection:
-        options = self.line.context.options
-        everything = (trial for at in range(len(self.span)) for trial in self._trials(at))
-        free = sum(trial.outcome.cached for trial in everything)
-        unavailable = (at for at, index in enumerate(self.span) if self.line.unavailable(index))
-        return Bisection(
-            self._gaps,
-            options.confidence,
-            self._budget + free,
-            self.open_ended,
-            frozenset(unavailable),
-            self.known,
-            tuple(self._told()),
-        )
-
     def _told(self) -> list[Told]:
-        """Another failure is no evidence, unless it is what the target turned from.
+        """Each run, as the core counts it.
 
-        That needs a rival with neither a pass nor the target anywhere before it.
+        Another failure is no evidence, unless it is what the target turned from: a rival with
+        neither a pass nor the target anywhere before it.
         """
         told: list[Told] = []
         rivals = FailureTarget(self._rivals + self._first_failure())
         passed = shown = False
         for at in range(len(self.span)):
-            trials = self._trials(at)
-            here = any(map(self._shows, trials))
-            for trial in trials:
+            runs = self._runs(at)
+            here = any(map(self._shows, runs))
+            for trial in runs:
                 seen: Seen = "skip" if trial.outcome.status == "skip" else "unclear"
                 if self._shows(trial):
                     seen = "fail"
@@ -217,25 +192,25 @@ class FailureSearch:
                     seen = "pass"
                 told.append(Told(at, seen, trial.plain))
             shown = shown or here
-            passed = passed or any(map(self._passes, trials))
+            passed = passed or any(map(self._passes, runs))
         return told
 
     def _first_failure(self) -> tuple[Signature, ...]:
-        """How the far end fails. A missing API is as good: nothing older will have it."""
+        """How the far end fails, or a build that lacks an API, which no older one will have."""
         if not self._finds_rivals:
             return ()
-        first = next((i for i in self.span if not self.line.unavailable(i)), None)
+        first = next((i for i in self.span if not self.trials.unavailable(i)), None)
         for at, index in enumerate(self.span):
-            for trial in filter(self._other, self._trials(at)):
+            for trial in filter(self._other, self._runs(at)):
                 if index == first or (self.open_ended and lacks_api(trial.outcome.signatures)):
                     return trial.outcome.signatures
         return ()
 
     def _failures_just_before(self, answer: Answer) -> tuple[Signature, ...]:
-        """With no pass before the target, what it turned from is the last other failure."""
+        """What the target turned from, if no build before it passes: the last other failure."""
         if not self._finds_rivals or not answer.settled or answer.after is None:
             return ()
-        earlier = [trial for at in range(answer.after) for trial in self._trials(at)]
+        earlier = [trial for at in range(answer.after) for trial in self._runs(at)]
         if any(map(self._passes, earlier)):
             return ()
         last = next(filter(self._other, reversed(earlier)), None)
@@ -244,7 +219,7 @@ class FailureSearch:
         return last.outcome.signatures
 
     def _rival_at(self, at: int) -> Signature | None:
-        trials = self._trials(at)
-        if any(map(self._passes, trials)):
+        runs = self._runs(at)
+        if any(map(self._passes, runs)):
             return None
-        return next((s for t in trials if self._other(t) for s in t.outcome.signatures), None)
+        return next((s for t in runs if self._other(t) for s in t.outcome.signatures), None)

@@ -1,4 +1,4 @@
-"""The search for a regression or a fix: from the cells at one end to a hunt for each group."""
+"""The search for a regression or a fix: from the cells at one end to a search for each group."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -6,8 +6,8 @@ from typing import NamedTuple
 from torchbisect.investigate import groups, sweep
 from torchbisect.investigate.failure_search import FailureSearch, SearchResult
 from torchbisect.investigate.groups import Group
-from torchbisect.investigate.line import Line
 from torchbisect.investigate.targets import FailureTarget, headline, lacks_api, timed_out
+from torchbisect.investigate.trials import Trials
 from torchbisect.model.plans import Job
 from torchbisect.model.records import cell_text
 from torchbisect.search.bisection import runs_to_clear
@@ -18,21 +18,21 @@ REPEATS = 30  # probes in all for noticing a flaky failure that passed at the ba
 
 class Searched(NamedTuple):
     group: Group
-    caught: SearchResult
+    result: SearchResult
 
 
 class FailureSurvey:
-    def __init__(self, line: Line, jobs: Sequence[Job], named: FailureTarget | None) -> None:
-        self.line, self.jobs, self.named = line, jobs, named
-        self.options = line.context.options
-        self.say = line.context.progress.say
+    def __init__(self, trials: Trials, jobs: Sequence[Job], named: FailureTarget | None) -> None:
+        self.trials, self.jobs, self.named = trials, jobs, named
+        self.options = trials.context.options
+        self.say = trials.context.progress.say
         self.searched: list[Searched] = []
         self.anchor: int | None = None  # the end at which every cell was run
         self.bad_end: int | None = None  # where the user said that it fails
-        self.first, self.last = 0, line.size - 1
+        self.first, self.last = 0, trials.size - 1
 
     def search(self, *, fix: bool) -> None:
-        from_old = fix and self.line.window.old_end_given
+        from_old = fix and self.trials.window.old_end_given
         anchor = self.anchor = self._survey_end(from_old)
         if anchor is None:
             return
@@ -47,36 +47,36 @@ class FailureSurvey:
         if not self.located and (from_old or not fix):
             self._look_inside(fix=fix)
         if fix and not self.searched and from_old:  # an API's arrival, for want of another fix
-            self.follow(groups.failing(self.line, self.jobs, anchor, self.named), fix=True)
+            self.follow(groups.failing(self.trials, self.jobs, anchor, self.named), fix=True)
 
     @property
     def located(self) -> bool:
-        return any(searched.caught.located for searched in self.searched)
+        return any(searched.result.located for searched in self.searched)
 
     def follow(self, found: Iterable[Group], *, fix: bool) -> None:
-        """Groups that fail at the far end too go first, while that end is at hand."""
+        """Search each group. Those that fail at the far end too go first, while it is at hand."""
         queue = list(found)
         while queue:
             if self._far_end_known(fix):
                 far = self.last if fix else self.first
-                self._hunt(queue[0], fix, far).expect_good_start()
-                self.line.ensure((group.lead, far, True) for group in queue)
+                self._search(queue[0], fix, far).expect_good_start()
+                self.trials.ensure((group.lead, far, True) for group in queue)
                 queue.sort(key=lambda group: not self._shows(group, group.lead, far))
             queue += self._follow(queue.pop(0), fix)
 
     def repeat(self, index: int) -> list[Group]:
-        """Run the cells that passed again, once cold: a flaky failure may have been missed."""
+        """The groups that fail when the passing cells run again, once cold: they may be flaky."""
         jobs = [job for job in self.jobs if self._passes(job, index)]
         clear = runs_to_clear(NO_RUNS, self.options.confidence)
         wanted = min(clear, self.options.max_probes, max(2, REPEATS // max(1, len(jobs))))
-        line = self.line
-        while not line.ledger.out_of_time:
-            runs = {job: len(line.trials(job, index)) for job in jobs}
+        trials = self.trials
+        while not trials.out_of_time:
+            runs = {job: len(trials.runs(job, index)) for job in jobs}
             if not (short := [job for job in jobs if runs[job] < wanted]):
                 break
             for job in short:
-                line.start(job, index, cold=runs[job] == 1)
-            line.ledger.finish()
+                trials.start(job, index, cold=runs[job] == 1)
+            trials.finish()
             if found := self._groups(jobs, index):
                 return found
         return []
@@ -84,126 +84,126 @@ class FailureSurvey:
     # The ends
 
     def _survey_end(self, from_old: bool) -> int | None:
-        line, window = self.line, self.line.window
-        indices = range(line.size) if from_old else range(line.size)[::-1]
+        trials, window = self.trials, self.trials.window
+        indices = range(trials.size) if from_old else range(trials.size)[::-1]
         given = window.new_end_given
         if from_old:
             given = window.reversed or self.options.good is not None
         self.bad_end = indices[0] if given else None
-        for index in indices[:1] if given else sweep.inward(line, indices):
+        for index in indices[:1] if given else sweep.inward(trials, indices):
             self._survey(index, indices[-1] if self._far_end_known(from_old) else None)
-            if any(line.has_verdict(job, index) for job in self.jobs):
+            if any(trials.has_verdict(job, index) for job in self.jobs):
                 return index
-            if line.ledger.out_of_time:
+            if trials.out_of_time:
                 break
-            self.say(f"{line.labels[index]} cannot be tested")
+            self.say(f"{trials.labels[index]} cannot be tested")
         return None
 
     def _survey(self, index: int, far: int | None) -> None:
-        line, first = self.line, self.jobs[0]
+        trials, first = self.trials, self.jobs[0]
         wanted = [(job, index, False) for job in self.jobs]
         if far is not None and far != index:  # the far end is needed whatever this one shows
-            line.prefetch(first, [index, far])
-            if len(self.jobs) == 1 and line.context.prober.width(first) > 1:
+            trials.prefetch(first, [index, far])
+            if len(self.jobs) == 1 and trials.width(first) > 1:
                 wanted.append((first, far, True))
-        line.ensure(wanted)
+        trials.ensure(wanted)
         for job in self.jobs:
-            if [outcome.status for outcome in line.outcomes(job, index)] == ["error"]:
-                line.start(job, index)
-        line.ledger.finish()
+            if [outcome.status for outcome in trials.outcomes(job, index)] == ["error"]:
+                trials.start(job, index)
+        trials.finish()
 
     def _far_end_known(self, fix: bool) -> bool:
-        return fix or self.line.window.old_end_given
+        return fix or self.trials.window.old_end_given
 
     def _groups(self, jobs: Sequence[Job], index: int) -> list[Group]:
-        line = self.line
+        trials = self.trials
         if not self.named and index < self.last:
             jobs = [job for job in jobs if not self._predates_api(job, index)]
         while True:
-            found = groups.failing(line, jobs, index, self.named)
+            found = groups.failing(trials, jobs, index, self.named)
             # A cell may time out only because the others ran beside it.
             doubtful = [g.lead for g in found if self._only_timed_out_in_company(g.lead, index)]
-            if not doubtful or len(self.jobs) == 1 or line.ledger.out_of_time:
+            if not doubtful or len(self.jobs) == 1 or trials.out_of_time:
                 return found
             for job in doubtful:
-                line.start(job, index, cold=True, alone=True)
-            line.ledger.finish()
+                trials.start(job, index, cold=True, alone=True)
+            trials.finish()
 
     def _predates_api(self, job: Job, index: int) -> bool:
-        shown = groups.shown(self.line, job, index)
-        return lacks_api(shown) and index in sweep.too_old(self.line, job)
+        shown = groups.shown(self.trials, job, index)
+        return lacks_api(shown) and index in sweep.too_old(self.trials, job)
 
     def _only_timed_out_in_company(self, job: Job, index: int) -> bool:
-        trials = self.line.trials(job, index)
-        return any(timed_out(t.outcome) for t in trials) and not any(t.probe.alone for t in trials)
+        runs = self.trials.runs(job, index)
+        return any(timed_out(t.outcome) for t in runs) and not any(t.probe.alone for t in runs)
 
     def _passes(self, job: Job, index: int) -> bool:
         target = self.named or FailureTarget()
-        outcomes = self.line.outcomes(job, index)
+        outcomes = self.trials.outcomes(job, index)
         failed = any(map(target.find, outcomes)) or (
-            not self.named and bool(groups.shown(self.line, job, index))
+            not self.named and bool(groups.shown(self.trials, job, index))
         )
         return not failed and any(map(target.passed, outcomes))
 
     def _shows(self, group: Group, job: Job, index: int) -> bool:
-        return any(map(group.target.find, self.line.outcomes(job, index)))
+        return any(map(group.target.find, self.trials.outcomes(job, index)))
 
     # One group
 
     def _follow(self, group: Group, fix: bool, far: int | None = None) -> list[Group]:
-        """Hunt with the cheapest cell. Returns the groups that this leaves to be searched."""
+        """The groups that are left to search after a search with this one's cheapest cell."""
         open_ended = far is None and not self._far_end_known(fix)
         if far is None:
             far = self.last if fix else self.first
         self._introduce(group, fix)
-        caught = self._hunt(group, fix, far, open_ended=open_ended).run()
-        if caught.kind == "no_failure":  # it was the launch or the load that failed
-            others = groups.failing(self.line, group.jobs, group.at, self.named)
+        result = self._search(group, fix, far, open_ended=open_ended).run()
+        if result.kind == "no_failure":  # it was the launch or the load that failed
+            others = groups.failing(self.trials, group.jobs, group.at, self.named)
             return [g for g in others if (g.lead, g.target) != (group.lead, group.target)]
-        agreeing = self._agreeing(group, caught)
-        self._add(Searched(group.only(agreeing), caught))
+        agreeing = self._agreeing(group, result)
+        self._add(Searched(group.only(agreeing), result))
         rest = [job for job in group.jobs if job not in agreeing]
         return [group.only(rest)] if rest else []
 
-    def _hunt(
+    def _search(
         self, group: Group, fix: bool, far: int, *, open_ended: bool = False
     ) -> FailureSearch:
         span = range(far, group.at - 1, -1) if fix else range(far, group.at + 1)
-        return FailureSearch(self.line, group.lead, group.target, span, open_ended=open_ended)
+        return FailureSearch(self.trials, group.lead, group.target, span, open_ended=open_ended)
 
     def _introduce(self, group: Group, fix: bool) -> None:
-        found = filter(None, map(group.target.find, self.line.outcomes(group.lead, group.at)))
+        found = filter(None, map(group.target.find, self.trials.outcomes(group.lead, group.at)))
         where = f" in {cell_text(group.lead.cell)}" if group.lead.cell else ""
         edge = "the fix" if fix else "the start"
         if signature := next(found, None):
             self.say(f"searching{where} for {edge} of {headline(signature)}")
 
-    def _agreeing(self, group: Group, caught: SearchResult) -> list[Job]:
+    def _agreeing(self, group: Group, result: SearchResult) -> list[Job]:
         """The cells that do on the last two builds what the searched one did."""
-        if not caught.settled or caught.bad is None:
+        if not result.settled or result.bad is None:
             return list(group.jobs)
-        others, line = group.jobs[1:], self.line
-        good, bad, flaky = caught.good, caught.bad, caught.runs.passes > 0
-        line.survey(others, *([bad] if good is None else [good, bad]))
+        others, trials = group.jobs[1:], self.trials
+        good, bad, flaky = result.good, result.bad, result.runs.passes > 0
+        trials.survey(others, *([bad] if good is None else [good, bad]))
 
         def agrees(job: Job) -> bool:
-            if line.ledger.out_of_time:
+            if trials.out_of_time:
                 return True
             if not flaky and not self._shows(group, job, bad):
                 return False
             if good is None:
                 return True
-            alike = FailureTarget((caught.rival,)).find if caught.rival else group.target.passed
-            return not self._shows(group, job, good) and any(map(alike, line.outcomes(job, good)))
+            alike = FailureTarget((result.rival,)).find if result.rival else group.target.passed
+            return not self._shows(group, job, good) and any(map(alike, trials.outcomes(job, good)))
 
         return [group.lead, *filter(agrees, others)]
 
     def _add(self, new: Searched) -> None:
-        """Cells that were split off and reached the same answer are one finding again."""
+        """Keep a search, joined with that of any split-off cells which reached the same answer."""
 
         def place(searched: Searched) -> object:
-            caught = searched.caught
-            return searched.group.target, caught.kind, caught.good, caught.bad
+            result = searched.result
+            return searched.group.target, result.kind, result.good, result.bad
 
         for at, old in enumerate(self.searched):
             if place(old) == place(new):
@@ -215,20 +215,20 @@ class FailureSurvey:
     # Both ends agree
 
     def _look_inside(self, *, fix: bool) -> None:
-        line = self.line
-        stuck = [s for s in self.searched if s.caught.kind == "always_failing"]
-        at = self.first if fix and line.window.old_end_given else self.last
+        trials = self.trials
+        stuck = [s for s in self.searched if s.result.kind == "always_failing"]
+        at = self.first if fix and trials.window.old_end_given else self.last
         taken = {job for searched in self.searched for job in searched.group.jobs}
         failing = {job for group in self._groups(self.jobs, at) for job in group.jobs}
         clean = [job for job in self.jobs if job not in taken and job not in failing]
         jobs = [*(s.group.lead for s in stuck), *clean]
-        if not jobs or line.ledger.out_of_time:
+        if not jobs or trials.out_of_time:
             return
-        if line.size > 2:
+        if trials.size > 2:
             self.say("the ends show no change to search for: looking inside")
         for job in jobs:  # a stored outcome may make every visit needless
-            line.recall(job, range(line.size))
-        visits = sweep.inside(line, jobs, sweep.look_limit(line, jobs), strides=fix)
+            trials.recall(job, range(trials.size))
+        visits = sweep.inside(trials, jobs, sweep.look_limit(trials, jobs), strides=fix)
         while not (self._broke_inside(clean, fix) or self._passed_inside(stuck)):
             if next(visits, None) is None:
                 break
@@ -251,7 +251,7 @@ class FailureSurvey:
             passes = (
                 index
                 for index in range(self.last - 1, self.first, -1)
-                if any(map(group.target.passed, self.line.outcomes(group.lead, index)))
+                if any(map(group.target.passed, self.trials.outcomes(group.lead, index)))
                 and not self._shows(group, group.lead, index)
             )
             if (index := next(passes, None)) is None:
@@ -259,7 +259,7 @@ class FailureSurvey:
             stuck.remove(searched)
             self.searched.remove(searched)
             count = len(self.searched)
-            ends = sorted((searched.caught.bad or 0, group.at))
+            ends = sorted((searched.result.bad or 0, group.at))
             for fix, end in zip((True, False), ends, strict=True):
                 queue = [Group(group.jobs, group.target, end)] if (end < index) == fix else []
                 while queue:
@@ -268,16 +268,16 @@ class FailureSurvey:
         return self.located
 
     def _tidy(self, start: int, whole: Searched | None = None) -> None:
-        """Of the two sides of a build, one on which nothing changes is not a finding of its own."""
-        sides = sorted(self.searched[start:], key=lambda s: min(s.caught.span))  # oldest first
-        changed = {job for s in sides if s.caught.located for job in s.group.jobs}
-        kept = [s for s in sides if s.caught.located or s.group.lead not in changed]
+        """Of the searches on both sides of a build, drop one in which nothing changes."""
+        sides = sorted(self.searched[start:], key=lambda s: min(s.result.span))  # oldest first
+        changed = {job for s in sides if s.result.located for job in s.group.jobs}
+        kept = [s for s in sides if s.result.located or s.group.lead not in changed]
         del self.searched[start:]
-        if changed or not sides or any(s.caught.kind != "always_failing" for s in sides):
+        if changed or not sides or any(s.result.kind != "always_failing" for s in sides):
             self.searched += kept
             return
         group = (whole or sides[0]).group  # it is flaky, and was there all along
         span = range(self.first, self.last + 1)
         self.searched.append(
-            Searched(group, FailureSearch(self.line, group.lead, group.target, span).run())
+            Searched(group, FailureSearch(self.trials, group.lead, group.target, span).run())
         )

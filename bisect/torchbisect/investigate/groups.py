@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from torchbisect.failures import signatures
-from torchbisect.investigate.line import Line
 from torchbisect.investigate.targets import FailureTarget
+from torchbisect.investigate.trials import Trials
 from torchbisect.model.plans import Job
 from torchbisect.model.records import Signature
 
@@ -25,31 +25,31 @@ class Group:
         return replace(self, jobs=tuple(jobs))
 
 
-def by_cost(line: Line, jobs: Sequence[Job], index: int) -> list[Job]:
-    """Seconds count only coarsely, and only the first run's, so a resume chooses the same."""
+def by_cost(trials: Trials, jobs: Sequence[Job], index: int) -> list[Job]:
+    """The jobs, cheapest first. Only a first run's seconds count, coarsely, so a resume agrees."""
 
     def cost(job: Job) -> tuple[int, int]:
-        seconds = next((outcome.seconds for outcome in line.outcomes(job, index)), 0.0)
+        seconds = next((outcome.seconds for outcome in trials.outcomes(job, index)), 0.0)
         return job.ranks or 1, int(math.log(max(seconds, 10) / 10, 3))
 
     return sorted(jobs, key=cost)
 
 
-def shown(line: Line, job: Job, index: int) -> list[Signature]:
+def shown(trials: Trials, job: Job, index: int) -> list[Signature]:
     """The failures of every run, lowest rank first: which rank fails first may be a race."""
-    failed = (outcome for outcome in line.outcomes(job, index) if outcome.status == "fail")
+    failed = (outcome for outcome in trials.outcomes(job, index) if outcome.status == "fail")
     distinct = {signature.id: signature for outcome in failed for signature in outcome.signatures}
     return sorted(distinct.values(), key=lambda signature: min(signature.ranks, default=0))
 
 
 def failing(
-    line: Line, jobs: Sequence[Job], index: int, named: FailureTarget | None
+    trials: Trials, jobs: Sequence[Job], index: int, named: FailureTarget | None
 ) -> list[Group]:
-    jobs = by_cost(line, jobs, index)
+    jobs = by_cost(trials, jobs, index)
     if named:
-        hit = [job for job in jobs if any(map(named.find, line.outcomes(job, index)))]
+        hit = [job for job in jobs if any(map(named.find, trials.outcomes(job, index)))]
         return [Group(tuple(hit), named, index)] if hit else []
-    failures = {job: found for job in jobs if (found := shown(line, job, index))}
+    failures = {job: found for job in jobs if (found := shown(trials, job, index))}
     bug = bugs([signature for found in failures.values() for signature in found])
     members: dict[Job, list[Job]] = {}
     for job, found in failures.items():

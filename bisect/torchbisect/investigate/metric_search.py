@@ -1,16 +1,18 @@
-"""One metric of one job, followed along a line: the loop between the core and the lab."""
+"""The search for steps in one metric of one job: how it is read, and which runs count."""
 
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from torchbisect.failures.metrics import DEFAULT_RTOL
-from torchbisect.investigate import findings
-from torchbisect.investigate.ledger import Trial
-from torchbisect.investigate.line import Line
+from torchbisect.investigate.driver import Search
+from torchbisect.investigate.run_log import Trial
 from torchbisect.investigate.targets import crashed, is_nan
+from torchbisect.investigate.trail import extent, trail_of
+from torchbisect.investigate.trials import Trials
 from torchbisect.model.plans import Job, Metric, Repro
 from torchbisect.model.records import MetricValue, Step
+from torchbisect.search.evidence import Ask
 from torchbisect.search.samples import difference, sample
 from torchbisect.search.steps import Jump, Reading, StepFinder
 
@@ -31,7 +33,7 @@ def metric_named(repro: Repro, name: str) -> Metric:
 
 @dataclass(frozen=True)
 class MetricPolicy:
-    """How a metric is read."""
+    """How a metric's probes are launched, and which of their readings count."""
 
     metric: Metric
     cold: bool = False
@@ -52,15 +54,15 @@ class MetricPolicy:
         return self.cold or self.built_in
 
     def value(self, trial: Trial) -> MetricValue | None:
-        """Whatever the exit code, if it was printed. A run that crashed did not do the work."""
+        """The reading, whatever the exit code. A run that crashed has no time or memory to read."""
         outcome = trial.outcome
         value = outcome.metrics.get(self.metric.name)
         if outcome.status in ("skip", "error") or (self.built_in and crashed(outcome)):
             return None
         return None if is_nan(value) else value
 
-    def usable(self, trials: Iterable[Trial]) -> list[Trial]:
-        fit = [t for t in trials if t.probe.alone or not self.alone]
+    def usable(self, runs: Iterable[Trial]) -> list[Trial]:
+        fit = [t for t in runs if t.probe.alone or not self.alone]
         if self.launches_cold:
             fit = [trial for trial in fit if trial.cold]
         else:  # a cold confirmation may sit at another level, and would pass for noise
@@ -70,58 +72,75 @@ class MetricPolicy:
         return fit[1:] if warm_up else fit
 
 
-class MetricSearch:
-    def __init__(self, line: Line, job: Job, way: MetricPolicy, direction: int = 0) -> None:
-        self.line, self.job, self.way, self.direction = line, job, way, direction
+class MetricSearch(Search[StepFinder]):
+    def __init__(self, trials: Trials, job: Job, policy: MetricPolicy, direction: int = 0) -> None:
+        super().__init__(trials, job, range(trials.size))
+        self.policy, self.direction = policy, direction
         self.distrusts_warm = False
 
     def run(self) -> StepFinder:
-        """Until every step is located and a cold launch shows it too, or the budget is spent."""
-        self.line.recall(self.job, range(self.line.size))
-        core = self._drive()
+        """The core, once every step is located and holds cold too, or the budget is spent."""
+        self.trials.recall(self.job, range(self.trials.size))
+        core = self.drive()
         if core.settled and not all(self._holds_cold(jump) for jump in core.jumps):
-            self.way, self.distrusts_warm = replace(self.way, cold=True), True
-            core = self._drive()
+            self.policy, self.distrusts_warm = replace(self.policy, cold=True), True
+            core = self.drive()
         return core
 
     def measure(self, indices: Sequence[int], *, cold: bool = False) -> None:
+        """Run once more on each of these builds."""
         for index in indices:
-            self.line.start(
-                self.job, index, cold=cold or self.way.launches_cold, alone=self.way.alone
+            self.trials.start(
+                self.job, index, cold=cold or self.policy.launches_cold, alone=self.policy.alone
             )
-        self.line.ledger.finish()
+        self.trials.finish()
 
     def visit(self, indices: Sequence[int]) -> None:
-        """At least one reading of each."""
-        self.line.open(self.job, *indices)
-        while todo := [i for i in indices if not self._usable(i) and not self.line.unavailable(i)]:
+        """Have at least one usable reading of each of these builds."""
+        self.trials.open(self.job, *indices)
+        while todo := [
+            i for i in indices if not self._usable(i) and not self.trials.unavailable(i)
+        ]:
             self.measure(todo)
-            if self.line.ledger.out_of_time:
+            if self.trials.out_of_time:
                 return
 
     def core(self) -> StepFinder:
-        line, metric, every = self.line, self.way.metric, range(self.line.size)
-        free = sum(trial.outcome.cached for index in every for trial in self._usable(index))
+        trials, metric, every = self.trials, self.policy.metric, self.span
         return StepFinder(
-            line.gaps(every),
-            line.context.options.confidence,
-            line.context.options.max_probes + free,
+            trials.gaps(every),
+            trials.context.options.confidence,
+            trials.budget(trial for index in every for trial in self._usable(index)),
             metric.rtol or 0.0,
             metric.compare == "exact",
             self.direction,
-            not line.window.old_end_given,
-            frozenset(filter(line.unavailable, every)),
-            tuple(Reading(i, self.way.value(trial)) for i in every for trial in self._usable(i)),
+            not trials.window.old_end_given,
+            frozenset(filter(trials.unavailable, every)),
+            tuple(Reading(i, self.policy.value(trial)) for i in every for trial in self._usable(i)),
         )
+
+    def choose(self, core: StepFinder, running: Sequence[Ask]) -> list[Ask]:
+        """The next round, once the last has ended: the core asks in whole rounds."""
+        if running:
+            return []
+        width = 1 if self.policy.alone else self.trials.width(self.job)
+        return [Ask(build) for build in core.ask(width if width > 2 else 1, self.installed())]
+
+    def launch(self, ask: Ask) -> tuple[bool, bool]:
+        return self.policy.launches_cold, self.policy.alone
+
+    def narrowing(self, core: StepFinder, asks: Sequence[Ask]) -> tuple[int, int] | None:
+        first = ((jump.before, jump.after) for jump in core.jumps[:1])
+        return next((p for p in first if any(p[0] < ask.build < p[1] for ask in asks)), None)
 
     def trail(self) -> tuple[Step, ...]:
         steps = []
         for index, step in zip(
-            findings.extent(self.line, self.job),
-            findings.trail(self.line, self.job, None),
+            extent(self.trials, self.job),
+            trail_of(self.trials, self.job, None),
             strict=True,
         ):
-            name = self.way.metric.name
+            name = self.policy.metric.name
             values = tuple(
                 v for t in self._usable(index) if (v := t.outcome.metrics.get(name)) is not None
             )
@@ -130,53 +149,30 @@ class MetricSearch:
         return tuple(steps)
 
     def _usable(self, index: int) -> list[Trial]:
-        return self.way.usable(self.line.trials(self.job, index))
-
-    def _drive(self) -> StepFinder:
-        line = self.line
-        while True:
-            core = self.core()
-            width = 1 if self.way.alone else line.context.prober.width(self.job)
-            cheap = {index for index in range(line.size) if line.is_installed(self.job, index)}
-            asks = core.ask(width if width > 2 else 1, cheap)
-            if not asks or line.ledger.out_of_time:
-                return core
-            if not line.open(self.job, *asks):
-                for jump in core.jumps[:1]:
-                    before, after = line.labels[jump.before], line.labels[jump.after]
-                    between = jump.after - jump.before - 1
-                    if any(jump.before < index < jump.after for index in asks):
-                        line.context.progress.narrowed(self.job, before, after, between)
-                self.measure(asks)
+        return self.policy.usable(self.trials.runs(self.job, index))
 
     def _holds_cold(self, jump: Jump) -> bool:
-        """With as many cold runs as the warm ones needed, at most."""
+        """Whether cold launches show the step too, within as many runs as warm ones needed."""
         pair = (jump.before, jump.after)
-        runs = max(len(self._usable(index)) for index in pair) if jump.noise else 1
-        cold = replace(self.way, cold=True)
-        for count in range(1, runs + 1):
-            trials = {index: cold.usable(self.line.trials(self.job, index)) for index in pair}
-            self.measure([index for index in pair if len(trials[index]) < count], cold=True)
-            old, new = (
-                [
-                    v
-                    for t in cold.usable(self.line.trials(self.job, i))
-                    if (v := cold.value(t)) is not None
-                ]
-                for i in pair
-            )
-            if self.line.ledger.out_of_time:
+        most = max(len(self._usable(index)) for index in pair) if jump.noise else 1
+        cold = replace(self.policy, cold=True)
+
+        def readings(index: int) -> list[MetricValue | None]:
+            return list(map(cold.value, cold.usable(self.trials.runs(self.job, index))))
+
+        for count in range(1, most + 1):
+            self.measure([index for index in pair if len(readings(index)) < count], cold=True)
+            if self.trials.out_of_time:
                 return False
-            if (
-                old
-                and new
-                and _alike(difference(sample(old).level, sample(new).level), jump.size, self.way)
-            ):
-                return True
+            old, new = ([v for v in readings(index) if v is not None] for index in pair)
+            if old and new:
+                size = difference(sample(old).level, sample(new).level)
+                if _alike(size, jump.size, self.policy):
+                    return True
         return False
 
 
-def _alike(size: float, expected: float, way: MetricPolicy) -> bool:
-    if way.metric.compare == "exact" or size == expected:
+def _alike(size: float, expected: float, policy: MetricPolicy) -> bool:
+    if policy.metric.compare == "exact" or size == expected:
         return size != 0
     return size / expected > 0.5

@@ -27,7 +27,12 @@ class FailureTarget:
     regex: str | None = None
     nan: str | None = None
 
+    @property
+    def is_hang(self) -> bool:
+        return any(signature.kind == "timeout" for signature in self.signatures)
+
     def find(self, outcome: Outcome) -> Signature | None:
+        """The outcome's signature that is this failure, if it has one."""
         if self.nan is not None:
             return nan_failure(self.nan) if is_nan(outcome.metrics.get(self.nan)) else None
         shown = outcome.signatures if outcome.status == "fail" else ()
@@ -84,7 +89,7 @@ def timed_out(outcome: Outcome) -> bool:
 
 
 def crashed(outcome: Outcome) -> bool:
-    """It stopped on the way, and not at a check of its own."""
+    """Whether the repro stopped on the way, and not at a check of its own."""
     return any(
         s.kind == "signal" or (s.kind == "exception" and not traits(s).own_check)
         for s in outcome.signatures

@@ -1,4 +1,4 @@
-"""`--find all`: every cell on every build, then a hunt at each place where a cell's state turns."""
+"""`--find all`: every cell on every build, then a search wherever a cell's state turns."""
 
 from collections.abc import Sequence
 from itertools import groupby, pairwise
@@ -8,8 +8,8 @@ from torchbisect.investigate import groups, sweep
 from torchbisect.investigate.failure_search import FailureSearch
 from torchbisect.investigate.failure_survey import Searched
 from torchbisect.investigate.groups import Group
-from torchbisect.investigate.line import Line
 from torchbisect.investigate.targets import FailureTarget
+from torchbisect.investigate.trials import Trials
 from torchbisect.model.plans import Job
 from torchbisect.model.records import Signature
 from torchbisect.search.posterior import Count, total
@@ -24,7 +24,7 @@ class Stretch(NamedTuple):
 
 
 class Turn(NamedTuple):
-    """`broken` holds the failure to hunt. `sound` is None when the failure is all there is."""
+    """Two neighbouring stretches. `bad` has the failure; `good` is None if that is all there is."""
 
     good: Stretch | None
     bad: Stretch
@@ -39,13 +39,13 @@ class Turn(NamedTuple):
 
     @property
     def edge(self) -> int:
-        """The broken build next to the sound ones, else the newest."""
+        """The bad build next to the good ones, else the newest."""
         forwards = self.good is not None and self.span.step > 0
         return self.bad.builds[0 if forwards else -1]
 
     @property
     def place(self) -> tuple[int, ...]:
-        """Cells with the same place are one finding. Places sort in history's order."""
+        """A key that cells of one finding share, and that sorts in history's order."""
         good = self.good or Stretch(frozenset(), [self.edge])
         near = min(good.builds, key=lambda index: abs(index - self.edge))
         ends = sorted((near, self.edge))
@@ -53,9 +53,9 @@ class Turn(NamedTuple):
 
 
 class Transitions:
-    def __init__(self, line: Line, jobs: Sequence[Job], named: FailureTarget | None) -> None:
-        self.line, self.jobs, self.named = line, jobs, named
-        self.budget = line.context.options.max_probes
+    def __init__(self, trials: Trials, jobs: Sequence[Job], named: FailureTarget | None) -> None:
+        self.trials, self.jobs, self.named = trials, jobs, named
+        self.budget = trials.context.options.max_probes
         self.keep_too_old = False
         self._shown: dict[Job, list[list[Signature]]] = {}
         self._bug: dict[str, int] = {}
@@ -63,55 +63,55 @@ class Transitions:
     def search(self) -> list[Searched]:
         self._scan(self.jobs)
         searched = self._settle()
-        if not searched and self.line.window.old_end_given:  # an API's arrival is all there is
+        if not searched and self.trials.window.old_end_given:  # an API's arrival is all there is
             self.keep_too_old = True
             searched = self._settle()
         return searched
 
     def _scan(self, jobs: Sequence[Job]) -> None:
-        seen = min(sum(bool(self.line.trials(j, i)) for i in range(self.line.size)) for j in jobs)
-        for _ in sweep.inside(self.line, jobs, max(2, self.budget // 2 - seen)):
+        seen = min(sum(bool(self.trials.runs(j, i)) for i in range(self.trials.size)) for j in jobs)
+        for _ in sweep.inside(self.trials, jobs, max(2, self.budget // 2 - seen)):
             pass
 
     def _settle(self) -> list[Searched]:
-        """A repeat can change a build's state, so start over until no hunt needs another run."""
-        ledger = self.line.ledger
+        """A search for each turn. A repeat can change a build's state, so a new run starts over."""
+        log = self.trials.log
         while True:
-            searched, runs, cold = [], sum(ledger.runs.values()), set(ledger.cold_only)
+            searched, runs, cold = [], log.count, set(log.cold_only)
             for turn, jobs in self._turns():
-                searched.append(self._hunt(turn, jobs))
-                if sum(ledger.runs.values()) > runs:
+                searched.append(self._search(turn, jobs))
+                if log.count > runs:
                     break
-            if distrusted := [job for job in self.jobs if job in ledger.cold_only - cold]:
+            if distrusted := [job for job in self.jobs if job in log.cold_only - cold]:
                 self._scan(distrusted)
-            elif sum(ledger.runs.values()) == runs:
+            elif log.count == runs:
                 # What is left unlocated beside a change is the rest of a flaky stretch.
-                changed = {job for s in searched if s.caught.located for job in s.group.jobs}
+                changed = {job for s in searched if s.result.located for job in s.group.jobs}
                 return [
                     s
                     for s in searched
-                    if s.caught.kind not in ("no_failure", "always_failing")
-                    or (s.caught.kind == "always_failing" and s.group.lead not in changed)
+                    if s.result.kind not in ("no_failure", "always_failing")
+                    or (s.result.kind == "always_failing" and s.group.lead not in changed)
                 ]
 
-    def _hunt(self, turn: Turn, jobs: Sequence[Job]) -> Searched:
-        line, span = self.line, turn.span
-        jobs = groups.by_cost(line, jobs, turn.edge)
+    def _search(self, turn: Turn, jobs: Sequence[Job]) -> Searched:
+        trials, span = self.trials, turn.span
+        jobs = groups.by_cost(trials, jobs, turn.edge)
         lead = jobs[0]
         target = self.named or FailureTarget(self._wordings(lead, turn.bad.state))
         elsewhere = []
-        for index in (index for index in range(line.size) if index not in span):
-            outcomes = line.outcomes(lead, index)
+        for index in (index for index in range(trials.size) if index not in span):
+            outcomes = trials.outcomes(lead, index)
             if shown := sum(target.find(outcome) is not None for outcome in outcomes):
                 # One of its failures is the reason that this build is counted at all.
                 elsewhere.append(Count(shown - 1, sum(map(target.passed, outcomes))))
-        spent = sum(len(line.trials(lead, i)) for i in range(line.size) if i not in span)
-        hunt = FailureSearch(line, lead, target, span, known=total(elsewhere), spent=spent)
-        return Searched(Group(tuple(jobs), target, turn.edge), hunt.run())
+        spent = sum(len(trials.runs(lead, i)) for i in range(trials.size) if i not in span)
+        search = FailureSearch(trials, lead, target, span, known=total(elsewhere), spent=spent)
+        return Searched(Group(tuple(jobs), target, turn.edge), search.run())
 
     def _turns(self) -> list[tuple[Turn, list[Job]]]:
-        every = range(self.line.size)
-        self._shown = {j: [groups.shown(self.line, j, i) for i in every] for j in self.jobs}
+        every = range(self.trials.size)
+        self._shown = {j: [groups.shown(self.trials, j, i) for i in every] for j in self.jobs}
         self._bug = groups.bugs([s for job in self.jobs for at in self._shown[job] for s in at])
         alike: dict[tuple[int, ...], dict[Job, Turn]] = {}
         for job in self.jobs:
@@ -119,15 +119,15 @@ class Transitions:
                 alike.setdefault(turn.place, {})[job] = turn
         result = []
         for _, turns in sorted(alike.items()):
-            jobs = groups.by_cost(self.line, list(turns), next(iter(turns.values())).edge)
+            jobs = groups.by_cost(self.trials, list(turns), next(iter(turns.values())).edge)
             result.append((turns[jobs[0]], jobs))
         return result
 
     def _stretches(self, job: Job) -> list[Stretch]:
-        old = [] if self.named or self.keep_too_old else sweep.too_old(self.line, job)
+        old = [] if self.named or self.keep_too_old else sweep.too_old(self.trials, job)
         states = {
             index: state
-            for index in range(self.line.size)
+            for index in range(self.trials.size)
             if index not in old and (state := self._state(job, index)) is not None
         }
         if frozenset() in states.values():
@@ -137,7 +137,7 @@ class Transitions:
         return [Stretch(state, list(builds)) for state, builds in runs]
 
     def _state(self, job: Job, index: int) -> State | None:
-        outcomes, shown = self.line.outcomes(job, index), self._shown[job][index]
+        outcomes, shown = self.trials.outcomes(job, index), self._shown[job][index]
         if self.named and any(map(self.named.find, outcomes)):
             return NAMED
         if shown and not self.named:
@@ -152,7 +152,7 @@ class Transitions:
 
 
 def _merged(states: Sequence[State]) -> dict[State, State]:
-    """Failures that one build shows together count as one: ranks may race to report them."""
+    """Each state, joined with those that share a failure with it: ranks may race to report."""
     merged: list[State] = []
     for state in filter(None, states):
         touching = [other for other in merged if other & state]
@@ -161,9 +161,11 @@ def _merged(states: Sequence[State]) -> dict[State, State]:
 
 
 def _turns(stretches: Sequence[Stretch]) -> list[Turn]:
-    def hunted(stretch: Stretch) -> bool:
+    def is_searched(stretch: Stretch) -> bool:
         return bool(stretch.state) and stretch.state != OTHER
 
     if len(stretches) == 1:
-        return [Turn(None, stretches[0])] if hunted(stretches[0]) else []
-    return [Turn(old, new) if hunted(new) else Turn(new, old) for old, new in pairwise(stretches)]
+        return [Turn(None, stretches[0])] if is_searched(stretches[0]) else []
+    return [
+        Turn(old, new) if is_searched(new) else Turn(new, old) for old, new in pairwise(stretches)
+    ]

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
+from torchbisect.investigate.context import Context
 from torchbisect.matrix import probing
 from torchbisect.matrix.report import Report
 from torchbisect.matrix.result_grid import ResultGrid
@@ -12,7 +13,6 @@ from torchbisect.matrix.searches import Searches
 from torchbisect.model.builds import Build
 from torchbisect.model.errors import OutOfBudgetError, UntestableError
 from torchbisect.model.plans import Plan, Repro
-from torchbisect.model.protocols import Context
 from torchbisect.model.records import Result
 from torchbisect.store import Store
 
@@ -36,7 +36,7 @@ def run_matrix(
     shared, tell = contexts[0][1], on_progress or (lambda report: None)
     with run_lock(shared.settings.home, (plan.repro.scope for plan in plans), shared.progress.say):
         try:
-            grids = [ResultGrid(p, c, _builds(c, p.repro, specs), store) for p, c in contexts]
+            grids = [ResultGrid(p, c, _builds(c, specs), store) for p, c in contexts]
         except OutOfBudgetError:
             return Report(notes=("the budget ran out before any cell ran",), out_of_budget=True)
         _probe(grids, on_progress)
@@ -53,16 +53,14 @@ def run_matrix(
         return _with_searches(report, searches)
 
 
-def _builds(context: Context, repro: Repro, specs: Sequence[str]) -> list[Build]:
+def _builds(context: Context, specs: Sequence[str]) -> list[Build]:
     builds = dict.fromkeys(context.catalog.expand(specs))
-    return [_runnable(context, repro, b) if b.kind == "commit" else b for b in builds]
+    return [_runnable(context, b) if b.kind == "commit" else b for b in builds]
 
 
-def _runnable(context: Context, repro: Repro, commit: Build) -> Build:
-    from torchbisect.investigate import levels  # it loads GitPython
-
+def _runnable(context: Context, commit: Build) -> Build:
     try:
-        return levels.runnable(context, repro, commit)
+        return context.runnable(commit)
     except UntestableError as error:
         return replace(commit, unavailable=str(error))
 

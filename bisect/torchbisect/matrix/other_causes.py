@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from torchbisect.model.records import Cause, Finding, Outcome, PackageChanges, Result
+from torchbisect.model.records import Cause, Finding, Outcome, PackageChanges, Result, Stop
 
 
 def differences(then: Result, now: Outcome, job: str, packages: PackageChanges) -> dict[Cause, str]:
@@ -39,6 +39,6 @@ def not_torch(
         after_build=now.build,
         package_changes=packages,
         package=next(iter(packages)) if len(packages) == len(found) == 1 else None,
-        stopped_because=f"{label} passed before and fails now: {'; '.join(found.values())}",
+        stop=Stop("not_torch", f"{label} passed before and fails now: {'; '.join(found.values())}"),
         notes=settle,
     )

@@ -4,10 +4,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from torchbisect.failures import signatures
+from torchbisect.investigate.context import Context
 from torchbisect.matrix import comparing, known
 from torchbisect.model.builds import Build
 from torchbisect.model.plans import Job, Plan
-from torchbisect.model.protocols import Context
 from torchbisect.model.records import Outcome, Result, Signature
 from torchbisect.search.rules import fails_when
 from torchbisect.store import Store

@@ -1,17 +1,16 @@
 """`--bisect`: searches each new failure once, from the last build where its cell passed."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Literal
 
-from torchbisect import investigate
 from torchbisect.failures import signatures
 from torchbisect.matrix import comparing, other_causes
 from torchbisect.matrix.result_grid import GridIndex, ResultGrid, SharedFailure, job_digest
 from torchbisect.model.builds import Build
 from torchbisect.model.errors import InfraError, OutOfBudgetError, UsageError
 from torchbisect.model.plans import Job, Probe
-from torchbisect.model.records import Finding, Outcome, PastSearch, Result, package_changes
+from torchbisect.model.records import Finding, Outcome, PastSearch, Result, Stop, package_changes
 from torchbisect.store import Store
 from torchbisect_workers.types import digest_of
 
@@ -63,7 +62,7 @@ class Searches:
                 self.notes.append(f"{title} was bisected in {old.answer}")
                 return
         try:
-            findings = self._search(group, passes)
+            findings, out_of_budget = self._search(group, passes)
         except OutOfBudgetError:
             self._postpone(passes, title)
         except InfraError as error:
@@ -72,7 +71,7 @@ class Searches:
             )
         else:
             self.findings += findings
-            if investigate.ran_out(findings):
+            if out_of_budget:
                 self._postpone(passes, title)
             elif not any(map(_was_prevented, findings)):
                 answer = f"run {run_id}: {'; '.join(map(_answer, findings))}"
@@ -104,7 +103,12 @@ class Searches:
         passed = [r for r in (*now, *grid.past(at, None)) if r.outcome.status == "pass"]
         return comparing.not_after(self._results[at].outcome.build, passed)
 
-    def _search(self, group: SharedFailure, passes: dict[GridIndex, list[Result]]) -> list[Finding]:
+    def _search(
+        self, group: SharedFailure, passes: dict[GridIndex, list[Result]]
+    ) -> tuple[Sequence[Finding], bool]:
+        """The findings for one failure, and whether the budget cut them short."""
+        from torchbisect.investigate.flow import investigate_failure  # most runs need no search
+
         grid = self._grid
         # The first build that shows it, and on that the cells with the latest pass.
         column = min((column for column, _ in passes), key=lambda c: comparing.age(grid.builds[c]))
@@ -127,12 +131,13 @@ class Searches:
         if now.status == "fail":
             old, new = map(grid.context.prober.packages, (then.outcome, now))
             packages = package_changes(old, new) if old and new else {}  # a lock may be unknown
-            return [other_causes.not_torch(finding, then, now, job_digest(job), packages)]
+            return [other_causes.not_torch(finding, then, now, job_digest(job), packages)], False
         if good.label == bad.label:
             why = f"{bad.label} failed, then passed again: it is flaky, so use `bisect start`"
-            return [replace(finding, stopped_because=why)]
+            return [replace(finding, stop=Stop("no_evidence", why))], False
         jobs = [grid.plan.jobs[row] for _, row in indices]
-        return investigate.investigate_failure(grid.context, grid.plan, jobs, signature, good, bad)
+        found = investigate_failure(grid.context, grid.plan, jobs, signature, good, bad)
+        return found.findings, found.out_of_budget
 
     def _run_again(self, job: Job, passes: list[Result]) -> tuple[Result, Build, Outcome]:
         """The nearest pass whose build can still be tested, and what that does today."""
@@ -183,4 +188,4 @@ def _answer(finding: Finding) -> str:
         return f"commit {finding.culprit.commit[:12]}"
     if finding.before and finding.after and finding.before != finding.after:
         return f"between {finding.before} and {finding.after}"
-    return finding.stopped_because or finding.kind
+    return finding.stop.text or finding.kind

@@ -1,19 +1,16 @@
-"""The seams between the search, narrowing and the machinery that runs probes."""
+"""What a search asks of the machinery around it, so that tests can stand in for that."""
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
-from torchbisect.model.builds import Build, Prepare, Window
-from torchbisect.model.options import Level, SearchOptions, Settings
+from torchbisect.model.builds import Build, Window
 from torchbisect.model.plans import Job, Probe, Repro, Requirement
 from torchbisect.model.records import Outcome
 from torchbisect_workers.types import Wheel
 
 T = TypeVar("T")
-Side = Literal["before", "after"]
 
 
 class Progress(Protocol):
@@ -23,7 +20,7 @@ class Progress(Protocol):
         """The range of a search shrank."""
 
     def confirm(self, question: str) -> bool:
-        """Ask on the terminal. False when there is none."""
+        """Whether the user says yes on the terminal. False when there is none."""
 
 
 class Watcher(Protocol):
@@ -32,7 +29,7 @@ class Watcher(Protocol):
     def installing(self, build: Build) -> None: ...
 
     def installed(self, build: Build, seconds: float | None) -> None:
-        """None if it failed."""
+        """An install ended. `seconds` is None if it failed."""
 
     def waiting(self, probes: int) -> None: ...
 
@@ -43,7 +40,7 @@ class Prober(Protocol):
     """Answers probes, from the store when it can. Trouble with one build is an `error` outcome."""
 
     def submit(self, probe: Probe) -> None:
-        """Raises OutOfBudgetError if it would have to run and the time is spent."""
+        """Start the probe. Raises OutOfBudgetError if it would have to run and time is spent."""
 
     def wait(self) -> list[tuple[Probe, Outcome]]:
         """At least one submitted probe's outcome, stored ones first. Empty when none is left.
@@ -51,11 +48,14 @@ class Prober(Protocol):
         Raises OutOfBudgetError, and drops what still runs, once the time is spent.
         """
 
+    def pending(self) -> list[Probe]:
+        """The submitted probes that have neither come out of `wait` nor been cancelled."""
+
     def cancel(self, probe: Probe) -> None:
-        """It will never come out of `wait`."""
+        """Withdraw the probe, so that it never comes out of `wait`."""
 
     def run(self, probes: Sequence[Probe]) -> list[Outcome]:
-        """Submit all and wait for all."""
+        """Their outcomes, in order. Other probes stay pending."""
 
     def stored(self, probe: Probe) -> Outcome | None:
         """What `submit` would answer without running anything."""
@@ -85,28 +85,28 @@ class Catalog(Protocol):
     """The published builds for one Python, device and variant."""
 
     def releases(self) -> list[Build]:
-        """Oldest first, unavailable ones included."""
+        """The releases, oldest first, unavailable ones included."""
 
     def nightlies(self) -> list[Build]:
-        """The listed ones, oldest first. Raises InfraError if there is no nightly index."""
+        """The listed nightlies, oldest first. Raises InfraError if there is no nightly index."""
 
     def resolve(self, spec: str) -> Build:
-        """One BUILD. A SHA or ref gives a `commit` build with that label and no wheel yet."""
+        """The build that one BUILD names. A SHA or ref gives a `commit` build with no wheel yet."""
 
     def expand(self, specs: Iterable[str]) -> list[Build]:
-        """Lists and ranges of BUILD."""
+        """The builds that lists and ranges of BUILD name."""
 
     def covers(self, specs: str, build: Build) -> bool:
         """Whether a list of ranges holds the build. Needs no network unless it says `latest`."""
 
     def window(self, good: str | None, bad: str | None, floor: str | None) -> Window:
-        """Between published builds, wheels or interpreters. `floor` is the repro's `good`."""
+        """The published builds from one end to the other. `floor` is the repro's `good`."""
 
     def nightlies_between(self, before: Build, after: Build) -> list[Build]:
         """The nightlies that span a release boundary, unlisted dates included: `prepare` them."""
 
     def prepare(self, build: Build) -> Build:
-        """Find an unlisted nightly's wheel, or mark it unavailable. Other builds pass through."""
+        """An unlisted nightly with its wheel, or marked unavailable. Other builds pass through."""
 
     def commit_of(self, build: Build) -> str | None:
         """The wheel's `git_version`, read without downloading it all."""
@@ -119,42 +119,3 @@ class Catalog(Protocol):
 
     def usual_for_installers(self) -> str | None:
         """The user's usual index, with its credentials, if their settings name a server."""
-
-
-@dataclass(frozen=True)
-class Located:
-    """Positions in the builds that were searched. Both are None when no change was located."""
-
-    before: int | None
-    after: int | None
-    confidence: float = 0.0
-    stopped_because: str = ""
-
-
-class Boundary(Protocol):
-    """A located change of any kind, which narrowing asks about on further builds."""
-
-    @property
-    def job(self) -> Job: ...
-
-    def sides(self, builds: Sequence[Build], *, cold: bool = False) -> list[Side | None]:
-        """Which end each behaves like, with the repeats that this needs. None is no evidence."""
-
-    def locate(
-        self, builds: Sequence[Build], level: Level, prepare: Prepare | None = None
-    ) -> Located:
-        """Check both ends, search between them and confirm cold. Adds to the finding's trail.
-
-        Builds between the two positions gave no evidence.
-        """
-
-
-@dataclass(frozen=True)
-class Context:
-    """What a search of one repro works with."""
-
-    settings: Settings
-    options: SearchOptions
-    prober: Prober
-    catalog: Catalog
-    progress: Progress

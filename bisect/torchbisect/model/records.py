@@ -16,6 +16,19 @@ FindingKind = Literal[
 ]
 PackageChanges = dict[str, tuple[str | None, str | None]]  # None: the package is absent
 LOCATED: tuple[FindingKind, ...] = ("regression", "fix", "changed")
+EvidenceKind = Literal["published wheel", "overlay", "build"]
+StopCode = Literal[
+    "answered",  # there is nothing more to find
+    "depth",  # `--depth` allows no more, as given or by default
+    "not_torch",  # the cause lies outside torch's history
+    "needs_build",  # source builds would settle it
+    "no_evidence",  # the builds that would settle it cannot be tested, or do not repeat the change
+    "unavailable",  # an index, a repository or a tag is missing
+    "max_probes",
+    "budget",  # `bisect resume` goes on
+    "errors",  # of the infrastructure
+    "unrecorded",  # the finding was stored with a sentence alone
+]
 Cause = Literal["torch", "package", "project", "machine", "unknown"]
 
 
@@ -116,6 +129,18 @@ class Culprit:
 
 
 @dataclass(frozen=True)
+class Stop:
+    """Why a search went no further. Decisions read the code; the text is only for people."""
+
+    code: StopCode
+    text: str = ""
+
+    def after(self, reason: str, joiner: str = "; ") -> "Stop":
+        """The same stop, with the reason that led up to it told first."""
+        return Stop(self.code, f"{reason}{joiner}{self.text}")
+
+
+@dataclass(frozen=True)
 class Finding:
     repro: str
     cell: Cell  # the one that was searched
@@ -135,12 +160,12 @@ class Finding:
     candidates: tuple[str, ...] = ()
     fails_when: str | None = None
     confidence: float | None = None
-    stopped_because: str = ""
+    stop: Stop = Stop("answered")
     cells: tuple[Cell, ...] = ()  # every cell of the group
     workaround: Cell | None = None  # the nearest passing cell
     layer: str | None = None  # the first of eager, aot_eager and inductor that shows it
     package: str | None = None  # the package that was searched, or that the failure follows
-    evidence: Literal["published wheel", "overlay", "build"] = "published wheel"
+    evidence: EvidenceKind = "published wheel"
     compare_url: str | None = None
     commits: tuple[Culprit, ...] = ()  # the range's, oldest first
     metric: MetricStep | None = None

@@ -75,6 +75,9 @@ class PoolProber:
         ready, self._ready = self._ready, {}
         return list(ready.items())
 
+    def pending(self) -> list[Probe]:
+        return [*self._ready, *self._asked]
+
     def cancel(self, probe: Probe) -> None:
         self._ready.pop(probe, None)
         for slot in self._asked.pop(probe, ()):

@@ -120,7 +120,7 @@ def _finding(finding: Finding) -> Object:
             for step in finding.trail
             if step.probes
         ],
-        "stopped_because": finding.stopped_because,
+        "stopped_because": finding.stop.text,
         "notes": finding.notes,
         "repeat": finding.repeat or None,
     }

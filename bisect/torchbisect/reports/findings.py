@@ -198,8 +198,8 @@ def _caveats(finding: Finding) -> Iterator[Fact]:
     if finding.confidence is not None and finding.kind in LOCATED:
         # Rounding never claims more than was measured.
         yield fact("confidence", f"{int(finding.confidence * 1000 + 1e-6) / 10:g}%")
-    if finding.stopped_because:
-        yield fact("stopped", finding.stopped_because)
+    if finding.stop.text:
+        yield fact("stopped", finding.stop.text)
     if finding.notes:
         yield Fact("note", capped([(note,) for note in finding.notes], 10))
 

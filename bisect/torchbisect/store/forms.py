@@ -163,6 +163,12 @@ class Finding(Struct):
     trail: tuple[Step, ...] = ()
     notes: tuple[str, ...] = ()
     repeat: str = ""
+    stop_code: str = "unrecorded"
+
+    @property
+    def stop(self) -> dict[str, str]:
+        """The record's one field, which is stored as two keys."""
+        return {"code": self.stop_code, "text": self.stopped_because}
 
 
 class LeftOut(Struct):
@@ -219,7 +225,11 @@ _FORM_OF: dict[object, object] = {
 
 
 def encode(record: T, kind: type[T]) -> bytes:
-    return msgspec.json.encode(msgspec.convert(record, _FORM_OF[kind], from_attributes=True))
+    form = msgspec.convert(record, _FORM_OF[kind], from_attributes=True)
+    if isinstance(record, records.Run):
+        for stored, finding in zip(form.findings, record.findings, strict=True):
+            stored.stop_code, stored.stopped_because = finding.stop.code, finding.stop.text
+    return msgspec.json.encode(form)
 
 
 def decode(data: bytes | str, kind: type[T]) -> T:

@@ -1,63 +1,47 @@
-"""From a release boundary to the nightly, the commit and the file.
+"""From a located pair down to the nightly, the commit and the file.
 
-Each entry point imports what it needs, because a fully stored run must start fast.
+Each level is a function from a bracket to a narrower one, or to a `Stop`.
 """
 
-from torchbisect.model.builds import Build, Window
-from torchbisect.model.errors import UsageError
-from torchbisect.model.plans import Repro
-from torchbisect.model.protocols import Boundary, Context
-from torchbisect.model.records import Finding
+from dataclasses import replace
 
-__all__ = ["deepen", "runnable", "window"]
+from torchbisect.investigate.bracket import Bracket
+from torchbisect.investigate.levels import cause, commit, file, history, nightly, package
+from torchbisect.investigate.levels.narrowing import CUT_SHORT, Narrow, apply
+from torchbisect.investigate.trials import Trials
 
-
-def window(context: Context, repro: Repro) -> Window:
-    """The builds that a search of this repro starts with."""
-    from torchbisect.git.open_repository import check_flags
-
-    options = context.options
-    check_flags(context)
-    if options.package:
-        from torchbisect.investigate.levels.package import package_window
-
-        return package_window(context, repro, _held_torch(context, repro))
-    listed = context.catalog.window(options.good, options.bad, repro.good)
-    if not any(build.kind == "commit" for build in listed.builds):
-        return listed
-    from torchbisect.builds.revisions import commit_window
-
-    return commit_window(context, listed)
+OF_TORCH: tuple[Narrow, ...] = (
+    history.compare_wheels,
+    nightly.find_nightlies,
+    history.compare_wheels,  # the ends may have moved
+    history.list_commits,
+    cause.find_cause,
+    commit.find_commit,
+    file.find_files,
+)
+OF_A_PACKAGE: tuple[Narrow, ...] = (package.blame_package, package.find_commit)
 
 
-def runnable(context: Context, repro: Repro, build: Build) -> Build:
-    """The same build with something to install, or marked unavailable."""
-    if build.kind != "commit" or build.wheel or build.unavailable:
-        return context.catalog.prepare(build)
-    from torchbisect.builds.revisions import runnable_commit
-
-    return runnable_commit(context, build)
-
-
-def deepen(context: Context, boundary: Boundary, finding: Finding) -> Finding:
-    """The finding, taken as deep as the options and the evidence allow."""
-    from torchbisect.investigate.levels import descent
-
-    return descent.deepen(context, boundary, finding)
+def narrow(first: Bracket, trials: Trials) -> Bracket:
+    """The narrowest bracket that the options and the evidence allow, with why it is the last."""
+    bracket = replace(first, stop=None)
+    for level in OF_A_PACKAGE if trials.context.options.package else OF_TORCH:
+        bracket = apply(level, bracket, trials)
+        if bracket.stop:
+            break
+    if first.stop and bracket.level == first.level:
+        bracket = bracket.noting(first.stop.text)  # what the search said of its pair still holds
+    return _with_reasons(bracket)
 
 
-def _held_torch(context: Context, repro: Repro) -> Build:
-    options = context.options
-    if not options.torch:
-        raise UsageError("--package needs --torch BUILD, the torch to hold fixed.")
-    if (options.package or "").lower() == "torch":
-        raise UsageError("torch is what is searched by default. Leave out --package and --torch.")
-    torch = runnable(context, repro, context.catalog.resolve(options.torch))
-    if torch.interpreter:
-        raise UsageError(
-            "--torch: an interpreter is used as it is, so --package cannot change a package in"
-            " it. Give a version or a wheel's path."
-        )
-    if torch.unavailable:
-        raise UsageError(f"--torch {options.torch} cannot be used: {torch.unavailable}")
-    return torch
+def _with_reasons(bracket: Bracket) -> Bracket:
+    """The bracket, with a stop that first tells why the levels above gave no answer."""
+    stop, notes = bracket.stop, bracket.notes
+    if stop is None or stop.code in CUT_SHORT:
+        return bracket
+    if reason := bracket.passed_over.get("commit"):
+        stop = stop.after(reason)
+    # With a deeper answer, that nightlies gave none is only a note.
+    if bracket.level == "release" and (reason := bracket.passed_over.get("nightly")):
+        stop, notes = stop.after(reason), tuple(note for note in notes if note != reason)
+    return replace(bracket, stop=stop, notes=notes)

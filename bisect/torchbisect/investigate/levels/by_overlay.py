@@ -1,12 +1,13 @@
 """Commits without a build: cross the two ends, then search on one end's binaries."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
-from torchbisect.investigate.levels.blame import lasting
-from torchbisect.investigate.levels.commit_builds import CommitBuilds, Span
-from torchbisect.investigate.levels.narrowing import SIDES, name, other
-from torchbisect.model.protocols import Side
+from torchbisect.investigate.bracket import SIDES, other
+from torchbisect.investigate.levels.commit_builds import CommitBuilds
+from torchbisect.investigate.levels.spans import Span, lasting
+from torchbisect.investigate.symptoms import Side
+from torchbisect.search.reach import turn_within_reach
 
 # Beyond this many steps an overlay reaches so small a part that it is tried only on request.
 FAR = 500
@@ -26,7 +27,7 @@ class Crossing:
 
     @property
     def follows_binaries(self) -> bool:
-        """The newer binaries show the change with no newer Python, and the reverse does not."""
+        """Whether the newer binaries show the change with the older Python, and not the reverse."""
         return self.stays("after") and not self.flips("before")
 
 
@@ -35,40 +36,45 @@ class Flip:
     """Where the result changes on one end's binaries, and the steps that may be why."""
 
     binaries: Side
-    span: Span
+    low: int
+    high: int
     suspects: list[int]
 
 
-def cross(bench: CommitBuilds) -> Crossing:
-    before, after = bench.inquiry.ends.values()
-    if not _python(bench):
+def cross(builds: CommitBuilds) -> Crossing:
+    before, after = builds.ends.values()
+    if not builds.python:
         return Crossing({"before": "before", "after": "after"})
     if before.wheel and before.wheel == after.wheel:
         return Crossing({"before": "after", "after": "before"})
-    bench.inquiry.say(f"crossing the Python and the binaries of {name(before)} and {name(after)}")
-    if bench.last <= FAR:
-        changes = (c for step in bench.route.steps for c in step.changes if c.python)
-        bench.repository.fetch_blobs(blob for c in changes for blob in (c.old, c.new) if blob)
-    mixes = [bench.over("before", _python(bench)[-1]), bench.over("after", 0)]
-    return Crossing(dict(zip(SIDES, bench.inquiry.sides(mixes), strict=True)))
+    builds.narrowing.say(f"crossing the Python and the binaries of {before.name} and {after.name}")
+    if builds.last <= FAR:
+        changes = (c for step in builds.route.steps for c in step.changes if c.python)
+        builds.repository.fetch_blobs(blob for c in changes for blob in (c.old, c.new) if blob)
+    mixes = [builds.over("before", builds.python[-1]), builds.over("after", 0)]
+    return Crossing(dict(zip(SIDES, builds.narrowing.sides(mixes), strict=True)))
 
 
-def find_flip(bench: CommitBuilds, crossing: Crossing) -> Flip | None:
-    """None when no change of Python alone changes the result."""
-    best: Flip | None = None
+def find_flip(builds: CommitBuilds, crossing: Crossing) -> tuple[Flip | None, Span]:
+    """The shortest flip on either end's binaries, and the last search with what all left open.
+
+    There is no flip when no change of Python alone changes the result.
+    """
+    best, span = None, Span(0, builds.last)
     for binaries in sorted(SIDES, key=lambda side: not crossing.flips(side)):
-        if not (span := _bracket(bench, crossing, binaries)):
+        if not (pair := _differing(builds, crossing, binaries)):
             continue
-        flip = _search(bench, binaries, span)
-        if not flip.span.trouble and (best is None or len(flip.suspects) < len(best.suspects)):
-            best = flip
+        span = _search(builds, binaries, span.anew(*pair))
+        suspects = [k for k in builds.python if span.low < k <= span.high]
+        if not span.trouble and (best is None or len(suspects) < len(best.suspects)):
+            best = Flip(binaries, span.low, span.high, suspects)
         # Steps that do not import on these binaries may do so on the others.
-        if best and (len(best.suspects) == 1 or not bench.route.native(0, bench.last)):
+        if best and (len(best.suspects) == 1 or not builds.native):
             break
-    return best
+    return best, span
 
 
-def rivals(bench: CommitBuilds, crossing: Crossing, flip: Flip) -> list[int]:
+def rivals(builds: CommitBuilds, crossing: Crossing, flip: Flip) -> list[int]:
     """Native steps that stay suspect because the other binaries do not flip at the same place.
 
     If older binaries do not show the change with this Python, it may begin only at a later native
@@ -76,46 +82,41 @@ def rivals(bench: CommitBuilds, crossing: Crossing, flip: Flip) -> list[int]:
     """
     others = other(flip.binaries)
     if flip.binaries == "after":
-        native, position = bench.route.native(flip.suspects[0], bench.last), flip.span.high
+        native, position = builds.route.native(flip.suspects[0], builds.last), flip.high
     else:
-        native, position = bench.route.native(0, flip.span.high - 1), flip.span.low
+        native, position = builds.route.native(0, flip.high - 1), flip.low
     if not native or crossing.flips(others):
         return []
-    disagrees = crossing.stays(others) or bench.inquiry.side(bench.over(others, position)) == others
-    return native if disagrees else []
+    if crossing.stays(others) or builds.narrowing.side(builds.over(others, position)) == others:
+        return native
+    return []
 
 
-def _python(bench: CommitBuilds) -> list[int]:
-    return [k for k in bench.route.between(0, bench.last) if bench.route.step(k).python]
-
-
-def _bracket(bench: CommitBuilds, crossing: Crossing, binaries: Side) -> Span | None:
-    """Two positions that behave differently on these binaries."""
-    positions = [0, *_python(bench)]
+def _differing(builds: CommitBuilds, crossing: Crossing, binaries: Side) -> list[int] | None:
+    """Two positions, in order, that behave differently on these binaries."""
+    positions = [0, *builds.python]
     if crossing.flips(binaries):
-        return Span(0, positions[-1])
-    asked = bench.inquiry.context.options.depth is not None
-    if crossing.stays(binaries) or crossing.follows_binaries or (bench.last > FAR and not asked):
+        return [0, positions[-1]]
+    too_far = builds.last > FAR and builds.narrowing.trials.context.options.depth is None
+    if crossing.stays(binaries) or crossing.follows_binaries or too_far:
         return None
-    if not bench.can_overlay(binaries):
+    if builds.ends[binaries].interpreter:
         return None
     # The far end gave no evidence. Nearer steps may, so look for the reach of these binaries.
     outward = positions if binaries == "before" else positions[::-1]
-    near, far = 0, len(outward) - 1
-    while far - near > 1:
-        middle = (near + far) // 2
-        side = bench.inquiry.side(bench.over(binaries, outward[middle]))
-        if side == other(binaries):
-            return Span(*sorted((outward[near], outward[middle])))  # type: ignore[arg-type]
-        near, far = (middle, far) if side else (near, middle)
-    return None
+
+    def differs(at: int) -> bool | None:
+        side = builds.narrowing.side(builds.over(binaries, outward[at]))
+        return side and side != binaries
+
+    turn = turn_within_reach(len(outward), differs)
+    return turn and sorted(outward[at] for at in turn)
 
 
-def _search(bench: CommitBuilds, binaries: Side, bracket: Span) -> Flip:
-    python, make = _python(bench), partial(bench.over, binaries)
+def _search(builds: CommitBuilds, binaries: Side, whole: Span) -> Span:
+    make = partial(builds.over, binaries)
 
-    def search(start: int) -> Span:
-        return bench.locate(Span(max(start, bracket.low), bracket.high), python, make)
+    def search(span: Span) -> Span:
+        return builds.locate(replace(span, low=max(span.low, whole.low)), builds.python, make)
 
-    span = lasting(bench.inquiry, bench.route, bracket.high, search, make)
-    return Flip(binaries, span, [k for k in python if span.low < k <= span.high])
+    return lasting(builds.narrowing, builds.route, whole, search, make)

@@ -6,105 +6,105 @@ from dataclasses import replace
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from torchbisect.investigate.levels.narrowing import SIDES, Narrowing, name, other
+from torchbisect.investigate.bracket import SIDES, Bracket, other
+from torchbisect.investigate.levels.narrowing import Narrowing, apply
+from torchbisect.investigate.symptoms import Side
+from torchbisect.investigate.trials import Trials
 from torchbisect.model.builds import Build
-from torchbisect.model.protocols import Side
+from torchbisect.model.records import Stop
 from torchbisect.search.delta import smallest
 
 # Gigabytes to install, and idle on a CPU.
 _GPU_RUNTIMES = ("nvidia-", "cuda-", "rocm-")
 
 
-def find_cause(inquiry: Narrowing) -> str | None:
-    """Sets `cause`. Returns why torch's history is not the place to look further, if it is not."""
-    suspects = _suspects(inquiry)
+def find_cause(bracket: Bracket, trials: Trials) -> Bracket:
+    """The bracket with what the change follows. It is stopped if that is another package."""
+    idle = _GPU_RUNTIMES if bracket.after.build.device == "cpu" else ()
+    suspects = tuple(p for p in sorted(bracket.package_changes) if not p.startswith(idle))
     if not suspects:
-        inquiry.update(cause="torch")
-        return None
-    inquiry.update(cause="unknown")
-    inquiry.uncrossed = suspects
-    if any(end.interpreter for end in inquiry.ends.values()):
-        inquiry.note("an interpreter is used as it is, so its packages cannot be crossed")
-        return None
+        return bracket
+    unknown = replace(bracket, cause="unknown", uncrossed=suspects)
+    if any(end.interpreter for end in bracket.ends.values()):
+        return unknown.noting("an interpreter is used as it is, so its packages cannot be crossed")
+    return apply(_rule_out, unknown, trials)
+
+
+def _rule_out(bracket: Bracket, trials: Trials) -> Bracket:
+    narrowing, suspects = Narrowing(bracket, trials), bracket.uncrossed
     # A package that is built against one torch often fails to import on the other.
-    tied = {need.name for need in inquiry.boundary.job.repro.requires if need.follows_torch}
+    tied = {need.name for need in bracket.symptom.job.repro.requires if need.follows_torch}
     loose = tuple(package for package in suspects if package not in tied)
+    cleared: tuple[str, ...] = ()
     for group in filter(None, dict.fromkeys([suspects, loose])):
-        sides = _cross(inquiry, group)
+        sides = _cross(narrowing, group)
         if sides["after"] == "before" or sides["before"] == "after":
-            return _blame(inquiry, group, sides)
+            return _blame(narrowing, group, sides)
         if any(sides.values()):
-            inquiry.uncrossed = tuple(package for package in suspects if package not in group)
+            cleared = group
             break
-    if cleared := [package for package in suspects if package not in inquiry.uncrossed]:
-        inquiry.note(f"swapping the versions of {', '.join(cleared)} does not change the result")
-    if inquiry.uncrossed:
-        inquiry.note(f"crossing torch with {', '.join(inquiry.uncrossed)} gave no evidence")
-    else:
-        inquiry.update(cause="torch")
-    return None
+    if cleared:
+        swapped = ", ".join(cleared)
+        bracket = bracket.noting(f"swapping the versions of {swapped} does not change the result")
+    if left := tuple(package for package in suspects if package not in cleared):
+        unsettled = f"crossing torch with {', '.join(left)} gave no evidence"
+        return replace(bracket, uncrossed=left).noting(unsettled)
+    return replace(bracket, cause="torch", uncrossed=())
 
 
-def _suspects(inquiry: Narrowing) -> tuple[str, ...]:
-    idle = _GPU_RUNTIMES if inquiry.ends["after"].device == "cpu" else ()
-    changed = inquiry.finding.package_changes
-    return tuple(p for p in sorted(changed) if p != "torch" and not p.startswith(idle))
+def _version(bracket: Bracket, package: str, side: Side) -> str | None:
+    return bracket.package_changes[package][SIDES.index(side)]
 
 
-def _version(inquiry: Narrowing, package: str, side: Side) -> str | None:
-    return inquiry.finding.package_changes[package][SIDES.index(side)]
-
-
-def _mixed(inquiry: Narrowing, torch: Side, packages: Sequence[str]) -> Build | None:
+def _mixed(bracket: Bracket, torch: Side, packages: Sequence[str]) -> Build | None:
     """One end's torch, with these packages as the other end has them."""
-    base = inquiry.ends[torch]
-    versions = {p: version for p in packages if (version := _version(inquiry, p, other(torch)))}
+    base = bracket.ends[torch]
+    versions = {p: version for p in packages if (version := _version(bracket, p, other(torch)))}
     if not versions:
         return None
     pins = [f"{package}=={version}" for package, version in versions.items()]
     kept = [pin for pin in base.pins if canonicalize_name(Requirement(pin).name) not in versions]
     more = f" and {len(pins) - 2} more" if len(pins) > 2 else ""
-    label = f"{name(base)} with {', '.join(pins[:2])}{more}"
-    index = inquiry.ends[other(torch)].index  # a nightly's triton is nowhere else
+    label = f"{base.name} with {', '.join(pins[:2])}{more}"
+    index = bracket.ends[other(torch)].index  # a nightly's triton is nowhere else
     return replace(base, label=label, pins=(*kept, *pins), pins_index=index)
 
 
-def _cross(inquiry: Narrowing, packages: Sequence[str]) -> dict[Side, Side | None]:
+def _cross(narrowing: Narrowing, packages: Sequence[str]) -> dict[Side, Side | None]:
     """How each torch behaves with the other's packages. Usually the first answer is enough."""
-    inquiry.say(f"crossing torch with {', '.join(packages)}, which changed too")
+    bracket = narrowing.bracket
+    narrowing.say(f"crossing torch with {', '.join(packages)}, which changed too")
     sides: dict[Side, Side | None] = dict.fromkeys(SIDES)
     # A pin can add a package but cannot take one away.
-    added = any(_version(inquiry, package, "before") is None for package in packages)
-    if build := _mixed(inquiry, "after", packages):
-        sides["after"] = inquiry.side(build)
-    if (added or sides["after"] != "after") and (build := _mixed(inquiry, "before", packages)):
-        sides["before"] = inquiry.side(build)
+    added = any(_version(bracket, package, "before") is None for package in packages)
+    if build := _mixed(bracket, "after", packages):
+        sides["after"] = narrowing.side(build)
+    if (added or sides["after"] != "after") and (build := _mixed(bracket, "before", packages)):
+        sides["before"] = narrowing.side(build)
     return sides
 
 
 def _blame(
-    inquiry: Narrowing, packages: Sequence[str], sides: dict[Side, Side | None]
-) -> str | None:
+    narrowing: Narrowing, packages: Sequence[str], sides: dict[Side, Side | None]
+) -> Bracket:
+    """The bracket with the fewest of these packages that flip the result."""
+    bracket = narrowing.bracket
     torch: Side = "before" if sides["before"] == "after" else "after"
 
     def ask(subsets: list[tuple[str, ...]]) -> list[bool | None]:
-        builds = [_mixed(inquiry, torch, subset) or inquiry.ends[torch] for subset in subsets]
-        return [side and side != torch for side in inquiry.sides(builds)]
+        builds = [_mixed(bracket, torch, subset) or bracket.ends[torch] for subset in subsets]
+        return [side and side != torch for side in narrowing.sides(builds)]
 
-    found = smallest(packages, ask, width=inquiry.context.prober.width(inquiry.boundary.job)).items
-    build = _mixed(inquiry, torch, found)
-    if build is None or inquiry.side(build, cold=True) != other(torch):
-        inquiry.note(f"a cold launch did not confirm that the change follows {', '.join(found)}")
-        return None
+    found = smallest(packages, ask, width=narrowing.width).items
+    names, build = ", ".join(found), _mixed(bracket, torch, found)
+    if build is None or narrowing.side(build, cold=True) != other(torch):
+        return bracket.noting(f"a cold launch did not confirm that the change follows {names}")
     moves = ", ".join(
-        f"{p} {' to '.join(v or 'absent' for v in inquiry.finding.package_changes[p])}"
-        for p in found
+        f"{p} {' to '.join(v or 'absent' for v in bracket.package_changes[p])}" for p in found
     )
-    inquiry.update(package=", ".join(found))
     if sides["before"] == "before":
-        inquiry.note(f"the change needs both the newer torch and {moves}")
-        inquiry.uncrossed = ()
-        return None
-    inquiry.update(cause="package")
-    hint = f"--package {found[0]} --torch {name(inquiry.ends[torch])}"
-    return f"the change follows {moves}, not torch; `{hint}` searches its releases"
+        both = f"the change needs both the newer torch and {moves}"
+        return replace(bracket, package=names, uncrossed=()).noting(both)
+    hint = f"--package {found[0]} --torch {bracket.ends[torch].name}"
+    why = f"the change follows {moves}, not torch; `{hint}` searches its releases"
+    return replace(bracket, cause="package", package=names, stop=Stop("not_torch", why))

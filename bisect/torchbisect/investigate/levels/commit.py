@@ -2,124 +2,130 @@
 
 from dataclasses import replace
 
-from torchbisect.builds.from_source import SourceBuilder
-from torchbisect.git.commits import Route
-from torchbisect.git.hunks import FileDiff
-from torchbisect.git.repository import Repository
+from torchbisect.investigate.bracket import Bracket, History, PythonStep
 from torchbisect.investigate.levels import blame, by_build, by_overlay
-from torchbisect.investigate.levels.commit_builds import CommitBuilds, Span
-from torchbisect.investigate.levels.file import Mix, narrow_mix
-from torchbisect.investigate.levels.narrowing import Narrowing, name
-from torchbisect.model.builds import Build
+from torchbisect.investigate.levels.commit_builds import CommitBuilds
+from torchbisect.investigate.levels.narrowing import Narrowing, allows, apply, at_depth
+from torchbisect.investigate.levels.spans import Span
+from torchbisect.investigate.trials import Trials
+from torchbisect.model.records import Stop
 from torchbisect.model.words import count
 
-_BY_ITSELF = "`--from-source always` settles it with about {}"
 
-
-def find_commit(inquiry: Narrowing, repository: Repository, route: Route) -> str:
-    """Returns why it went no further."""
-    if not route.steps:
-        inquiry.update(cause="unknown")
-        return "no commit between them can change the wheel, so they differ in how they were built"
-    bench = CommitBuilds(
-        inquiry, repository, route, SourceBuilder(inquiry.context, repository, _like(inquiry))
-    )
-    everything = route.between(0, bench.last)
-    crossing = by_overlay.cross(bench)
+def find_commit(bracket: Bracket, trials: Trials) -> Bracket | Stop:
+    """The bracket of one commit, or of the candidates. It is left open only for files to follow."""
+    history = bracket.history
+    if history is None or not allows(trials, "commit"):
+        return at_depth(trials)
+    if not isinstance(history, History):
+        return bracket.passing_over("commit", history.text) if allows(trials, "file") else history
+    if not history.route.steps:
+        why = "no commit between them can change the wheel, so they differ in how they were built"
+        return replace(bracket, cause="unknown", stop=Stop("not_torch", why))
+    builds = CommitBuilds(Narrowing(bracket, trials), history)
+    crossing = by_overlay.cross(builds)
     if crossing.follows_binaries:
-        return _native(bench)
-    flip = by_overlay.find_flip(bench, crossing)
+        return _native(bracket, builds)
+    flip, searched = by_overlay.find_flip(builds, crossing)
+    bracket = searched.qualify(bracket)
     if flip is None:
-        return _by_build(bench, everything, "overlays gave no evidence", narrowed=False)
-    inquiry.uncrossed = ()
-    inquiry.update(evidence="overlay", cause="torch")
-    if rivals := by_overlay.rivals(bench, crossing, flip):
+        everything = history.route.between(0, builds.last)
+        return _by_build(bracket, builds, everything, "overlays gave no evidence", narrowed=False)
+    bracket = replace(bracket, evidence="overlay", cause="torch", uncrossed=())
+    return apply(lambda so_far, _: _python(so_far, builds, crossing, flip), bracket, trials)
+
+
+def _python(
+    bracket: Bracket, builds: CommitBuilds, crossing: by_overlay.Crossing, flip: by_overlay.Flip
+) -> Bracket:
+    """The answer when a change of Python alone flips the result."""
+    if rivals := by_overlay.rivals(builds, crossing, flip):
         suspects = sorted({*flip.suspects, *rivals})
-        return _by_build(bench, suspects, "both the Python and the binaries matter")
-    steps = [route.step(position) for position in flip.suspects]
-    if len(steps) > 1 and route.native(0, bench.last):
-        return _by_build(bench, flip.suspects, "some overlays gave no evidence")
-    culprit = blame.conclude(inquiry, repository, steps, proven=len(steps) == 1)
-    reason = "the commits between the candidates gave no evidence; run the repro on each by hand"
-    if culprit:
-        reason = blame.reason_for(inquiry, culprit)
-    if inquiry.context.options.depth == "file" and not (culprit and culprit.dropped):
-        inquiry.update(stopped_because=reason)
-        narrowed = narrow_mix(inquiry, _mix(bench, flip))
-        return narrowed if culprit else f"{reason}; {narrowed}"
-    return reason
+        return _by_build(bracket, builds, suspects, "both the Python and the binaries matter")
+    steps = [builds.route.step(position) for position in flip.suspects]
+    if len(steps) > 1 and builds.native:
+        return _by_build(bracket, builds, flip.suspects, "some overlays gave no evidence")
+    bracket = blame.conclude(bracket, builds.repository, steps, proven=len(steps) == 1)
+    silent = "the commits between the candidates gave no evidence; run the repro on each by hand"
+    wants_files = builds.narrowing.trials.context.options.depth == "file"
+    if not wants_files or not (bracket.culprit or bracket.candidates):
+        return bracket.stopped(bracket.stop or Stop("no_evidence", silent))
+    if bracket.candidates:
+        bracket = bracket.passing_over("commit", silent)
+    old, new = map(builds.route.sources, (flip.low, flip.high))
+    step = PythonStep(builds.over(flip.binaries, flip.low), old, new)
+    return replace(bracket, python_step=step, stop=None)
 
 
-def _like(inquiry: Narrowing) -> Build:
-    """A source build declares no triton, so it gets that of the newer wheel."""
-    after = inquiry.ends["after"]
-    tritons = {p: version for p, version in inquiry.packages(after).items() if "triton" in p}
-    pins = [*after.pins, *(f"{package}=={version}" for package, version in tritons.items())]
-    return replace(after, pins=tuple(dict.fromkeys(pins)))
-
-
-def _native(bench: CommitBuilds) -> str:
-    inquiry, native = bench.inquiry, bench.route.native(0, bench.last)
-    if not native:
-        inquiry.update(cause="unknown")
-        before, after = (name(end) for end in inquiry.ends.values())
-        return (
+def _native(bracket: Bracket, builds: CommitBuilds) -> Bracket:
+    """The answer when the change follows the binaries."""
+    if not builds.native:
+        before, after = (end.name for end in bracket.ends.values())
+        why = (
             f"the change follows the binaries, yet no commit from {before} to {after} touches"
             " native code, so the two differ in how they were built or in another package"
         )
-    if any(step.python for step in bench.route.steps):
-        inquiry.update(evidence="overlay")
-    return _by_build(bench, native, "the change follows the binaries")
+        return replace(bracket, cause="unknown", stop=Stop("not_torch", why))
+    if builds.python:
+        bracket = replace(bracket, evidence="overlay")
+    return _by_build(bracket, builds, builds.native, "the change follows the binaries")
 
 
-def _by_build(bench: CommitBuilds, suspects: list[int], why: str, *, narrowed: bool = True) -> str:
-    inquiry, route, level = bench.inquiry, bench.route, bench.inquiry.finding.level
-    # The answer so far, in case the time runs out among the builds.
-    earlier = inquiry.finding
-    blame.conclude(inquiry, bench.repository, [route.step(k) for k in suspects], proven=False)
+def _by_build(
+    bracket: Bracket, builds: CommitBuilds, suspects: list[int], why: str, *, narrowed: bool = True
+) -> Bracket:
+    """The answer of exact builds. If they are cut short, the suspects are the candidates."""
+    steps = [builds.route.step(position) for position in suspects]
+    so_far = blame.conclude(bracket, builds.repository, steps, proven=False)
     if not narrowed:
-        inquiry.update(level=level)
-    span, built = by_build.settle(bench, suspects)
-    inside = route.between(span.low, span.high)
+        so_far = replace(so_far, level=bracket.level)
+    trials = builds.narrowing.trials
+    return apply(lambda *_: _settled(bracket, builds, suspects, why, narrowed), so_far, trials)
+
+
+def _settled(
+    bracket: Bracket, builds: CommitBuilds, suspects: list[int], why: str, narrowed: bool
+) -> Bracket:
+    span, built = by_build.settle(builds, suspects)
+    inside = builds.route.between(span.low, span.high)
     left = [position for position in suspects if position in inside] or inside
-    ends = [bench.exact(span.low), bench.exact(span.high)]
-    own = list(map(bench.builder.made, ends))
+    ends = [builds.exact(span.low), builds.exact(span.high)]
+    own, wheels_differ = list(map(builds.builder.made, ends)), ends[0].wheel != ends[1].wheel
     # Between two different published wheels, a package that changed too is a rival.
-    rivalled = bool(inquiry.uncrossed) and ends[0].wheel != ends[1].wheel and not all(own)
-    proven = len(left) == 1 and not span.trouble and not rivalled
-    inquiry.update(commits=earlier.commits)
-    steps = [route.step(position) for position in left]
-    culprit = blame.conclude(inquiry, bench.repository, steps, proven=proven)
-    if any(own) and ends[0].wheel != ends[1].wheel:
-        inquiry.update(evidence="build")
-    elif any(end.overlay for end in ends):
-        inquiry.update(evidence="overlay")
-    if culprit:
-        inquiry.update(cause="torch")
-        return blame.reason_for(inquiry, culprit)
-    if not narrowed and span == Span(0, bench.last, span.trouble):
-        inquiry.update(level=level)
-    return f"{why}, and {_what_settles(bench, span, left, built)}"
-
-
-def _what_settles(bench: CommitBuilds, span: Span, left: list[int], built: bool) -> str:
-    remain = f"{count(len(bench.inquiry.finding.candidates), 'commit')} may be the cause"
-    if span.trouble:
-        return f"{remain}: {span.trouble}"
-    if len(left) == 1:
-        return f"{remain}, or else {', '.join(bench.inquiry.uncrossed)}, which changed too"
-    needed = by_build.builds_needed(bench, left)
-    if needed and not built:
-        return f"{remain}; {_BY_ITSELF.format(count(needed, 'source build'))}"
-    return (
-        f"{remain}: those between them do not build or run."
-        " A --source-command that gets past that would settle it"
+    rivalled = bool(bracket.uncrossed) and wheels_differ and not all(own)
+    found = blame.conclude(
+        replace(span, untested=(*span.untested, *builds.uncompiled)).qualify(bracket),
+        builds.repository,
+        [builds.route.step(position) for position in left],
+        proven=len(left) == 1 and not span.trouble and not rivalled,
     )
+    if any(own) and wheels_differ:
+        found = replace(found, evidence="build")
+    elif any(end.overlay for end in ends):
+        found = replace(found, evidence="overlay")
+    if found.stop:
+        return replace(found, cause="torch")
+    if not narrowed and (span.low, span.high) == (0, builds.last):
+        found = replace(found, level=bracket.level)
+    return found.stopped(_what_settles(found, builds, span, left, built).after(why, ", and "))
 
 
-def _mix(bench: CommitBuilds, flip: by_overlay.Flip) -> Mix:
-    old, new = map(bench.route.sources, (flip.span.low, flip.span.high))
-    changes = [change for change in bench.repository.changes(old, new) if change.python]
-    content = bench.repository.blobs(blob for c in changes for blob in (c.old, c.new) if blob)
-    diffs = [FileDiff(c.path, content.get(c.old or ""), content.get(c.new or "")) for c in changes]
-    return Mix(bench.over(flip.binaries, flip.span.low), "before", diffs, new[:12])
+def _what_settles(
+    bracket: Bracket, builds: CommitBuilds, span: Span, left: list[int], built: bool
+) -> Stop:
+    remain = f"{count(len(bracket.candidates), 'commit')} may be the cause"
+    if span.trouble:
+        return span.trouble.after(remain, ": ")
+    if len(left) == 1:
+        packages = ", ".join(bracket.uncrossed)
+        return Stop("no_evidence", f"{remain}, or else {packages}, which changed too")
+    if not built and (needed := by_build.builds_needed(builds, left)):
+        about = count(needed, "source build")
+        return Stop(
+            "needs_build", f"{remain}; `--from-source always` settles it with about {about}"
+        )
+    return Stop(
+        "no_evidence",
+        f"{remain}: those between them do not build or run."
+        " A --source-command that gets past that would settle it",
+    )

@@ -1,102 +1,100 @@
-"""One finding on its way down. It always holds the deepest answer reached so far."""
+"""What every level needs: experiments on builds between the ends, and a safe way to fail."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
-from typing import Any, get_args
+from typing import get_args
 
-from torchbisect.model.builds import Build, Prepare
+from torchbisect.investigate.bracket import Bracket
+from torchbisect.investigate.symptoms import Located, Side
+from torchbisect.investigate.trials import Trials
+from torchbisect.model.builds import Build, Prepare, Window
+from torchbisect.model.errors import InfraError, OutOfBudgetError
 from torchbisect.model.options import Level
-from torchbisect.model.plans import Job, Probe
-from torchbisect.model.protocols import Boundary, Context, Located, Side
-from torchbisect.model.records import Finding, Outcome, Signature
-from torchbisect.model.words import short
+from torchbisect.model.records import Signature, Stop, StopCode
 
-LEVELS: tuple[Level, ...] = get_args(Level)
-SIDES: tuple[Side, Side] = ("before", "after")
+Narrow = Callable[[Bracket, Trials], Bracket | Stop]
+CUT_SHORT: tuple[StopCode, ...] = ("budget", "errors")
 
 
-def other(side: Side) -> Side:
-    return "after" if side == "before" else "before"
+def apply(level: Narrow, bracket: Bracket, trials: Trials) -> Bracket:
+    """What the level makes of the bracket. If it stops or is cut short, the bracket stands.
+
+    A level with an interim answer applies its own later part to that, so that it is not lost.
+    """
+    try:
+        result = level(bracket, trials)
+    except OutOfBudgetError:
+        result = Stop("budget", "the time budget ran out; `bisect resume` goes on from here")
+    except InfraError as error:
+        result = Stop("errors", str(error))
+    return bracket.stopped(result) if isinstance(result, Stop) else result
 
 
-def name(build: Build) -> str:
-    return short(build.label)
+def allows(trials: Trials, level: Level) -> bool:
+    """Whether `--depth` lets the search go down to this level."""
+    levels = get_args(Level)
+    return levels.index(level) <= levels.index(trials.context.options.depth or levels[-1])
 
 
-@dataclass
+def at_depth(trials: Trials) -> Stop:
+    return Stop("depth", f"--depth is {trials.context.options.depth}")
+
+
+@dataclass(frozen=True)
 class Narrowing:
-    context: Context
-    boundary: Boundary
-    finding: Finding
-    ends: dict[Side, Build]
-    uncrossed: tuple[str, ...] = ()  # packages that changed too, and could not be ruled out
+    """Puts a bracket's symptom to builds that are made of its ends, or lie between them."""
 
-    def allows(self, level: Level) -> bool:
-        return LEVELS.index(level) <= LEVELS.index(self.context.options.depth or "file")
+    bracket: Bracket
+    trials: Trials
 
-    def update(self, **fields: Any) -> None:
-        self.finding = replace(self.finding, **fields)
-
-    def note(self, text: str) -> None:
-        if text not in self.finding.notes:
-            self.update(notes=(*self.finding.notes, text))
-
-    def add_untested(self, labels: Iterable[str]) -> None:
-        self.update(untested=tuple(dict.fromkeys([*self.finding.untested, *labels])))
+    @property
+    def width(self) -> int:
+        return self.trials.width(self.bracket.symptom.job)
 
     def say(self, text: str) -> None:
-        self.context.progress.say(text)
+        self.trials.context.progress.say(text)
 
     def sides(self, builds: Sequence[Build], *, cold: bool = False) -> list[Side | None]:
-        cold = cold or self._runs_once()
-        return self.boundary.sides([self._screened(build) for build in builds], cold=cold)
+        """Which end each build behaves like. None is no evidence."""
+        symptom, screened = self.bracket.symptom, list(map(self._screened, builds))
+        # One process on a build used once gains nothing from a warm start, which needs a check.
+        cold = cold or (not symptom.repeats and (symptom.job.ranks or 1) == 1)
+        distinct = tuple(dict.fromkeys(screened))
+        sides = symptom.sides(self.trials.over(Window(distinct)), cold)
+        return [sides[distinct.index(build)] for build in screened]
 
     def side(self, build: Build, *, cold: bool = False) -> Side | None:
         return self.sides([build], cold=cold)[0]
 
-    def locate(self, builds: Sequence[Build], level: Level, prepare: Prepare) -> Located:
-        located = self.boundary.locate(builds, level, lambda build: self._screened(prepare(build)))
-        if located.before is not None:
-            self.update(confidence=min(self.finding.confidence or 1.0, located.confidence))
-        return located
-
-    def outcome(self, build: Build) -> Outcome | None:
-        ways = product((True, False), (False, True))
-        probes = (Probe(self.boundary.job, build, cold=cold, alone=alone) for cold, alone in ways)
-        return next(filter(None, map(self.context.prober.stored, probes)), None)
-
-    def packages(self, build: Build) -> dict[str, str]:
-        outcome = self.outcome(build)
-        return self.context.prober.packages(outcome) if outcome else {}
-
-    def _runs_once(self) -> bool:
-        """One process on a build used once gains nothing from a warm start, which needs a check."""
-        repeated = self.finding.failure_rate is not None or self.finding.metric is not None
-        return not repeated and (self.boundary.job.ranks or 1) == 1
+    def locate(self, builds: Sequence[Build], level: Level, prepare: Prepare) -> Located | Stop:
+        """Where among the builds the change lies. Each is prepared only if it is probed."""
+        if len(builds) < 2:
+            return Stop("no_evidence", "there are not two builds to compare")
+        window = Window(tuple(builds), level, prepare=lambda b: self._screened(prepare(b)))
+        return self.bracket.symptom.locate(self.trials.over(window))
 
     def _screened(self, build: Build) -> Build:
-        """A mix that does not import could pass for a failure that is only an exit code."""
+        """The build, or marked unavailable if it is a mix of the ends that does not import.
+
+        Such a mix could pass for a failure that is known only by an exit code or a regex.
+        """
         if not self._is_vague() or build.unavailable or not self._is_mix(build):
             return build
-        if self._imports(build) or not all(map(self._imports, self.ends.values())):
+        if self._imports(build) or not all(map(self._imports, self.bracket.ends.values())):
             return build
         return replace(build, unavailable="torch does not import")
 
     def _is_mix(self, build: Build) -> bool:
-        crossed = all(build.pins != end.pins for end in self.ends.values())
-        return build not in self.ends.values() and bool(build.overlay or (build.pins and crossed))
+        ends = self.bracket.ends.values()
+        crossed = all(build.pins != end.pins for end in ends)
+        return build not in ends and bool(build.overlay or (build.pins and crossed))
 
     def _is_vague(self) -> bool:
-        signatures = filter(None, (self.finding.signature, self.finding.signature_before))
-        return bool(self.context.options.expect) or any(map(_says_little, signatures))
+        by_regex = bool(self.trials.context.options.expect)
+        return by_regex or any(map(_says_little, self.bracket.symptom.signatures))
 
     def _imports(self, build: Build) -> bool:
-        job = self.boundary.job
-        command = ("python", "-c", "import torch")
-        repro = replace(job.repro, script=None, metrics=(), parity=None)
-        check = Job(repro, {}, max(job.timeout, 120), commands=(command,), env=job.env)
-        return self.context.prober.run([Probe(check, build, cold=True)])[0].status == "pass"
+        return self.trials.imports_torch(self.bracket.symptom.job, build)
 
 
 def _says_little(signature: Signature) -> bool:

@@ -1,68 +1,92 @@
 """From a pair of releases to a pair of nightlies."""
 
+from dataclasses import replace
 from functools import cache
 
 from packaging.version import Version
 
-from torchbisect.investigate.levels.narrowing import Narrowing, name
+from torchbisect.builds import published
+from torchbisect.investigate.bracket import Bracket, End
+from torchbisect.investigate.levels.history import torch_history
+from torchbisect.investigate.levels.narrowing import Narrowing, allows
+from torchbisect.investigate.trials import Trials
 from torchbisect.model.builds import Build
-from torchbisect.model.records import package_changes
+from torchbisect.model.errors import InfraError
+from torchbisect.model.records import Stop
 from torchbisect.model.words import count
 
 
-def narrow_to_nightlies(inquiry: Narrowing, nightlies: list[Build]) -> str | None:
-    """Moves the ends inward. Returns why not, when they stay."""
-    before, after = inquiry.ends["before"], inquiry.ends["after"]
-    nightlies = [build for build in nightlies if build.label not in (before.label, after.label)]
-    if not nightlies:
-        return "there is no nightly between the two"
-    inquiry.say(f"{count(len(nightlies), 'nightly date')} between {name(before)} and {name(after)}")
-    # The known ends stay in: the change may lie outside the nightlies that can still be had.
-    builds = [before, *nightlies, after]
-    prepare = cache(inquiry.context.catalog.prepare)
-    located = inquiry.locate(builds, "nightly", prepare)
-    if located.before is None or located.after is None:
-        return f"the nightlies located nothing: {located.stopped_because}"
-    old, new = prepare(builds[located.before]), prepare(builds[located.after])
-    if (located.before, located.after) == (0, len(builds) - 1):
-        return f"none of the {count(len(nightlies), 'nightly date')} between them gave evidence"
-    if _is_backwards(old, new):
-        release, nightly = (old, new) if old.kind == "release" else (new, old)
-        return (
-            f"{release.label} behaves unlike {nightly.label}, next to its branch point, so the"
-            " change lies on its release branch or in how it was built"
-        )
-    _move(inquiry, old, new)
-    inquiry.update(untested=tuple(b.label for b in builds[located.before + 1 : located.after]))
-    if located.stopped_because:
-        inquiry.note(located.stopped_because)
-    return None
+def find_nightlies(bracket: Bracket, trials: Trials) -> Bracket:
+    """The bracket of two nightlies. If they give none, the levels below go on without them."""
+    before, after = bracket.ends.values()
+    kinds = {before.kind, after.kind}
+    if not allows(trials, "nightly") or kinds & {"wheel", "interpreter"}:
+        return bracket
+    if kinds == {"nightly"}:
+        return replace(bracket, level="nightly")
+    if same_series(before, after) or bracket.level == "commit":
+        return bracket
+    catalog = trials.context.catalog
+    try:
+        if "commit" in kinds:
+            nightlies = published.nightlies_on(catalog, *torch_history(bracket, trials.context))
+        else:
+            nightlies = catalog.nightlies_between(before, after)
+        inside = [build for build in nightlies if build.label not in (before.label, after.label)]
+        return _search(bracket, trials, inside)
+    except InfraError as error:
+        return _passed_over(bracket, f"nightlies were not searched: {_clause(error)}")
 
 
 def same_series(before: Build, after: Build) -> bool:
-    """Patch releases, such as 2.9.0 and 2.9.1. No nightly is built from their branch."""
+    """Whether they are patch releases such as 2.9.0 and 2.9.1, whose branch has no nightlies."""
     if before.kind != "release" or after.kind != "release":
         return False
     return Version(before.label).release[:2] == Version(after.label).release[:2]
+
+
+def _search(bracket: Bracket, trials: Trials, nightlies: list[Build]) -> Bracket:
+    if not nightlies:
+        return _passed_over(bracket, "there is no nightly between the two")
+    (before, after), dates = bracket.ends.values(), count(len(nightlies), "nightly date")
+    narrowing = Narrowing(bracket, trials)
+    narrowing.say(f"{dates} between {before.name} and {after.name}")
+    # The known ends stay in: the change may lie outside the nightlies that can still be had.
+    builds = [before, *nightlies, after]
+    prepare = cache(trials.context.catalog.prepare)
+    located = narrowing.locate(builds, "nightly", prepare)
+    if isinstance(located, Stop):
+        return _passed_over(bracket, f"the nightlies located nothing: {located.text}")
+    bracket = bracket.qualified(located.confidence)
+    old, new = prepare(builds[located.before]), prepare(builds[located.after])
+    if (located.before, located.after) == (0, len(builds) - 1):
+        return _passed_over(bracket, f"none of the {dates} between them gave evidence")
+    if _is_backwards(old, new):
+        release, nightly = (old, new) if old.kind == "release" else (new, old)
+        return _passed_over(
+            bracket,
+            f"{release.label} behaves unlike {nightly.label}, next to its branch point, so the"
+            " change lies on its release branch or in how it was built",
+        )
+    first, last = (trials.first_outcome(bracket.symptom.job, build) for build in (old, new))
+    return replace(
+        bracket,
+        level="nightly",
+        before=End(old.label, old, first.build if first else old),
+        after=End(new.label, new, last.build if last else new),
+        package_changes=trials.package_changes(first, last),
+        untested=tuple(build.label for build in builds[located.before + 1 : located.after]),
+    ).noting(f"narrowed from {before.name} to {after.name}", located.note)
+
+
+def _passed_over(bracket: Bracket, reason: str) -> Bracket:
+    return bracket.passing_over("nightly", reason).noting(reason)
 
 
 def _is_backwards(old: Build, new: Build) -> bool:
     return "commit" not in (old.kind, new.kind) and Version(old.label) > Version(new.label)
 
 
-def _move(inquiry: Narrowing, before: Build, after: Build) -> None:
-    was = " to ".join(name(end) for end in inquiry.ends.values())
-    inquiry.ends = {"before": before, "after": after}
-    moved = package_changes(inquiry.packages(before), inquiry.packages(after))
-    seen = [
-        outcome.build if (outcome := inquiry.outcome(build)) else build for build in (before, after)
-    ]
-    inquiry.update(
-        level="nightly",
-        before=before.label,
-        after=after.label,
-        before_build=seen[0],
-        after_build=seen[1],
-        package_changes={name: change for name, change in moved.items() if name != "torch"},
-    )
-    inquiry.note(f"narrowed from {was}")
+def _clause(error: InfraError) -> str:
+    text = str(error).rstrip(".")
+    return f"t{text[1:]}" if text.startswith("The") else text

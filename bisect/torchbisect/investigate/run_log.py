@@ -1,0 +1,72 @@
+"""The runs of one investigation, and which of them to trust. No I/O."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from torchbisect.investigate.targets import timed_out
+from torchbisect.model.builds import Build
+from torchbisect.model.plans import Job, Probe
+from torchbisect.model.records import Outcome, Step
+
+
+class Trial(NamedTuple):
+    probe: Probe
+    outcome: Outcome
+
+    @property
+    def cold(self) -> bool:
+        return self.probe.cold or self.outcome.launcher == "cold"
+
+    @property
+    def plain(self) -> bool:
+        """Whether neither a warm launch nor the load of other probes can have decided it."""
+        return self.cold and (self.probe.alone or not timed_out(self.outcome))
+
+
+class RunLog:
+    """Shared by every window that the investigation searches."""
+
+    def __init__(self) -> None:
+        self.out_of_time = False
+        self.count = 0
+        self.taken: set[Probe] = set()  # submitted, and not cancelled
+        self.cold_only: set[Job] = set()  # a warm launch changed their verdict
+        self.crowded: set[Job] = set()  # they timed out under load, and not alone
+        self.trail: list[Step] = []  # of the windows below the first, as each was searched
+        self._runs: defaultdict[tuple[Job, Build], list[Trial]] = defaultdict(list)
+
+    def every(self, job: Job, build: Build) -> list[Trial]:
+        return self._runs.get((job, build), [])
+
+    def trusted(self, job: Job, build: Build) -> list[Trial]:
+        """The runs, without those of a kind that has been seen to change this job's verdict."""
+        return [
+            trial
+            for trial in self.every(job, build)
+            if (trial.cold or job not in self.cold_only)
+            and (trial.probe.alone or job not in self.crowded or not timed_out(trial.outcome))
+        ]
+
+    def next_probe(self, job: Job, build: Build, *, cold: bool, alone: bool) -> Probe:
+        """A trustworthy probe that is not taken yet, so that a repeat is never the same outcome."""
+        cold, alone = cold or job in self.cold_only, alone or job in self.crowded
+        attempt = 0
+        while Probe(job, build, attempt, cold, alone) in self.taken:
+            attempt += 1
+        return Probe(job, build, attempt, cold, alone)
+
+    def add(self, trial: Trial) -> None:
+        probe, outcome = trial
+        runs = self._runs[probe.job, probe.build]
+        # Where nothing is launched warm, a prober may store both kinds of attempt as one.
+        folders = {t.outcome.log for t in runs if t.outcome.log and t.outcome.status != "error"}
+        if outcome.log in folders:
+            return
+        runs.append(trial)
+        self.count += 1
+        ended_alone = any(
+            t.probe.alone and t.outcome.status in ("pass", "fail") and not timed_out(t.outcome)
+            for t in runs
+        )
+        if ended_alone and any(timed_out(t.outcome) and not t.probe.alone for t in runs):
+            self.crowded.add(probe.job)
