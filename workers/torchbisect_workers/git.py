@@ -36,7 +36,10 @@ class Remote:
 
     @property
     def url(self) -> str:
-        """Safe to store and to show. The `git@` of an ssh URL is no secret, and is needed."""
+        """The address without credentials, safe to store and to show.
+
+        The `git@` of an ssh URL stays: it is no secret, and is needed.
+        """
         if not self.given.startswith("ssh://"):
             return without_credentials(self.given)
         user = urlsplit(self.given).username

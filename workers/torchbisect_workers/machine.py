@@ -43,7 +43,7 @@ class Node:
     environments: tuple[str, ...] = ()
 
     def machine(self, device: str) -> str:
-        """Outcomes are shared only between nodes that agree on this."""
+        """The kind of machine, for this device. Only nodes of one kind share outcomes."""
         return f"{self.processor if device == 'cpu' else self.model}; {self.system}"
 
 
@@ -73,7 +73,7 @@ def home_folder(variables: Mapping[str, str]) -> Path:
 
 
 def size_setting(variables: Mapping[str, str], name: str, default: int) -> int:
-    """A size such as 25GB or 512 MiB. A bare number counts gigabytes."""
+    """The bytes in a variable such as 25GB or 512 MiB. A bare number counts gigabytes."""
     text = variables.get(name, "").strip()
     if not text:
         return default
@@ -85,7 +85,10 @@ def size_setting(variables: Mapping[str, str], name: str, default: int) -> int:
 
 
 def installed_version() -> str:
-    """Two installs of different commits can carry one number, so the sources count too."""
+    """This package's version, with a digest of its sources.
+
+    Two installs of different commits can carry the same number.
+    """
     sources = sorted(Path(__file__).parent.rglob("*.py"))
     return f"{__version__} ({digest_of([path.read_bytes() for path in sources])[:8]})"
 

@@ -39,7 +39,10 @@ class BuildOrder:
 
 
 def build_wheel(cache: Path, order: BuildOrder) -> Wheel:
-    """Raises UntestableError if the commit does not build, and InfraError if none could."""
+    """The commit's wheel, built on this node and stored as a blob.
+
+    Raises UntestableError if the commit does not build, and InfraError if no commit could.
+    """
     recipe = digest_of(order.remote.url, order.python, order.device, order.command)
     folder = cache / "source" / f"{order.package}-{recipe[:12]}"
     with locked(folder / "lock") as lock, tempfile.TemporaryDirectory(dir=folder) as out:
@@ -86,7 +89,10 @@ class SourceCheckout:
         self._forget_last_build()
 
     def _forget_last_build(self) -> None:
-        """setuptools would ship files that an earlier commit left in its staging folders."""
+        """Remove the last build's wheels, staging folders and generated version.py.
+
+        setuptools would otherwise ship files that an earlier commit left.
+        """
         for pattern in ("dist", "build/lib.*", "build/bdist.*"):
             for stale in self.checkout.glob(pattern):
                 shutil.rmtree(stale, ignore_errors=True)
@@ -94,7 +100,10 @@ class SourceCheckout:
             (self.checkout / "torch/version.py").unlink(missing_ok=True)
 
     def equip(self) -> None:
-        """One environment for all of torch's builds: its paths are in CMake's cache."""
+        """Make the venv to build in, and install the commit's build requirements.
+
+        All of torch's builds share one venv, because its paths are in CMake's cache.
+        """
         python = find_python(self.order.python, self.shell)
         with workbench(self.cache, self.shell, ()) as bench:
             made = bench.run([uv(), "venv", "--allow-existing", "--python", python, self.venv])
@@ -141,7 +150,10 @@ class SourceCheckout:
         )
 
     def _variables(self, shell: Mapping[str, str], out: Path) -> dict[str, str]:
-        """The user's own build settings win. Their secrets are not the build's business."""
+        """The build's variables: defaults, which the user's own settings override.
+
+        The user's secrets are left out.
+        """
         defaults = {"BUILD_TEST": "0", "MAX_JOBS": str(len(os.sched_getaffinity(0)))}
         if self.order.device == "cpu":
             defaults |= {"USE_CUDA": "0", "USE_ROCM": "0", "USE_XPU": "0"}

@@ -17,7 +17,10 @@ STALE_SECONDS = 14 * 86400
 
 
 def pack_files(root: Path, names: Iterable[str], blobs: Blobs) -> str:
-    """The same content always gives the same blob. Links travel as the files that they name."""
+    """Archive the files as a blob, and return its digest.
+
+    The same content always gives the same blob. Links travel as the files that they name.
+    """
     blobs.root.mkdir(parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile(dir=blobs.root, prefix=".part-") as file:
         with tarfile.open(fileobj=file, mode="w") as archive:
@@ -47,7 +50,10 @@ def unpacked_files(cache: Path, digest: str) -> Path:
 
 
 def pack_folder(folder: Path) -> bytes:
-    """Logs first, then the smallest outputs, up to the limit. The rest are listed."""
+    """A probe's folder as an archive: logs first, then the smallest outputs, up to the limit.
+
+    The files that do not fit are only listed.
+    """
     files = [path for path in folder.rglob("*") if path.is_file() and not path.is_symlink()]
     files.sort(key=lambda path: (path.parent != folder, path.stat().st_size))
     buffer, left = io.BytesIO(), []

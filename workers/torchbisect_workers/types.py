@@ -58,7 +58,10 @@ class EnvSpec:
 
     @cached_property
     def key(self) -> str:
-        """Names the environment in the cache and in outcomes' keys, so its words never change."""
+        """The environment's name in the cache and in outcomes' keys.
+
+        Stored data depends on it, so what is hashed here must never change.
+        """
         overlay = self.overlay and {"files": self.overlay.files}
         project = self.project and {"digest": self.project.digest, "install": self.project.install}
         parts = (self.python, self.lock, self.installer, self.interpreter)
@@ -78,7 +81,7 @@ class RankEnd:
 
 @dataclass(frozen=True)
 class ProbeEnd:
-    """What happened, before anyone says what it means."""
+    """How a probe's processes ended, before that is judged a pass, a fail or a skip."""
 
     # exited: ranks with no code were stopped because another had failed or skipped.
     ending: Literal["exited", "timeout", "memory"]

@@ -34,7 +34,10 @@ def is_inherited(name: str, value: str) -> bool:
 def base_variables(
     shell: Mapping[str, str], environment: Path, bin_folder: Path, kept: Path
 ) -> dict[str, str]:
-    """What every probe in one environment starts from. `kept` outlives the probe."""
+    """The variables that every probe in one environment starts from.
+
+    `kept` is a folder that outlives the probe.
+    """
     variables = {name: value for name, value in shell.items() if is_inherited(name, value)}
     variables.setdefault("OMP_NUM_THREADS", "1")
     variables.update(
@@ -51,7 +54,10 @@ def base_variables(
 
 
 def device_variables(device: str, assigned: Sequence[str]) -> dict[str, str]:
-    """A probe sees only its own accelerators. Ray would show a CPU task all of them."""
+    """The variables that show a probe only its own accelerators.
+
+    Ray would show a CPU task all of them.
+    """
     if device == "cpu":
         return {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
     return {VISIBLE_DEVICES[device]: ",".join(assigned)}

@@ -14,7 +14,10 @@ FEWEST_EACH = 50  # modules, under which a process is not worth its start
 
 
 def inherit(site: Path, sibling: Path) -> list[str]:
-    """Take what it compiled for the files that both are linked to. Returns those that differ."""
+    """Link the sibling's bytecode for the modules that both environments share.
+
+    Returns the modules whose files differ, which are left to compile.
+    """
     differing = []
     for parent, folders, files in os.walk(sibling):
         folders[:] = [name for name in folders if name != "include"]
@@ -37,9 +40,10 @@ def inherit(site: Path, sibling: Path) -> list[str]:
 def compile_ahead(
     python: str, modules: Sequence[str], variables: Mapping[str, str], holding: Sequence[int]
 ) -> None:
-    """On every core. An import compiles on one, and each cold rank would repeat the work.
+    """Compile the modules to bytecode on every core.
 
-    Whatever fails here is left to that import.
+    An import compiles on one, and each cold rank would repeat the work. Whatever fails here is left
+    to that import.
     """
     processes = min(usable_cpus(), len(modules) // FEWEST_EACH)
     # With that variable, each import would have to hash its source.

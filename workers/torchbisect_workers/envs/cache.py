@@ -76,12 +76,12 @@ class Cache:
             yield ready.environment()
 
     def entries(self) -> list[CachedEnvironment]:
-        """The most recently used first."""
+        """The finished environments, the most recently used first."""
         with explained(self.root):
             return [self._entry(folder, ready) for folder, ready in self._by_age()][::-1]
 
     def size(self) -> int:
-        """Of environments and downloads, with shared files counted once."""
+        """The bytes that environments and downloads take, with shared files counted once."""
         with explained(self.root):
             return self._size(slack=0)
 
@@ -165,7 +165,10 @@ class Cache:
         return ready
 
     def _give_bytecode(self, ready: Manifest, maker: Maker) -> None:
-        """Compiling torch takes longer than importing it. Another torch still shares sympy."""
+        """Give a new environment the bytecode of the most similar one.
+
+        Compiling torch takes longer than importing it, and even another torch shares sympy.
+        """
         kin = [
             one
             for folder, one in self._by_age()
@@ -202,7 +205,10 @@ class Cache:
             )
 
     def _evict_until(self, limit: int, keep: Collection[usage.Package] = ()) -> set[str]:
-        """Until the cache is within the limit once it is swept. Returns the keys that went."""
+        """Evict the least recently used until a swept cache is within `limit`.
+
+        Returns the keys that were evicted.
+        """
         gone = set()
         for folder, _ in self._by_age():
             staying = [one for one in usage.archives(self.root) if one.stays(keep)]
@@ -237,7 +243,10 @@ class Cache:
     def _sweep(
         self, *, wait: bool, everything: bool = False, keep: Collection[usage.Package] = ()
     ) -> None:
-        """If it does not wait, the install that is in its way sweeps when it ends."""
+        """Remove the downloads that no environment uses, once no install is running.
+
+        Without `wait` it gives way to a running install, which sweeps when it ends.
+        """
         with (locked if wait else try_locked)(self.root / INSTALLING) as taken:
             if taken:
                 usage.sweep(self.root, keep, everything=everything)
@@ -307,7 +316,10 @@ def _bound_to_workdir(spec: EnvSpec) -> bool:
 
 
 def _key(spec: EnvSpec, workdir: Path) -> str:
-    """An editable install points at one checkout, and `setup` leaves its files in one."""
+    """The environment's name in the cache: the spec's key, plus the checkout if it is tied to one.
+
+    An editable install points at one checkout, and `setup` leaves its files in one.
+    """
     if not _bound_to_workdir(spec):
         return spec.key
     return f"{spec.key}-{digest_of(os.path.realpath(workdir), workdir.stat().st_ino)[:8]}"

@@ -63,7 +63,10 @@ def run(
     holding: Sequence[int] = (),
     timeout: float = TIMEOUT,
 ) -> Completed:
-    """`holding` are locks that must stay taken for as long as any of its processes lives."""
+    """Run a command that cannot outlive this process, and return how it ended.
+
+    `holding` are locks that must stay taken for as long as any of its processes lives.
+    """
     process = subprocess.Popen(
         [*WATCHER, *words],
         cwd=folder,
@@ -80,7 +83,10 @@ def run(
 def finish(
     process: subprocess.Popen[bytes], variables: Mapping[str, str], timeout: float
 ) -> Completed:
-    """How a command under WATCHER, in its own session, ended. `variables` has the secrets."""
+    """Wait for a command under WATCHER, in its own session, and return how it ended.
+
+    The secrets among `variables` are masked in its output.
+    """
     lines: deque[bytes] = deque(maxlen=_KEPT_LINES)  # in memory, as the disk may be full
     stdin, stdout = process.stdin, process.stdout
     assert stdin and stdout

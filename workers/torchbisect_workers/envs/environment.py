@@ -61,7 +61,10 @@ def _variant(version: str) -> str | None:
 
 
 def read_ready(folder: Path) -> Manifest | None:
-    """None too when the cache was moved or the Python behind the venv is gone."""
+    """The manifest of a finished environment, or None if the folder holds none.
+
+    It is None too when the cache was moved or the Python behind the venv is gone.
+    """
     try:
         ready = msgspec.json.decode((folder / READY).read_bytes(), type=Manifest)
     except (FileNotFoundError, NotADirectoryError, msgspec.DecodeError):
@@ -70,7 +73,7 @@ def read_ready(folder: Path) -> Manifest | None:
 
 
 def write_whole(path: Path, value: object) -> None:
-    """No reader sees a part of the file."""
+    """Write the value as JSON atomically, so that no reader sees a part of the file."""
     part = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
         part.write_bytes(msgspec.json.encode(value))

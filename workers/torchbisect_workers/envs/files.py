@@ -24,7 +24,7 @@ def link_or_copy(source: str, target: str) -> None:
 
 
 def link_tree(source: str, target: str, leave_out: Collection[str] = ()) -> None:
-    """A copy whose files are hard links. `leave_out` names entries at the top."""
+    """Copy a folder, with hard links for its files. `leave_out` names entries at the top."""
     os.makedirs(target, exist_ok=True)
     with os.scandir(source) as entries:
         for entry in entries:

@@ -72,7 +72,10 @@ class Workbench:
         return done
 
     def fetch(self, words: Sequence[str | Path], afresh: Sequence[str], **more: str) -> Completed:
-        """Run, and again after trouble with a download. `afresh` bypasses what was cached."""
+        """Run an installer, and again after trouble with a download.
+
+        `afresh` are the flags with which a retry bypasses what was cached.
+        """
         done = self.run(words, **more)
         for pause in BACK_OFF:
             if done.ok or not done.says(_DOWNLOAD) or done.says(_HOPELESS):
@@ -85,7 +88,10 @@ class Workbench:
         return done
 
     def pip_indexes(self) -> list[str]:
-        """As flags, which add to pip's config where a variable would replace it."""
+        """The extra indexes as pip's flags.
+
+        Flags add to pip's config, where a variable would replace it.
+        """
         return [f"--extra-index-url={url}" for url in self.indexes]
 
     def pip_tools(self, python: Path) -> dict[str, str]:
@@ -105,7 +111,10 @@ class Workbench:
 def workbench(
     cache: Path, variables: Mapping[str, str], indexes: Sequence[str], holding: Sequence[int] = ()
 ) -> Iterator[Workbench]:
-    """`indexes` may hold credentials, which reach neither arguments nor the disk."""
+    """A `Workbench` for the length of the block, during which no sweep can run.
+
+    `indexes` may hold credentials, which reach neither arguments nor the disk.
+    """
     # With a slash at its end, uv takes PyPI for another index and downloads everything again.
     listed = [url.rstrip("/") for url in indexes if not url.endswith((LOGIN_ONLY, USUAL))]
     extra = tuple(map(without_credentials, listed))
@@ -140,7 +149,10 @@ def workbench(
 
 
 def _usual(indexes: Sequence[str], variables: Mapping[str, str]) -> dict[str, str]:
-    """A node that names no index of its own would look for a private package on PyPI."""
+    """Variables that name the usual index of the machine that resolved the lock.
+
+    A node that names no index of its own would otherwise look for a private package on PyPI.
+    """
     names = ["PIP_INDEX_URL"] + ["UV_DEFAULT_INDEX"] * ("UV_INDEX_URL" not in variables)
     marked = [without_credentials(url) for url in indexes if url.endswith(USUAL)]
     return {name: url.removesuffix(USUAL) for url in marked for name in names}
@@ -148,7 +160,10 @@ def _usual(indexes: Sequence[str], variables: Mapping[str, str]) -> dict[str, st
 
 @contextmanager
 def _logins(urls: Sequence[str], variables: Mapping[str, str]) -> Iterator[dict[str, str]]:
-    """A netrc for uv and pip, which covers wheels' URLs too, and the same for git."""
+    """Variables that give uv, pip and git the credentials in these URLs.
+
+    uv and pip get a netrc, which covers wheels' URLs too.
+    """
     parts = [part for part in map(urlsplit, urls) if part.username]
     if not parts:
         yield {}
@@ -177,7 +192,10 @@ def _netrc_word(quoted: str | None) -> str:
 
 @contextmanager
 def _private_file(text: str) -> Iterator[str]:
-    """On Linux it is only in memory, so not even SIGKILL leaves it behind."""
+    """The path of a temporary file with this text, which only this user can read.
+
+    On Linux it is only in memory, so not even SIGKILL leaves it behind.
+    """
     if sys.platform == "linux" and hasattr(os, "memfd_create"):
         with open(os.memfd_create("netrc"), "w", encoding="utf-8") as memory:
             print(text, file=memory, flush=True)

@@ -77,7 +77,7 @@ def text_of(lines: dict[str, str]) -> str:
 
 
 def versions(text: str) -> dict[str, str]:
-    """A URL that names no wheel stands for its own version."""
+    """Each package's version in a lock. For a URL that names no wheel, it is the URL."""
     return {name: _version(line) for name, line in pins(text).items()}
 
 
@@ -94,7 +94,10 @@ def blobs_in(text: str) -> list[str]:
 
 
 def for_this_machine(text: str, cache: Path) -> str:
-    """Point local wheels at files. Their paths are stable, so that uv unpacks each only once."""
+    """The lock, with its local wheels pointing at files in this cache.
+
+    Their paths are stable, so that uv unpacks each only once.
+    """
 
     def place(match: re.Match[str]) -> str:
         filename = Path(unquote(match[2])).name

@@ -187,7 +187,10 @@ class Maker:
 
 
 def same_torch(asked: str, present: str) -> bool:
-    """PyPI's file says 2.9.1 where version.py says 2.9.1+cu128, so a missing local part fits."""
+    """Whether two versions name the same torch. A missing local part fits any.
+
+    PyPI's file says 2.9.1 where version.py says 2.9.1+cu128.
+    """
     from packaging.version import InvalidVersion, Version
 
     try:

@@ -39,7 +39,10 @@ def _inside(site: Path, name: str) -> Path:
 
 
 def _unlink(path: Path) -> None:
-    """Writing to a linked file would change it in the base and in uv's cache too."""
+    """Remove a file and its bytecode, so that a new file can take its place.
+
+    Writing to a linked file would change it in the base and in uv's cache too.
+    """
     if os.path.lexists(path):
         remove(path)
     if path.suffix == ".py":
@@ -60,7 +63,7 @@ def _replace(path: Path, blob: Path) -> None:
 
 
 def _drop_emptied(site: Path, deleted: Iterable[Path]) -> None:
-    """An empty folder would still import, as a namespace package."""
+    """Remove the folders that the deletions emptied, or they would import as namespace packages."""
     folders = {up for path in deleted for up in path.parents if site in up.parents}
     for folder in sorted(folders, reverse=True):
         if folder.is_dir() and all(child.name == "__pycache__" for child in children(folder)):
@@ -68,7 +71,10 @@ def _drop_emptied(site: Path, deleted: Iterable[Path]) -> None:
 
 
 def _copy_scripts(source: Path, target: Path) -> None:
-    """Scripts such as torchrun name their environment's folder, which differs in its last part."""
+    """Copy `bin`, with each script pointing at the new environment.
+
+    Scripts such as torchrun name their environment's folder, which differs in its last part.
+    """
     old, new = (os.fsencode(f"/{path.parent.name}") for path in (source, target))
     link_tree(str(source), str(target))
     for script in children(target):

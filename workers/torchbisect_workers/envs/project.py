@@ -14,7 +14,7 @@ _NAMES_TORCH = re.compile(r"torch(?![\w.-])", re.IGNORECASE)
 
 
 def pyproject(folder: Path) -> dict[str, Any]:
-    """Raises ValueError if it is no TOML."""
+    """The folder's pyproject.toml, or {} if it has none. Raises ValueError if it is no TOML."""
     try:
         return tomli.loads((folder / "pyproject.toml").read_text(encoding="utf-8-sig"))
     except FileNotFoundError:
@@ -26,7 +26,10 @@ def build_requirements(folder: Path) -> list[str]:
 
 
 def builds_with_torch(folder: Path) -> bool:
-    """Such a project is built in the environment: an isolated build would get another torch."""
+    """Whether the project's build needs torch.
+
+    Such a project is built in the environment: an isolated build would get another torch.
+    """
     with suppress(FileNotFoundError):
         if _IMPORTS_TORCH.search((folder / "setup.py").read_bytes()):
             return True

@@ -42,14 +42,14 @@ def site_packages(venv: Path) -> Path:
 
 
 def own_packages(names: Iterable[str]) -> list[Path]:
-    """Where those of them that the tool has are."""
+    """The paths of those of the named packages that this tool's own Python has."""
     specs = filter(None, map(importlib.util.find_spec, names))
     origins = [Path(spec.origin) for spec in specs if spec.origin]
     return [origin.parent if origin.stem == "__init__" else origin for origin in origins]
 
 
 def lend_pip(venv: Path) -> None:
-    """Much quicker than ensurepip, which Debian's Python also lacks."""
+    """Link this tool's pip into a venv. It is much quicker than ensurepip, which Debian lacks."""
     target = site_packages(venv) / "pip"
     if target.exists():
         return

@@ -12,7 +12,7 @@ _FULL = r"No space left on device|Disk quota exceeded|File too large|File size l
 
 
 class DiskFullError(InfraError):
-    """No build is to blame, and no other would fare better."""
+    """The cache's disk is full. No build is to blame, and no other would fare better."""
 
 
 def _full(cache: Path, detail: str) -> DiskFullError:

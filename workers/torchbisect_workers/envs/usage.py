@@ -59,7 +59,11 @@ class Archive:
 
 
 def footprint(folder: Path, changed: float) -> Footprint:
-    """Measured again if the environment may have grown since, at the time `changed`."""
+    """The disk space that an environment takes.
+
+    The stored figure is used unless it is older than `changed`, when the environment may have
+    grown.
+    """
     with suppress(OSError, msgspec.DecodeError):
         known = msgspec.json.decode((folder / FOOTPRINT).read_bytes(), type=Footprint)
         if known.measured >= changed:
@@ -86,7 +90,7 @@ def _owners(folder: Path) -> dict[str, int]:
 
 
 def archives(cache: Path) -> list[Archive]:
-    """They never change, so each is measured once."""
+    """The unpacked wheels in uv's cache. They never change, so each is measured once."""
     ledger, known = cache / UV_CACHE / _LEDGER, {}
     with suppress(OSError, msgspec.DecodeError):
         known = msgspec.json.decode(ledger.read_bytes(), type=dict[str, int])
@@ -117,7 +121,7 @@ def total(footprints: Iterable[Footprint], unpacked: Iterable[Archive]) -> int:
 
 
 def pages(cache: Path) -> int:
-    """What a sweep leaves beside unpacked wheels: index pages, built packages and blobs."""
+    """The bytes that a sweep leaves beside unpacked wheels: index pages, built packages, blobs."""
     others = [p.name for p in children(cache / UV_CACHE) if p.name.startswith(_NOT_PAGES)]
     return size_of(cache / UV_CACHE, leave_out=others) + size_of(cache / "blobs")
 
@@ -166,7 +170,10 @@ def sweep(cache: Path, keep: Collection[Package], *, everything: bool) -> None:
 
 
 def discard(cache: Path, unwanted: Collection[Archive]) -> None:
-    """uv trusts its record of a download, and fails if the unpacked wheel is gone."""
+    """Remove unpacked wheels from uv's cache, along with uv's records of them.
+
+    uv trusts its record of a download, and fails if the unpacked wheel is gone.
+    """
     names = {archive.path.name for archive in unwanted}
     for bucket in (cache / UV_CACHE).glob("wheels-v*") if names else ():
         for path, status in list(walk(bucket)):

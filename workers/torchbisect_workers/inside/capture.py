@@ -22,7 +22,10 @@ class Capture:
         self.size = 0
 
     def drain(self) -> bytes:
-        """Take in what waits in the pipe. A flood gets one turn, so the clock is still watched."""
+        """Read and return what waits in the pipe.
+
+        It reads only once, so that the clock is still watched during a flood.
+        """
         try:
             data = os.read(self.pipe, 1 << 20)
         except BlockingIOError:

@@ -31,7 +31,10 @@ def read_version(folder: str) -> tuple[str | None, str | None]:
 
 
 def fingerprint(folder: str) -> str:
-    """Changes when a file of torch is edited or rebuilt, in a checkout as in site-packages."""
+    """A digest that changes when a file of torch is edited or rebuilt.
+
+    It works in a checkout as in site-packages.
+    """
     hasher = hashlib.sha256()
     for parent, folders, files in os.walk(folder):
         skipped = _NOT_CODE if parent == folder else _NOT_CODE[:1]

@@ -14,7 +14,10 @@ from torchbisect_workers.inside import processes, supervisor
 
 
 def main(descriptor: str) -> None:
-    """Takes each probe's socket from this one, and answers a byte when nothing of it is left."""
+    """Fork a supervisor for each probe's socket that arrives on the control socket.
+
+    It answers with a byte once no process of that probe is left.
+    """
     control = socket.socket(fileno=int(descriptor))
     processes.adopt_orphans()
     with contextlib.suppress(ConnectionError):

@@ -68,7 +68,7 @@ class Preloaded:
         )
 
     def objection(self, order: dict[str, Any]) -> str | None:
-        """Why this probe must be launched cold."""
+        """Why this probe must be launched cold, or None if it may be forked from here."""
         if self.problem:
             return self.problem
         for name, value in order["variables"].items():
@@ -87,7 +87,7 @@ class Preloaded:
         return None
 
     def become(self, variables: dict[str, str], give_up: Callable[[], None]) -> None:
-        """In a new rank: shed what a cold process would not have shared with the others."""
+        """Make a forked rank like a cold process: its own variables, caches and seeds."""
         os.environ.update({**variables, **self.set_by_imports})
         os.environ.update({name: variables[name] for name in CACHE_VARIABLES})
         for module in ("torch._inductor.utils", "torch._inductor.runtime.runtime_utils"):
@@ -101,7 +101,7 @@ class Preloaded:
         self._watch_writes(give_up)
 
     def _watch_writes(self, give_up: Callable[[], None]) -> None:
-        """A variable that the repro sets now comes too late for the imports that read it."""
+        """Call `give_up` if the repro changes a variable that the imports have already read."""
 
         def watched(original: Callable[..., None]) -> Callable[..., None]:
             def change(key: str | bytes, *value: str | bytes) -> None:
@@ -128,7 +128,10 @@ def _called_by_torch() -> bool:
 
 @contextlib.contextmanager
 def _no_compile_workers() -> Iterator[None]:
-    """Some releases start Inductor's workers on import. A rank starts its own on need."""
+    """Keep Inductor from starting its workers, as some releases do on import.
+
+    A rank starts its own when it needs them.
+    """
     name = "TORCH_WARM_POOL"
     before = os.environ.get(name)
     os.environ[name] = "0"

@@ -13,7 +13,7 @@ _PAGE = os.sysconf("SC_PAGE_SIZE")
 
 
 def adopt_orphans() -> None:
-    """Whatever a descendant does, `setsid` and double forks included, it stays a descendant."""
+    """Become the parent of orphaned descendants, so that no `setsid` or double fork escapes."""
     ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
@@ -26,7 +26,7 @@ def read(path: str) -> bytes:
 
 
 def _stat(pid: int) -> list[bytes]:
-    """The fields after the name: state, parent and so on."""
+    """The fields of /proc/PID/stat after the name: state, parent and so on."""
     return read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
 
 

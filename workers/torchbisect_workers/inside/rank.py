@@ -28,7 +28,10 @@ def redirect(scratch: str, name: str) -> None:
 
 
 def run_script(scratch: str, rank: int, script: str, args: list[str]) -> None:
-    """Never returns: SystemExit unwinds to a full shutdown, where a crash still counts."""
+    """Run the script as `__main__`, and record any uncaught exception.
+
+    It never returns: SystemExit unwinds to a full shutdown, where a crash still counts.
+    """
     module = type(sys)("__main__")
     loader = sys.modules["_frozen_importlib_external"].SourceFileLoader("__main__", script)
     module.__dict__.update(__file__=script, __builtins__=builtins, __loader__=loader)

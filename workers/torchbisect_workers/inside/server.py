@@ -23,7 +23,7 @@ _STORES: list[object] = []  # a store serves for as long as it is referenced
 
 
 def rank_variables(number: int, size: int, port: int, hosted: bool) -> dict[str, str]:
-    """What torchrun sets on one node."""
+    """The variables that torchrun sets for a rank on one node."""
     values = {
         **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), number),
         **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), size),

@@ -13,7 +13,10 @@ DUMP_SECONDS = 5
 
 
 def freeze() -> list[int]:
-    """Stop everything first: one rank's death would move the others off the line they hang on."""
+    """Stop every descendant, and return their IDs.
+
+    This comes first, because one rank's death would move the others off the line they hang on.
+    """
     pids = processes.descendants()
     for pid in pids:
         processes.send(pid, signal.SIGSTOP)
@@ -21,7 +24,7 @@ def freeze() -> list[int]:
 
 
 def take(pid: int, drain: Callable[[], bytes]) -> str:
-    """Abort a frozen process, whose faulthandler then prints every thread to its stderr."""
+    """The stacks of a frozen process. It is aborted, so that faulthandler prints every thread."""
     stderr = os.path.realpath(f"/proc/{pid}/fd/2")
     # A command's own launcher may have sent this rank's stderr to a file.
     offset = os.path.getsize(stderr) if os.path.isfile(stderr) else None
@@ -44,7 +47,10 @@ def take(pid: int, drain: Callable[[], bytes]) -> str:
 
 
 def of_command(pids: list[int], drain: Callable[[], bytes]) -> list[tuple[int | None, str]]:
-    """A command's ranks if it has any, else all its Python processes, children before parents."""
+    """The rank and stacks of a command's frozen processes.
+
+    They are its ranks if it has any, else up to 16 Python processes, children before parents.
+    """
     found: list[tuple[int | None, int]] = []
     for pid in filter(processes.is_python, pids):
         rank = processes.rank_of(pid)

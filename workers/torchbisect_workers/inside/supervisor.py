@@ -48,7 +48,7 @@ class Supervisor:
         return [self.order["log"], *(f"rank{number}" for number in self.ranks)]
 
     def fork(self) -> int:
-        """In the child, nothing of the supervisor is left open."""
+        """Fork, as `os.fork` does. In the child, nothing of the supervisor is left open."""
         pid = os.fork()
         if pid == 0:
             signal.set_wakeup_fd(-1)
@@ -213,7 +213,10 @@ def answer(line: int, report: dict[str, Any]) -> None:
 
 
 def supervise(line: int, order: dict[str, Any], start: Callable[[Supervisor], None]) -> None:
-    """Ends this process. Only a rank that `start` forked leaves here, by its SystemExit."""
+    """Watch one probe, send its report, and end this process.
+
+    Only a rank that `start` forked leaves this function, by its SystemExit.
+    """
     me = os.getpid()
     try:
         try:

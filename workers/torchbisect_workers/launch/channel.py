@@ -23,7 +23,7 @@ class Channel:
         self._connection.sendall(json.dumps(message).encode() + b"\n")
 
     def receive(self, seconds: float, stop: Callable[[], bool] = lambda: False) -> Message | None:
-        """None if the other end died, or said nothing in time."""
+        """The next message. None if the other end died, or said nothing in time."""
         deadline = time.monotonic() + seconds
         self._connection.settimeout(0.1)  # Ray's cancel gets through only between system calls
         while b"\n" not in self._received:

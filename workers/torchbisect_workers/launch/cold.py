@@ -75,7 +75,7 @@ class _Guard:
         socket.send_fds(self._control, [b"."], [line.fileno()])
 
     def has_cleaned_up(self) -> bool:
-        """Waits for that. False if it died."""
+        """Wait until no process of the guard's probe is left. False if the guard died."""
         with suppress(ConnectionError):
             if self._control.recv(1):
                 return True

@@ -53,7 +53,7 @@ class ProbeLaunch:
         }
 
     def warm_up(self) -> None:
-        """Start the imports now, for a probe that is yet to be scheduled."""
+        """Start the warm process's imports, ahead of a probe that is yet to be scheduled."""
         if self.order.warm:
             with suppress(OSError):
                 variables = self.base_variables()
@@ -75,7 +75,7 @@ class ProbeLaunch:
             shutil.rmtree(self.scratch, ignore_errors=True)
 
     def _run_warm(self, plan: WarmPlan) -> ProbeEnd | str:
-        """The end, or the reason to launch cold."""
+        """How the probe ended when launched warm, or else the reason to launch it cold."""
         message = {**self._fresh_message(), "unimported": plan.unimported}
         # A script that gave up midway once would pay for its own imports twice in every cell.
         gave_up = self.work / f"cold-{digest_of(ascii(message['script']), self.env.key)[:16]}"

@@ -31,7 +31,10 @@ _leases: dict[Path, socket.socket] = {}
 def connect(
     order: ProbeOrder, plan: WarmPlan, env: Environment, variables: Mapping[str, str], work: Path
 ) -> socket.socket:
-    """A connection can be made at once: it is answered when the imports are done."""
+    """A connection to the environment's warm process, which is started if need be.
+
+    It is made at once, and answered when the imports are done.
+    """
     # A socket's path holds 107 bytes, which rules out the cache and TMPDIR.
     folder = Path(f"/tmp/torchbisect-{order.session}")
     name = digest_of(str(env.path), env.key, plan.groups, dict(variables))[:16]
@@ -48,7 +51,10 @@ def connect(
 
 
 def without_leak_reports(log: bytes) -> bytes:
-    """A rank never frees what it inherited, which Triton's bindings report as a leak at exit."""
+    """The log without the leaks that Triton's bindings report at exit.
+
+    They are false: a forked rank never frees what it inherited.
+    """
     return _LEAK_REPORT.sub(b"", log)
 
 
@@ -74,7 +80,10 @@ def _renew_lease(path: Path) -> None:
 
 
 def _make_room(folder: Path, wanted: Path) -> None:
-    """A warm process whose socket is removed ends as soon as its probes have."""
+    """Retire the least recently used warm processes, so that one more fits in memory.
+
+    A warm process whose socket is removed ends as soon as its probes have.
+    """
     wanted.unlink(missing_ok=True)
     with suppress(FileNotFoundError):
         others = sorted(folder.iterdir(), key=lambda path: -path.stat().st_mtime)

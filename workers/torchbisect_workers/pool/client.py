@@ -20,7 +20,10 @@ from torchbisect_workers.redact import redact
 
 class Pool:
     def __init__(self, setup: Setup, hear: Callable[[Ready | Done | Down], None]) -> None:
-        """Returns at once; work may be submitted while Ray starts. `hear` runs in a thread."""
+        """Start the driver, and return at once: work may be submitted while Ray starts.
+
+        `hear` gets the driver's messages, in a thread.
+        """
         ours, theirs = socket.socketpair()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         with theirs:

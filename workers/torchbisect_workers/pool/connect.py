@@ -21,10 +21,11 @@ _NO_AGENTS = (  # the last of a flag counts, and -1 is Ray's word for no port
 
 
 def loopback_variables(private: Path) -> dict[str, str]:
-    """To set before Ray is imported.
+    """The variables that keep an embedded Ray on loopback. Set them before Ray is imported.
 
-    Without a bootstrap file in HOME, Ray asks cloud metadata addresses what it runs on, even with
-    usage stats off. Unless clusters are disabled, it swaps 127.0.0.1 for the outward address.
+    It also writes a bootstrap file into their HOME: without one, Ray asks cloud metadata addresses
+    what it runs on, even with usage stats off. Unless clusters are disabled, Ray swaps 127.0.0.1
+    for the outward address.
     """
     (private / "ray_bootstrap_config.yaml").write_text("{}\n")
     return {
@@ -65,9 +66,10 @@ def start_embedded(private: Path, node: Node) -> None:
 
 
 def _leave_out_idle_services() -> None:
-    """The autoscaler, the usage reporter and the log relay have no work here, and cost CPU seconds.
+    """Keep Ray from starting the autoscaler, the usage reporter and the log relay.
 
-    `ray.init` has no options for them. If Ray renames these methods, it starts them as usual.
+    They have no work here and cost CPU seconds, and `ray.init` has no options for them. If Ray
+    renames these methods, it starts them as usual.
     """
     node = getattr(sys.modules.get("ray._private.node"), "Node", None)
     for name in ("start_monitor", "start_api_server", "start_log_monitor"):
@@ -76,9 +78,9 @@ def _leave_out_idle_services() -> None:
 
 
 def _leave_out_agents() -> None:
-    """They serve the dashboard and runtime environments, and the raylet waits for both to start.
+    """Keep the raylet from starting the agents for the dashboard and runtime environments.
 
-    If Ray renames what is patched here, it starts them as usual.
+    It would wait for both to start. If Ray renames what is patched here, it starts them as usual.
     """
     services = sys.modules.get("ray._private.services")
     start = getattr(services, "start_ray_process", None)
@@ -110,7 +112,7 @@ def join_cluster(address: str) -> None:
 
 
 def _knock(address: str) -> None:
-    """Ray would retry a wrong address for minutes."""
+    """Raise InfraError if nothing listens at the address. Ray would retry for minutes."""
     try:
         parts = urlsplit(address if "://" in address else f"//{address}")
         socket.create_connection((parts.hostname, parts.port or 6379), timeout=10).close()

@@ -22,7 +22,7 @@ class Nodes:
         self._describe = ray.remote(num_cpus=0, max_retries=0)(_self_contained_question())
 
     def live(self, wait: bool = False) -> list[Node]:
-        """A node that has just joined is left out until it has answered."""
+        """The live nodes that offer a CPU. One that just joined is left out until it answers."""
         listed = {n["NodeID"]: n for n in ray.nodes() if n["Alive"] and n["Resources"].get("CPU")}
         for id in listed.keys() - self._known.keys() - self._asked.keys():
             if self._own:
@@ -54,7 +54,7 @@ class Nodes:
 
 
 def _with_resources(node: Node, entry: dict[str, Any]) -> Node:
-    """What Ray was told to offer counts, not what the hardware has."""
+    """The node with the CPUs and accelerators that Ray was told to offer, not the hardware's."""
     resources = entry["Resources"]
     device = node.device if node.accelerators else "hpu" if "HPU" in resources else "cuda"
     count = int(resources.get(resource_of(device), 0))

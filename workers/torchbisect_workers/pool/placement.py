@@ -57,7 +57,7 @@ def _on(nodes: list[Node], needs: Needs, parts: int, accelerators: int, slots: b
 
 
 def commonest_machine(nodes: Sequence[Node], device: str) -> str | None:
-    """A search stays on one kind of machine: the kind with the most room."""
+    """The kind of machine with the most room for this device. A search stays on one kind."""
     room: dict[str, int] = {}
     for node in nodes:
         if node.cpus and device in ("cpu", node.device):

@@ -60,7 +60,10 @@ def perform(
 
 
 def get_ready(order: ProbeOrder, offered: Offered) -> TaskResult:
-    """Install first on every node of a span, or one would wait at the rendezvous for another."""
+    """Make the probe's environment on this node, and return an address and a free port.
+
+    Every node of a span does this first, or one would wait at the rendezvous for another.
+    """
     node_id = ray.get_runtime_context().get_node_id()
     try:
         with _explained():
@@ -74,7 +77,7 @@ def get_ready(order: ProbeOrder, offered: Offered) -> TaskResult:
 
 
 def stop(order: ProbeOrder) -> None:
-    """Unlike a cancel, this lets the probe report what its ranks did."""
+    """Ask a running probe to end. Unlike a cancel, this lets it report what its ranks did."""
     marker = _stop_marker(order, _own_host())
     marker.parent.mkdir(parents=True, exist_ok=True)
     marker.touch()
