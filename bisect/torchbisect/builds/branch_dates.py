@@ -46,7 +46,10 @@ def base_of(version: Version) -> Version:
 
 class BranchDates:
     def __init__(self, seen: Iterable[tuple[date, Version]], released: Mapping[Version, date]):
-        """`seen` has the date and base version of each nightly that is known to exist."""
+        """Work out the day on which each version's nightlies began.
+
+        `seen` has the date and base version of each nightly that is known to exist.
+        """
         seen = list(seen)
         days = {**RELEASED, **released}
         newest = max(days)
@@ -80,7 +83,10 @@ class BranchDates:
         return max((b for b in self._bases if self._starts[b] <= day), default=self._bases[0])
 
     def possible(self, day: date, doubt: timedelta = DOUBT) -> list[Version]:
-        """Highest first: a date with two nightlies means the higher."""
+        """The base versions that a nightly of this day may carry.
+
+        The highest comes first, because a date with two nightlies means the higher.
+        """
         low, high = self.likeliest(day - doubt), self.likeliest(day + doubt)
         return [base for base in reversed(self._bases) if low <= base <= high]
 
@@ -88,7 +94,10 @@ class BranchDates:
 def _estimate(
     guess: date | None, first: date | None, last: date | None, following: date | None
 ) -> date:
-    """A run starts by its first known nightly, and after the last known one of an earlier run."""
+    """The day on which a version's nightlies began: the guess, kept within what is known.
+
+    That is no later than its `first` known nightly, and after the `last` of an earlier version.
+    """
     if guess is None:
         anchor = following or first
         guess = anchor - CYCLE if anchor else NEVER

@@ -27,7 +27,7 @@ def settled(target: Target) -> Target:
 
 
 class IndexCatalog:
-    """An `interfaces.Catalog` that any thread may call. Making one asks no server."""
+    """A `protocols.Catalog` that any thread may call. Making one asks no server."""
 
     def __init__(self, settings: Settings, target: Target) -> None:
         self.target = target = settled(target)

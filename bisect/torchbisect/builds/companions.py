@@ -40,7 +40,10 @@ def package_releases(name: str, settings: Settings, target: Target) -> list[str]
 
 
 def wheel_for(reader: Reader, requirement: Requirement, build: Build, as_of: str | None) -> Wheel:
-    """The first answer is kept, so that a newer upload does not change an environment."""
+    """The wheel of a package that follows torch or has its own index, for this build.
+
+    The first answer is kept, so that a newer upload does not change an environment.
+    """
     name, follows = requirement.name, requirement.follows_torch
     if requirement.index:
         indexes = [reader.credentials.take(requirement.index, f"The index of {name}", name)]
@@ -71,7 +74,10 @@ def wheel_for(reader: Reader, requirement: Requirement, build: Build, as_of: str
 
 
 def _torch_version(build: Build) -> Version:
-    """An overlay runs on its wheel's binaries, so the wheel's version is what counts."""
+    """The version of torch that a companion must pair with.
+
+    An overlay runs on its wheel's binaries, so the wheel's version is what counts.
+    """
     version = version_of(build.wheel.filename.split("-")[1] if build.wheel else build.version)
     if version is None:
         raise UntestableError(f"Nothing can follow torch {build.label}, which has no version.")
@@ -156,7 +162,10 @@ class _Pairing:
                     yield found
 
     def _bases(self, listed: File) -> list[tuple[str, str]]:
-        """Guesses for an unlisted date: companions raise their minor version when torch does."""
+        """The base versions and local parts that an unlisted nightly of this package may have.
+
+        They are guessed from a listed one: companions raise their minor version when torch does.
+        """
         version = Version(listed.version)
         pinned = next((version_of(part.version) for part in self._pin(listed)), None)
         steps = pinned.minor - self._torch.minor if pinned else version.minor - self._torch.minor

@@ -13,7 +13,7 @@ DAMAGED = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, NotIm
 
 @dataclass(frozen=True)
 class Identity:
-    """From torch/version.py."""
+    """The version and commit that a wheel's torch/version.py gives."""
 
     version: str | None
     commit: str | None

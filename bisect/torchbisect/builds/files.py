@@ -30,7 +30,7 @@ class File(msgspec.Struct, frozen=True, array_like=True):
 
 
 def tag_parts(filename: str) -> list[str]:
-    """The interpreter, ABI and platform."""
+    """The interpreter, ABI and platform tags in a wheel's file name."""
     return filename[: -len(".whl")].split("-")[-3:]
 
 

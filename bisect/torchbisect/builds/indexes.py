@@ -17,7 +17,7 @@ HPU = (
 
 
 class Index:
-    """One index: a variant's own, a root that holds variants, or a flat one such as PyPI."""
+    """One index of torch: a variant's own, a root that holds variants, or a flat one like PyPI."""
 
     def __init__(
         self, reader: Reader, target: Target, url: str, *, nightly: bool, brief: bool = False
@@ -40,7 +40,7 @@ class Index:
         return known
 
     def pages(self, variant: str | None, *, fresh: bool) -> list[IndexPage]:
-        """Empty if the index answers, but has no page for torch."""
+        """The pages that list torch for the variant. Empty if the index answers but has none."""
         flat = None
         if not self._own and not self._root.startswith(urls.PYTORCH):
             flat = self._listed(self._root, None, fresh)
@@ -137,7 +137,10 @@ class Indexes:
         return self._reader.usual
 
     def _guess(self) -> str:
-        """The first answer is kept, because stored outcomes belong to one index's wheels."""
+        """The index that `--index auto` means: PyTorch's if it serves this device, else PyPI.
+
+        The first answer is kept, because stored outcomes belong to one index's wheels.
+        """
         key = ("auto", urls.PYTORCH, self._target.device, self._target.variant)
         if known := self._reader.memo.get(key, str):
             return self._pypi() if known == "pypi" else urls.PYTORCH

@@ -22,7 +22,10 @@ from torchbisect_workers.types import Wheel
 
 
 def target_of(spec: str, target: Target) -> Target:
-    """With the Python of the first wheel or interpreter in `spec`, which may be a list."""
+    """The target, with the Python of the first wheel or interpreter in `spec`, if it has one.
+
+    `spec` may be a list of builds.
+    """
     try:
         items = specs.parse_list([spec])
     except UsageError:
@@ -92,7 +95,10 @@ def _describe_wheel(path: Path) -> tuple[File, contents.Identity]:
 
 
 def _filename(name: str, version: Version, tags: list[str]) -> str:
-    """Installers go by the name, which a browser or a person may have changed."""
+    """A valid file name for the wheel: its own, else one made from its metadata.
+
+    Installers go by the name, which a browser or a person may have changed.
+    """
     rebuilt = f"torch-{version}-{tags[0] if tags else ''}.whl"
     for candidate in (name, rebuilt):
         try:
@@ -105,7 +111,7 @@ def _filename(name: str, version: Version, tags: list[str]) -> str:
 
 
 def _stored(path: Path, cache: Path) -> str:
-    """Copy it into the cache, unless it is there and the file has not changed."""
+    """The wheel's blob digest. It is copied into the cache unless it is there unchanged."""
     status, memo, blobs = path.stat(), Memo(cache), Blobs(cache)
     key = ("wheel", status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns)
     digest = memo.get(key, str)

@@ -15,7 +15,10 @@ Key = tuple[object, ...]
 
 
 class Memo:
-    """Safe between processes. All of it can be asked again, so a damaged entry is only absent."""
+    """A file cache of answers, which processes can share safely.
+
+    Every answer can be asked for again, so a damaged entry counts as absent.
+    """
 
     def __init__(self, cache: Path) -> None:
         self.root = cache / "history"

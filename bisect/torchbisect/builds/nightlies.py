@@ -69,7 +69,7 @@ class Nightlies:
     def between(
         self, first: date | None, last: date | None, variant: str | None, ends: Sequence[Build] = ()
     ) -> list[Build]:
-        """One a day, ends included. Those with no wheel yet need `prepare`."""
+        """One nightly for each day, ends included. Those with no wheel yet need `prepare`."""
         wheels = self._reaching(last, variant or self._target.variant)
         return self._days(wheels, first, last, variant or self._target.variant, ends)
 
@@ -228,7 +228,10 @@ def _label(base: Version, when: date) -> str:
 
 
 def _preferred(builds: list[Build]) -> Build:
-    """Of one date's builds, lowest base first: the highest that can be installed."""
+    """The highest of one date's builds that can be installed, else the highest.
+
+    `builds` come lowest base version first.
+    """
     return next((build for build in reversed(builds) if build.wheel), builds[-1])
 
 

@@ -12,7 +12,7 @@ from torchbisect_workers.types import Overlay
 
 
 def with_files(cache: Path, base: Build, label: str, files: Mapping[str, bytes | None]) -> Build:
-    """None deletes a file."""
+    """`base` under a new label, with these files laid over it. None deletes a file."""
     blobs = Blobs(cache)
     laid = dict(base.overlay.files) if base.overlay else {}
     laid |= {path: None if data is None else blobs.put(data) for path, data in files.items()}
@@ -25,7 +25,10 @@ def with_files(cache: Path, base: Build, label: str, files: Mapping[str, bytes |
 def with_python_of(
     cache: Path, repository: Repository, base: Build, base_sha: str, sha: str
 ) -> Build:
-    """One commit's Python over the binaries of `base`, whose Python is that of `base_sha`."""
+    """A build that lays the Python files of commit `sha` over the binaries of `base`.
+
+    `base_sha` is the commit whose Python files `base` has.
+    """
     changes = [change for change in repository.changes(base_sha, sha) if change.python]
     content = repository.blobs(change.new for change in changes if change.new)
     files = {change.path: content[change.new] if change.new else None for change in changes}

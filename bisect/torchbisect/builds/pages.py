@@ -1,4 +1,4 @@
-"""An index's page, parsed. It is slow to import, so only code that has a fresh page does."""
+"""Parses an index's page. Slow to import, so only code that has a fresh page imports it."""
 
 import contextlib
 import json
@@ -42,7 +42,10 @@ def wheels(url: str, answer: Response, project: str) -> list[File]:
 
 
 def _package(link: Link, project: str) -> DistributionPackage:
-    """With two attributes of PyTorch's pages that pypi_simple passes over."""
+    """The package that a link names, with its metadata flag and upload time.
+
+    PyTorch's pages give those two in attributes that pypi_simple passes over.
+    """
     package = DistributionPackage.from_link(link, project)
     if link.get_str_attrib("data-dist-info-metadata"):
         package.has_metadata = True

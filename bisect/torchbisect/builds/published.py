@@ -13,7 +13,10 @@ _UNLISTED_TRIES = 5
 
 
 def git_version(catalog: Catalog, build: Build) -> str | None:
-    """An overlay's `commit` is that of the wheel under it, so its label is what counts."""
+    """The full SHA that the build says it was made from, or None.
+
+    An overlay's `commit` is that of the wheel under it, so a commit build answers with its label.
+    """
     if build.kind == "commit" and is_sha(build.label):
         return build.label
     commit = catalog.commit_of(build)
@@ -46,14 +49,14 @@ def near(catalog: Catalog, repository: Repository, sha: str) -> Iterator[tuple[s
 
 
 def release_commit(catalog: Catalog, repository: Repository, release: Build) -> str | None:
-    """Tags answer without asking the index about every wheel."""
+    """The commit of a release. Tags give it without asking the index about every wheel."""
     if repository.tags:
         return repository.tags.get(f"v{release.label}")
     return repository.held(git_version(catalog, release) or "")
 
 
 def wheel_of(catalog: Catalog, repository: Repository, spec: str, sha: str) -> Build | None:
-    """The build, if it can be had and its wheel says that it is this commit."""
+    """The build that `spec` names, if it has a wheel that was made from commit `sha`."""
     try:
         build = catalog.prepare(catalog.resolve(spec))
         return build if build.wheel and sources(catalog, repository, build) == sha else None
@@ -62,7 +65,10 @@ def wheel_of(catalog: Catalog, repository: Repository, spec: str, sha: str) -> B
 
 
 def nightlies_on(catalog: Catalog, repository: Repository, route: Route) -> list[Build]:
-    """Oldest first, without the route's ends. Some need `prepare`."""
+    """The nightlies of the route's commits, oldest first and without its ends.
+
+    Some still need `prepare`.
+    """
     inside = {commit.sha for commit in route.commits if not commit.dropped} - {route.end}
     days = sorted(day for day, commit in repository.nightlies.items() if commit in inside)
     if not days:

@@ -29,7 +29,7 @@ AT_ONCE = 8
 
 
 class BrokenWheelError(UntestableError):
-    """It is listed, but is missing or does not unzip."""
+    """A wheel is listed, but is missing or does not unzip."""
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ class Releases:
         return each(lambda version: self._one(wheels, version, variant), _final(wheels))
 
     def find(self, spec: Release | Newest, variant: str | None = None) -> Build:
-        """`variant` is the one that the other end of a window names."""
+        """The release that `spec` names. `variant` is what the window's other end names."""
         variant = spec.variant or variant or self._target.variant
         if isinstance(spec, Newest):
             return self._newest(spec.back, variant)
@@ -52,7 +52,10 @@ class Releases:
         variant: str | None,
         ends: Sequence[Version] = (),
     ) -> list[Build]:
-        """Ends included, and all of one variant, so that only torch's version changes."""
+        """The releases from `low` to `high`, ends included.
+
+        All are of one variant, so that only torch's version changes.
+        """
         variant = variant or self._target.variant
         wheels = self._wheels(variant, fresh=high is None)
         if high is not None and wheels.versions[-1].release[:2] < (high.major, high.minor - 1):
@@ -132,7 +135,10 @@ class Releases:
         return build
 
     def _confirmed(self, build: Build, variant: str) -> Build:
-        """PyPI's file names have no variant: only torch/version.py tells."""
+        """The build, marked unavailable if its wheel turns out to be of another variant.
+
+        PyPI's file names have no variant: only torch/version.py tells.
+        """
         if build.variant or not build.wheel:
             return build
         inner = specs.version_of(self._reader.identity(build.wheel).version or "")

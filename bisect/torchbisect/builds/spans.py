@@ -25,7 +25,7 @@ def is_newer(a: Build, b: Build) -> bool:
 
 
 def _version(build: Build) -> Version | None:
-    """None for a bare SHA or ref, whose place only a repository knows."""
+    """The build's public version. None for a bare SHA or ref, which only git can place."""
     if build.kind == "commit" and build.version == build.label:
         return None
     return specs.version_of(build.version.partition("+")[0])

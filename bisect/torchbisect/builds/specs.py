@@ -71,7 +71,7 @@ class Range:
 
 
 class MistypedError(UsageError):
-    """It was meant as a version, so the published ones are worth suggesting."""
+    """A BUILD that looks like a version but is none. The catalog suggests published ones."""
 
     def __init__(self, text: str) -> None:
         super().__init__(f"{shown(text)} is not a torch version. Write {FORMS}.")

@@ -1,4 +1,4 @@
-"""Nightly wheels that an index no longer lists, but often still serves."""
+"""Nightly wheels that an index has dropped from its page, but often still serves."""
 
 import platform
 import sys

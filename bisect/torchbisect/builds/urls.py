@@ -108,7 +108,7 @@ class Credentials:
         return index
 
     def of(self, url: str) -> tuple[str, str] | None:
-        """Those of the index on the same origin whose path is most like this one."""
+        """The user and password for a URL: those of the same origin's index nearest in path."""
         known, url = dict(self._known), bare(url)
         same = [index for index in known if urlsplit(index)[:2] == urlsplit(url)[:2]]
 

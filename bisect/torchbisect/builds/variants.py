@@ -19,7 +19,7 @@ def device_of(variant: str | None) -> str | None:
 
 
 def checked(variant: str | None) -> str | None:
-    """It becomes part of a URL."""
+    """The variant, if it is safe as part of a URL. Raises UsageError if not."""
     if variant is not None and not re.fullmatch(r"[a-z0-9]+(?:\.[a-z0-9]+)*", variant):
         raise UsageError(f"--variant must look like cpu, cu130 or rocm7.2, not {variant[:40]!r}.")
     return variant
@@ -30,7 +30,10 @@ def ordered(variants: Iterable[str]) -> list[str]:
 
 
 def suiting(device: str, variants: Iterable[str | None]) -> list[str]:
-    """The device's own; else unlabelled wheels, which is an empty list; else any that may run."""
+    """The variants that suit a device: its own, if there are any.
+
+    Else none if there are unlabelled wheels, which are then used; else any that may run on it.
+    """
     present = set(variants)
     named = ordered(variant for variant in present if variant)
     own = [variant for variant in named if device_of(variant) == device]
@@ -40,7 +43,10 @@ def suiting(device: str, variants: Iterable[str | None]) -> list[str]:
 
 
 def choose(variants: list[str], merit: Callable[[str], tuple[int, ...]]) -> str | None:
-    """The middle one among the best: the oldest lacks new GPUs, the newest needs a new driver."""
+    """The middle one of the variants with the highest merit.
+
+    The oldest lacks new GPUs, and the newest needs a new driver.
+    """
     merits = {variant: merit(variant) for variant in variants}
     top = [variant for variant in variants if merits[variant] == max(merits.values())]
     return top[(len(top) - 1) // 2] if top else None

@@ -1,4 +1,4 @@
-"""HTTP with retries. It is slow to import, so only code that must ask a server does."""
+"""HTTP with retries. Slow to import, so only code that must ask a server imports it."""
 
 import email.utils
 import io
@@ -42,7 +42,7 @@ class Web:
     def get(
         self, url: str, policy: RetryPolicy, headers: dict[str, str], *, body: bool = True
     ) -> Response | None:
-        """None if the server says that there is no such thing."""
+        """The server's answer, after any retries. None if it says there is no such thing."""
         try:
             return retry(lambda: self._once(url, policy, headers, body), policy)
         except TransientError as error:
@@ -89,7 +89,10 @@ class Web:
 
 
 def _within(seconds: float, ask: Callable[[], requests.Response]) -> requests.Response:
-    """requests' own timeout leaves out name lookup, and starts again for each address."""
+    """The response of `ask`. Raises `futures.TimeoutError` if it takes over `seconds`.
+
+    requests' own timeout leaves out name lookup, and starts again for each address.
+    """
     future: futures.Future[requests.Response] = futures.Future()
 
     def work() -> None:

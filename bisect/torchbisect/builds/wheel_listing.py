@@ -44,7 +44,7 @@ class WheelListing:
         return self._indexes.get(variant) or self.pages[0].index
 
     def files(self, version: Version, variant: str | None) -> list[File]:
-        """A wheel that names no variant stands for any."""
+        """The wheels of a version and variant. Wheels that name no variant stand for any."""
         by_variant = self._files.get(version, {})
         return by_variant.get(variant) or by_variant.get(None, [])
 
@@ -57,7 +57,10 @@ class WheelListing:
         return variants.ordered(own) or variants.suiting(self._target.device, present)
 
     def spanning(self, versions: Sequence[Version], ends: Sequence[Version] = ()) -> str | None:
-        """The variant with the most ends, then the first of them, then the most versions."""
+        """The variant that covers these versions best.
+
+        It has the most of `ends`; in a tie the earlier of them, and then the most `versions`.
+        """
 
         def merit(variant: str) -> tuple[int, ...]:
             at_ends = [self.has(end, variant) for end in ends]

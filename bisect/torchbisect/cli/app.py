@@ -35,7 +35,10 @@ Against = Annotated[str | None, flag("ID", "Compare with this run.")]
 
 
 def dispatch(argv: list[str], resumed: Invocation | None = None) -> int:
-    """Everything after `--` is the repro's command, and never a flag of ours."""
+    """Run the command that `argv` names, and return its exit code.
+
+    Everything after `--` is the repro's command, and never a flag of ours.
+    """
     own, command = argv, None
     if "--" in argv and argv[0] in ("start", "run", "list"):
         own, command = argv[: argv.index("--")], tuple(argv[argv.index("--") + 1 :])

@@ -60,7 +60,10 @@ def settings(
 
 
 def _given(flag: str | None, variable: str) -> str:
-    """The flag wins, unless the variable is the same URL with the password that `resume` lacks."""
+    """A setting's value: the flag if it was given, else the variable.
+
+    The variable still wins if it is the flag's URL with a password, which `resume` lacks.
+    """
     value = os.environ.get(variable, "").strip()
     return value if flag is None or flag == without_credentials(value) else flag.strip()
 

@@ -1,4 +1,4 @@
-"""Results go to stdout, and everything else to stderr."""
+"""Prints for commands: results go to stdout, and everything else to stderr."""
 
 import sys
 from collections.abc import Mapping, Sequence

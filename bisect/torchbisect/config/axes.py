@@ -69,7 +69,10 @@ class Mesh:
         return _product(cell, FACTORS) if any(axis in cell for axis in DEGREES) else None
 
     def problem(self, cell: Cell) -> str | None:
-        """Needs a value for each of the repro's degree axes and its case."""
+        """Why the cell cannot run on this mesh, or None if it can.
+
+        The cell needs a value for each of the repro's degree axes and for its case.
+        """
         size = self.world_size(cell) or 1
         ep, room = int(cell.get("ep", 1)), _product(cell, ("dp_shard", "dp", "cp", "tp"))
         if "dp" not in cell and "dp_shard" not in cell:
@@ -98,7 +101,7 @@ class Exclusions:
                     self._naming[axis, label] = self._naming.get((axis, label), 0) | 1 << index
 
     def match(self, cell: Cell) -> bool:
-        """For part of a cell: whether it is excluded whatever the other axes are."""
+        """Whether the cell is excluded. For part of one, whatever the other axes' values are."""
         bits = self._all
         for axis, silent in self._silent.items():
             bits &= (silent | self._naming.get((axis, cell[axis]), 0)) if axis in cell else silent

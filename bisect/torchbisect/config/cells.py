@@ -80,7 +80,10 @@ class Matrix:
         return cells, left_out
 
     def _sample(self, exclusions: Exclusions) -> tuple[list[Cell], list[tuple[Cell, str]]]:
-        """The product is never listed, so only values that no mesh can hold are reported."""
+        """A pairwise sample of the cells, and what is left out with the reason.
+
+        The product is never listed, so only values that no mesh can hold are reported as left out.
+        """
         try:
             cells = pairwise.sample(pairwise.AllowedCells(self.axes, exclusions, self.mesh))
         except pairwise.TooHardError:

@@ -49,7 +49,7 @@ def words_of(text: str) -> Words:
 
 
 def runnable(words: Words) -> Words:
-    """`NAME=value program`, as people paste it from a shell, runs through `env`."""
+    """The words, behind `env` if they start with `NAME=value` as pasted from a shell."""
     return ("env", *words) if re.match(r"[A-Za-z_]\w*=", words[0]) else words
 
 
@@ -59,7 +59,7 @@ def placeholders(texts: Iterable[str]) -> Iterator[str]:
 
 
 def literal(words: Words) -> Words:
-    """For commands that belong to no cell."""
+    """The words of a command that belongs to no cell, with `{{name}}` turned into `{name}`."""
     return Filler({}, {}, 1).words(words)
 
 
@@ -96,7 +96,10 @@ class Filler:
         return self._values.get(found[2], found[0])
 
     def _script(self, script: str) -> str:
-        """A shell must not parse a value, so one that it could misread goes by its variable."""
+        """The script of `sh -c`, with its placeholders filled in.
+
+        The shell must not parse a value, so one that it could misread is passed as a variable.
+        """
         script = _PLACEHOLDER.sub(lambda found: self._texts.get(found[2], found[0]), script)
 
         def value(found: re.Match[str]) -> str:

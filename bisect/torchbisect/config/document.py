@@ -20,7 +20,7 @@ _STANDARD_TAG = re.compile(r"!|tag:yaml\.org,2002:(str|int|float|bool|null|map|s
 
 
 class Null(str):
-    """Nothing, `~` or `null`: an absent setting, but an axis value as typed."""
+    """A YAML null (nothing, `~` or `null`): an absent setting, but as an axis value its text."""
 
 
 class _Merge(str):
@@ -48,7 +48,10 @@ class Place:
     line: int | None = None
 
     def at(self, *path: str | int) -> "Place":
-        """Steps that the file lacks, such as into a single value, stay where they are."""
+        """The place that `path` leads to from here.
+
+        A step that the file lacks, such as one into a single value, is skipped.
+        """
         node, line = self.node, self.line
         for step in path:
             if isinstance(node, Mapping) and isinstance(step, str) and step in node:

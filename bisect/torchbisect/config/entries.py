@@ -176,7 +176,10 @@ def _check_names(texts: Iterable[str], axes: Iterable[str], place: Place) -> Non
 
 
 def _unused_axis(axes: Axes, template: Template, has_cases: bool) -> str | None:
-    """Cells that differ in nothing would all report the same result as different ones."""
+    """The first axis that the template never uses, or None.
+
+    Cells that differ only on it would run the same command, yet be reported as different.
+    """
     texts = template.texts()
     used = {CASE} if has_cases else set()
     used.update(commands.placeholders(texts))

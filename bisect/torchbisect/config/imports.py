@@ -68,7 +68,10 @@ def _texts(node: ast.AST) -> list[str]:
 
 
 def _added_folders(nodes: Iterable[ast.AST], file: Path) -> Iterator[Path]:
-    """Where a `sys.path.insert(...)` may point. A wrong guess only hashes a file too many."""
+    """The folders that a `sys.path.insert(...)` or `append` may add.
+
+    They are guesses, and a wrong one only hashes a file too many.
+    """
     for node in nodes:
         if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)):
             continue

@@ -51,7 +51,10 @@ def project_files(folder: Path, leftovers: Collection[str] = ()) -> Iterator[str
 
 
 def _own_streams() -> set[tuple[int, int]]:
-    """`bisect run > report.txt` in the checkout is no edit of the project."""
+    """The device and inode of this process's stdout and stderr.
+
+    They are left out of a project, so that `bisect run > report.txt` does not count as an edit.
+    """
     streams = set()
     for descriptor in (1, 2):
         with contextlib.suppress(OSError):
@@ -68,7 +71,7 @@ def _in_foreign_folder(root: str, name: str, known: dict[str, bool]) -> bool:
 
 
 def _is_foreign(folder: str) -> bool:
-    """A virtual environment, a cache, or this tool's own data."""
+    """Whether the folder is a virtual environment, a cache, or this tool's own data."""
     marks = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")
     own = filter(None, map(os.environ.get, ("TORCHBISECT_HOME", "TORCHBISECT_CACHE")))
     return any(os.path.exists(os.path.join(folder, mark)) for mark in marks) or any(
@@ -103,7 +106,10 @@ def within_limits(files: Iterable[str], place: Place) -> set[str]:
 
 
 def digest(files: Iterable[str], anchor: Path) -> str:
-    """Names count from `anchor`, so a copy elsewhere has the same digest. Raises OSError."""
+    """A digest of the files' names and contents. Raises OSError.
+
+    Names are relative to `anchor`, so a copy elsewhere has the same digest.
+    """
     return digest_of(sorted((ascii(_relative(file, anchor)), file_hash(file)) for file in files))
 
 

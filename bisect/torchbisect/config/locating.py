@@ -159,7 +159,10 @@ def _import_folders(entry: ReproEntry, workdir: Path, script: Path | None) -> li
 
 
 def _check_programs(entry: ReproEntry, workdir: Path) -> None:
-    """A command that cannot start would otherwise look like a failure on every build."""
+    """Raise UsageError if a first command's local program or script cannot be started.
+
+    It would otherwise look like a failure on every build.
+    """
     if entry.setup:
         return  # it may make the program
     for template in entry.templates.values():

@@ -47,7 +47,7 @@ class AllowedCells:
         return not (all(axis in part for axis in self._mesh_axes) and self._mesh.problem(part))
 
     def _completes_at_once(self, part: Cell, group: Sequence[str]) -> bool:
-        """Taking the first value that fits is nearly always enough."""
+        """Whether the first value that fits each axis completes the cell. It nearly always does."""
         for axis in group:
             if axis not in part:
                 tries = ({**part, axis: value} for value in self.axes[axis])
@@ -57,7 +57,7 @@ class AllowedCells:
         return True
 
     def _completes(self, part: Cell, group: Sequence[str]) -> bool:
-        """Backtracking, with the most constrained axis first."""
+        """Whether any values complete the cell. It backtracks, most constrained axis first."""
         self._checks += sum(len(self.axes[axis]) for axis in group if axis not in part)
         if self._checks > limits.CONSTRAINT_CHECKS:
             raise TooHardError
@@ -83,7 +83,10 @@ def pair_count(axes: Values) -> int:
 
 
 def sample(space: AllowedCells) -> list[Cell]:
-    """In the order of the full product. Needs two axes or more."""
+    """Cells that cover every allowed pair of values, in the order of the full product.
+
+    It needs two axes or more.
+    """
     if not space.allows({}):
         return []
     names = list(space.axes)

@@ -27,7 +27,10 @@ V = TypeVar("V")
 
 
 def plan(config: Config, selection: Selection, home: Path | None = None) -> list[Plan]:
-    """With `home`, what earlier runs left in a project is not taken for its source."""
+    """A plan for each chosen repro: the cells that run, and those that are left out.
+
+    With `home`, what earlier runs left in a project is not taken for its source.
+    """
     selection = _checked(selection)
     sets = parse_sets(config, selection)
     matrices = [Matrix.of(entry, selection, sets) for entry in select(config, selection, sets)]

@@ -31,7 +31,10 @@ def parse(text: str, place: Place, index: str | None = None, follow: bool = Fals
 
 
 def named(text: str, place: Place, index: str | None = None, follow: bool = False) -> Requirement:
-    """One that the user gave to this tool, where a version of torch would be ignored."""
+    """A requirement from the config or `--with`.
+
+    A version of torch is refused, because it would be ignored.
+    """
     requirement = parse(text, place, index, follow)
     if requirement.name == "torch" and requirement.spec.lower() != "torch":
         raise place.error(
@@ -59,7 +62,10 @@ def of_script(script: Path) -> list[Requirement]:
 
 
 def merged(*layers: Iterable[Requirement]) -> tuple[Requirement, ...]:
-    """A later layer replaces an earlier one's package. torch is the build, never a requirement."""
+    """The requirements of all layers, where a later layer replaces an earlier one's package.
+
+    torch is dropped: it is the build, never a requirement.
+    """
     result: list[Requirement] = []
     for layer in map(list, layers):
         names = {requirement.name for requirement in layer}

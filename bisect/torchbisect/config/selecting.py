@@ -116,7 +116,10 @@ def _command(words: Sequence[str], sets: Sets) -> ReproEntry:
 
 
 def _named_apart(entries: list[ReproEntry]) -> list[ReproEntry]:
-    """Scripts in two folders may share a name. One script given twice is one repro."""
+    """The entries, each once and with a name of its own.
+
+    Scripts in two folders may share a name, and are then named by their paths.
+    """
     unique = list({(e.name, e.config_path, e.section.script): e for e in entries}.values())
     names = [entry.name for entry in unique]
     return [
@@ -128,7 +131,10 @@ def _named_apart(entries: list[ReproEntry]) -> list[ReproEntry]:
 
 
 def _check_sets(entries: Sequence[ReproEntry], sets: Sets, place: Place) -> None:
-    """A repro that lacks an axis or a label is not affected by it, but some repro must have it."""
+    """Raise UsageError if `--set` names an axis or a label that none of the repros has.
+
+    A repro that lacks it is not affected, as long as another has it.
+    """
     for axis, labels in sets.items():
         having = [entry.axes for entry in entries if axis in entry.axes]
         if not having:

@@ -32,19 +32,22 @@ class Clone:
         self._updated = False
 
     def open(self) -> None:
-        """Needs no network once it has been made."""
+        """Make the clone if it is still empty. Once it is made, this needs no network."""
         if not self.git.maybe("for-each-ref", "--count=1"):
             self.update()
             if self.trouble:
                 raise GitError(self.trouble)
 
     def borrow(self, objects: Path) -> None:
-        """Serve the files that a user's partial clone lacks, so that theirs stays as it is."""
+        """Read objects from a user's partial clone too.
+
+        The files that it lacks are then fetched into this clone, so that theirs stays as it is.
+        """
         with self._locked():
             (self.git.path / "objects/info/alternates").write_text(f"{objects}\n")
 
     def update(self) -> None:
-        """At most once for a command."""
+        """Fetch the branches and tags, at most once a command. A failure goes in `trouble`."""
         if self._updated:
             return
         self._updated = True

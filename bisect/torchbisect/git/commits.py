@@ -33,7 +33,7 @@ def compare_url(web: str | None, old: str, new: str) -> str | None:
 
 @dataclass(frozen=True)
 class Change:
-    """One path's blob ids. A rename is a deletion and an addition."""
+    """A change to one path: its old and new blob ids. A rename is a deletion and an addition."""
 
     path: str
     old: str | None
@@ -98,7 +98,7 @@ class Commit:
         return set(self.changes) == {change.inverse() for change in earlier.changes}
 
     def undoes(self, earlier: "Commit") -> bool:
-        """A revert of it, or main's original of a cherry-pick that was taken out."""
+        """Whether this reverts `earlier`, or is main's original of that dropped cherry-pick."""
         if earlier.dropped and earlier.picked_from and self.sha.startswith(earlier.picked_from):
             return True
         if earlier.dropped and earlier.subject.startswith(self.subject):
@@ -116,7 +116,7 @@ class Commit:
 
 @dataclass(frozen=True)
 class Route:
-    """From one commit to another: back along the first's own branch, then forward."""
+    """The commits from one to another: back along the first's own branch, then forward."""
 
     start: str
     end: str
@@ -125,7 +125,7 @@ class Route:
 
     @cached_property
     def steps(self) -> tuple[Commit, ...]:
-        """Those that can change the wheel. Position 0 is the start, and k comes after step k."""
+        """The commits that can change the wheel. Position 0 is the start, and k follows step k."""
         return tuple(commit for commit in self.commits if commit.files or not self.of_torch)
 
     def step(self, position: int) -> Commit:
@@ -147,7 +147,10 @@ class Route:
 
 
 def uncancelled(commits: Sequence[Commit]) -> list[Commit]:
-    """Without the commits that a later one of them takes back exactly, and those later ones."""
+    """The commits, without each pair in which the later takes the earlier back exactly.
+
+    If that would leave none, all of them.
+    """
     standing: dict[frozenset[Change], list[Commit]] = {}
     for commit in commits:
         if twins := standing.get(frozenset(change.inverse() for change in commit.changes)):

@@ -33,7 +33,7 @@ class FileDiff:
 
     @property
     def hunks(self) -> range:
-        """A file that is binary, added or deleted has one."""
+        """The indices of the hunks. A file that is binary, added or deleted has one hunk."""
         return range(max(len(self._groups), 1))
 
     def with_hunks(self, chosen: Collection[int]) -> bytes | None:

@@ -25,12 +25,12 @@ def _matches(path: str, patterns: tuple[str, ...]) -> bool:
 
 
 def is_inert(path: str) -> bool:
-    """No change to it can change what the wheel does."""
+    """Whether no change to this path can change what the wheel does."""
     return _matches(path, _INERT)
 
 
 def is_python(path: str) -> bool:
-    """The wheel holds it unchanged, so an overlay can carry it. Data files count."""
+    """Whether the wheel holds this path unchanged, so an overlay can carry it. Data files count."""
     if path.partition("/")[0] not in PACKAGES or is_inert(path) or _matches(path, _COMPILED):
         return False
     # Inductor ships C++ as text, and compiles it at run time.
@@ -38,5 +38,5 @@ def is_python(path: str) -> bool:
 
 
 def is_native(path: str) -> bool:
-    """Only a build shows what a change to it does. An unknown path counts."""
+    """Whether only a build shows what a change to this path does. An unknown path counts."""
     return not is_inert(path) and (not is_python(path) or _matches(path, _BOTH))

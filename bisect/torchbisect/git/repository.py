@@ -75,7 +75,10 @@ class Repository:
         return self.git.maybe("merge-base", "--is-ancestor", older, newer) is not None
 
     def sources_of(self, sha: str, owner: str) -> str:
-        """What a wheel's `git_version` stands for: a nightly's names a commit of main."""
+        """The commit whose sources a wheel's `git_version` stands for.
+
+        That is the commit itself, except that a nightly's names a commit of main.
+        """
         sha = self.require(sha, owner)
         nightly = nightly_of(self.commit(sha).subject)
         return self.require(nightly[1], owner) if nightly else sha
@@ -110,7 +113,7 @@ class Repository:
 
     @cached_property
     def ages(self) -> dict[str, int]:
-        """How many commits before main's tip each one is."""
+        """For each commit of main, how many commits before the tip it is."""
         tips = self._mains
         shas = self.git.text("rev-list", "--first-parent", *tips).split() if tips else []
         return {sha: age for age, sha in enumerate(shas)}
@@ -124,7 +127,7 @@ class Repository:
         return self._routes[start, end]
 
     def _arms(self, start: str, end: str) -> tuple[list[Commit], list[Commit]]:
-        """Each one's first parents, newest first, down to where the two lines meet."""
+        """The first-parent commits of `start` and of `end`, newest first, to where they meet."""
         fork = self.git.maybe("merge-base", start, end)
         while fork:
             arms = [self._log("--first-parent", tip, f"^{fork}") for tip in (start, end)]
@@ -158,7 +161,7 @@ class Repository:
         return _changes(self.git.run(*_DIFF, old, new, "--")).get("", [])
 
     def fetch_blobs(self, ids: Iterable[str]) -> None:
-        """In one request, where reading would make one for each call."""
+        """Fetch the missing blobs in one request, where reading makes one for each call."""
         if self.clone and (wanted := sorted(set(ids))):
             self.clone.fetch_blobs(wanted)
 
@@ -180,7 +183,7 @@ class Repository:
 
 
 def _changes(output: bytes) -> dict[str, list[Change]]:
-    """Reads `diff-tree -z`, by the commit that heads each part."""
+    """The changes in the output of `diff-tree -z`, by the commit that heads each part."""
     found: dict[str, list[Change]] = {}
     commit = ""
     fields = iter(os.fsdecode(output).split("\0"))

@@ -24,7 +24,10 @@ def mentioned(texts: Iterable[bytes]) -> set[str]:
 def passed_on(
     shell: Mapping[str, str], pass_env: Iterable[str], named: set[str], *, same_machine: bool
 ) -> dict[str, str]:
-    """What `pass_env` names, what tunes torch, and what the repro's own files mention."""
+    """The shell's variables that a probe is given.
+
+    They are those that `pass_env` names, that tune torch, or that the repro's own files mention.
+    """
     passed = {name: shell[name] for name in pass_env if name in shell}
     for name, value in shell.items():
         if is_inherited(name, value) and not _NEVER.fullmatch(name):
@@ -35,5 +38,8 @@ def passed_on(
 
 
 def without_secrets(variables: Mapping[str, str]) -> dict[str, str]:
-    """For keys: a token may be renewed without changing an outcome, and must not be stored."""
+    """The variables with their secret values emptied, for use in keys.
+
+    A token may be renewed without changing an outcome, and must not be stored.
+    """
     return {name: "" if looks_secret(name, value) else value for name, value in variables.items()}

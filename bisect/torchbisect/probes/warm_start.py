@@ -17,7 +17,10 @@ _HINTS = {
 
 
 def warm_plan(sources: Iterable[bytes]) -> WarmPlan | None:
-    """None when a warm start would gain nothing, or could change what the script imports."""
+    """What a warm process should import for a script with these sources.
+
+    None when a warm start would gain nothing, or could change what the script imports.
+    """
     imported: set[str] = set()
     used: set[str] = set()
     for source in sources:

@@ -14,7 +14,7 @@ _TEMPLATES = Path(__file__).with_name("templates")
 
 
 def write(folder: Path, github: bool = False) -> list[Path]:
-    """The files that were written. One that exists already is left as it is."""
+    """Write the starter files, and return those written. One that exists is left as it is."""
     files: dict[Path, str] = {}
     if not any(os.path.lexists(folder / name) for name in ("matrix.yaml", "matrix.yml")):
         files[folder / "matrix.yaml"] = _template("matrix.yaml")
@@ -41,7 +41,7 @@ def _template(name: str) -> str:
 
 
 def _workflows(folder: Path) -> dict[Path, str]:
-    """GitHub reads them only at the top of the repository."""
+    """The workflows' texts by path, at the top of the repository where GitHub reads them."""
     top = Path(checkout.top(folder.resolve()) or folder)
     inside = os.path.relpath(folder.resolve(), top.resolve())
     workflows = {}

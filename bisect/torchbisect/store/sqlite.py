@@ -99,7 +99,7 @@ class Store:
         self._write("INSERT INTO outcomes VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", [row])
 
     def outcomes(self, key: str, attempt: int) -> list[tuple[str, Outcome]]:
-        """Each with the ID of the run that made it, newest first."""
+        """The stored outcomes of a probe, newest first, each with the ID of its run."""
         rows = self._read(
             "SELECT run, data FROM outcomes WHERE key = ? AND attempt = ? ORDER BY seq DESC",
             key,
@@ -108,7 +108,7 @@ class Store:
         return [(run, self._decode(data, Outcome)) for run, data in rows]
 
     def outcomes_of(self, run_id: str) -> list[Result]:
-        """What that run really ran, in order of arrival."""
+        """The outcomes of the probes that a run itself ran, in order of arrival."""
         rows = self._read(
             "SELECT repro, cell, data FROM outcomes WHERE run = ? ORDER BY seq", run_id
         )

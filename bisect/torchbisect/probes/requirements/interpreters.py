@@ -12,7 +12,7 @@ from torchbisect_workers.types import digest_of
 
 
 def stamp(interpreter: str, found: Description) -> str:
-    """Changes when a package is installed or removed there. It runs nothing."""
+    """A digest that changes when the interpreter gains or loses a package. It runs nothing."""
     marks: list[object] = []
     try:
         marks.append(os.stat(interpreter).st_mtime_ns)

@@ -65,7 +65,10 @@ class Locks:
         self._guard = threading.Lock()
 
     def spec(self, repro: Repro, build: Build, catalog: Catalog) -> EnvSpec:
-        """Raises UntestableError for this build's trouble, UsageError for the repro's."""
+        """What a node needs to make the environment of this repro and build.
+
+        Raises UntestableError for this build's trouble, and UsageError for the repro's.
+        """
         with explained(self._settings.cache):
             return self._spec(repro, build, catalog, resolve=True)
 
@@ -77,7 +80,7 @@ class Locks:
             return None
 
     def text(self, lock_digest: str) -> str:
-        """Empty for a lock that this store never had."""
+        """The lock with this digest. Empty if this store never had it."""
         return self._store.recall("lock", lock_digest) or ""
 
     def packages(self, lock_digest: str) -> dict[str, str]:
@@ -171,7 +174,10 @@ class Locks:
         return _digest(lock)
 
     def _once(self, kind: NoteKind, key: str, find: Callable[[], str] | None) -> str:
-        """Threads that want the same answer wait for one search, and share its failure too."""
+        """The answer for a key: from memory, else from the store, else from `find`.
+
+        Threads that want the same answer wait for one search, and share its failure too.
+        """
         slot = (kind, key)
         if slot not in self._answers and not self._settings.relock:
             stored = self._store.recall(kind, key)

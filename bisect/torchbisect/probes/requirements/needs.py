@@ -30,7 +30,10 @@ class ReproNeeds:
 
     @classmethod
     def of(cls, repro: Repro, project: Sequence[str]) -> "ReproNeeds":
-        """`requires` has the last word on a package that the project depends on too."""
+        """The repro's own requirements together with its project's dependencies.
+
+        `requires` has the last word on a package that both name.
+        """
         own = [one for one in repro.requires if one.name != "torch"]
         inherited = without(project, {"torch", *(one.name for one in own)})
         tied = [name for name in _COMPILED_AGAINST_TORCH if name in map(name_of, inherited)]
@@ -45,7 +48,7 @@ class ReproNeeds:
         )
 
     def identity(self) -> object:
-        """Repros with the same needs share their locks, and so their environments."""
+        """What locks are keyed by, so that repros with the same needs share environments."""
         special = [
             (one.spec, without_credentials(one.index or ""), one.follows_torch)
             for one in (*self.indexed, *self.followers)
@@ -70,7 +73,10 @@ def _stamp(path: Path) -> tuple[int, int]:
 def indexes(
     settings: Settings, needs: ReproNeeds, build: Build | None, catalog: Catalog
 ) -> tuple[str, ...]:
-    """With their credentials. The user's usual one is marked as that."""
+    """The index URLs for an installer, with their credentials.
+
+    The user's usual index comes first, marked with `USUAL`.
+    """
     given = [(one.index, one.name) for one in (*needs.indexed, *needs.followers)]
     given.insert(0, (settings.index, "torch"))
     if build:

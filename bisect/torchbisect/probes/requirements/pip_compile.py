@@ -26,7 +26,11 @@ def ignore_requirements_on(names: set[str]) -> None:
 
 
 def date_local_files_by_the_index() -> None:
-    """pip's date limit lets every local file through, however new it is."""
+    """Patch pip to take a local file only if the index offers that version too.
+
+    pip's date limit lets every local file through, however new it is. A package that the index
+    lacks keeps its files.
+    """
     from pip._internal.index.package_finder import PackageFinder
 
     original = PackageFinder.find_all_candidates
@@ -40,7 +44,10 @@ def date_local_files_by_the_index() -> None:
 
 
 def add_configured_constraints(path: str) -> None:
-    """pip-compile ignores them, and pip-sync would then refuse the lock."""
+    """Append the constraints in pip's config to the input file.
+
+    pip-compile ignores them, and pip-sync would then refuse the lock.
+    """
     from pip._internal.commands import create_command
 
     options, _ = create_command("install").parse_args([])

@@ -70,7 +70,10 @@ def _from_backend(settings: Settings, folder: Path, indexes: Sequence[str]) -> l
 
 
 def _written_in_setup(folder: Path) -> list[str]:
-    """This setup.py cannot run before there is a torch, so only a plain list can be read."""
+    """The `install_requires` of setup.py, if it is a plain list; else none, with a warning.
+
+    This setup.py cannot be run before there is a torch.
+    """
     script = folder / "setup.py"
     for node in ast.walk(ast.parse(script.read_bytes() if script.exists() else "")):
         if isinstance(node, ast.keyword) and node.arg == "install_requires":

@@ -96,6 +96,9 @@ def _end_of(day: str) -> str:
 
 
 def _gist(done: Completed) -> str:
-    """pip-compile ends in a traceback, of which only the last line says anything."""
+    """The end of a resolver's output, without the frames of pip-compile's traceback.
+
+    Only a traceback's last line says anything.
+    """
     output = re.sub(r"(?m)^Traceback .*\n(?: .*\n)*", "", done.output)
     return Completed(done.code, output).tail()

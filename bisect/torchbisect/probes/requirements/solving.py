@@ -94,7 +94,10 @@ def lock(settings: Settings, needs: ReproNeeds, held: str, build: Build, catalog
 
 
 def _why_not(label: str, wheel: Wheel, output: str) -> str:
-    """An index may list a nightly whose file is gone, which is no trouble with its packages."""
+    """The message for a build whose packages cannot be resolved.
+
+    An index may list a nightly whose file is gone, and then the message blames the index.
+    """
     status = re.search(r"\b(40[34]) (Forbidden|Not Found|Client Error)", output)
     if status and wheel.url and re.search(rf"(fetch|url): {re.escape(wheel.url)}", output):
         return f"The index lists {label}, but answers {status[1]} for its wheel, {wheel.url}"

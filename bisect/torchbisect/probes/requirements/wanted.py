@@ -42,7 +42,7 @@ class Request:
 
 
 def _parsed(line: str) -> "Requirement | None":
-    """None for a line that is no requirement, which the resolver then reports."""
+    """The parsed requirement. None if the line is not one, which the resolver then reports."""
     from packaging.requirements import InvalidRequirement, Requirement  # slow to import
 
     try:
