@@ -5,7 +5,7 @@ from torchbisect.model.records import Change, Outcome
 
 
 def change_between(old: Outcome, new: Outcome) -> Change | None:
-    """None when there is nothing to tell, as when both passed."""
+    """How the outcome changed. None when there is nothing to tell, as when both passed."""
     if new.status == "fail":
         if old.status != "fail":
             return "new"

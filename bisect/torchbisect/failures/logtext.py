@@ -81,7 +81,7 @@ def _peek(chunks: Iterator[bytes]) -> tuple[bytes, Iterator[bytes]]:
 
 
 def _gunzipped(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    """As much as can be read: a damaged archive is a log that was cut off."""
+    """As much of a gzip stream as can be read. A damaged one counts as a log that was cut off."""
     unzipper = zlib.decompressobj(wbits=31)
     with suppress(zlib.error):
         for data in chunks:
@@ -94,7 +94,7 @@ def _gunzipped(chunks: Iterator[bytes]) -> Iterator[bytes]:
 
 
 def plain(text: str) -> str:
-    """Without colours and typographic quotes, and with one kind of line end."""
+    """The text without colours and typographic quotes, and with one kind of line end."""
     if "\0" in text:
         text = text.replace("\0", "")
     if "\r" in text:

@@ -51,7 +51,7 @@ class Space:
         }
 
     def describe(self, cells: Iterable[Cell], most: int = MOST_BLOCKS) -> list[Block]:
-        """Exactly these cells if `most` blocks can say so, else the one block around them."""
+        """Blocks that describe exactly these cells, if `most` do; else one block around them."""
         points = dict.fromkeys(map(self._point, cells))
         bound = tuple(frozenset(values) for values in zip(*points, strict=True))
         among = self._count(bound)

@@ -100,7 +100,10 @@ def _located_claim(finding: Finding, ends: Phrase) -> Phrase:
 
 
 def _torch_is_held(finding: Finding) -> bool:
-    """Under `--package` the labels are that package's, and both ends have the same torch."""
+    """Whether both ends have the same torch, as under `--package`.
+
+    The finding's labels are then that package's versions.
+    """
     old, new = finding.before_build, finding.after_build
     same = old is not None and new is not None and old.version == new.version
     return same and finding.cause == "package" and finding.before != finding.after

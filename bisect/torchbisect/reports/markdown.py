@@ -35,7 +35,10 @@ DETAILS = (Detail(25, 30, 80), Detail(25, 20, 24), Detail(20, 15, 0), Detail(8, 
 
 
 def render_markdown(run: Run, against: Run | None = None, limit: int | None = None) -> str:
-    """At most `limit` bytes, giving up the least useful parts first. Empty if nothing fits."""
+    """The report in at most `limit` bytes, dropping the least useful parts first.
+
+    Empty if nothing fits.
+    """
     summary = Summary(run, against)
     for detail in DETAILS:
         blocks = [defuse(block) + "\n" for block in _blocks(summary, detail) if block]
@@ -80,7 +83,7 @@ def _ticks(text: str, least: int) -> str:
 
 
 def _prose(text: str) -> str:
-    """A sentence that may quote anything: each word that could mean something becomes code."""
+    """A sentence as Markdown. It may quote anything, so each word that could be markup is code."""
     said = [w if _INERT.fullmatch(w) else _word(w) for w in one_line(text, 1000).split()]
     if not said:
         return " " if text else ""
@@ -93,7 +96,7 @@ def _word(word: str) -> str:
 
 
 def _spans(phrase: Phrase) -> Iterator[Span]:
-    """Messages put commands in backticks; those stay whole."""
+    """The phrase's spans, with text in backticks made `Code` so that commands stay whole."""
     for span in phrase:
         if isinstance(span, str):
             parts = re.split("`([^`]+)`", plain(span))

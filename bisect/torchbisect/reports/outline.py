@@ -39,7 +39,7 @@ class CodeBlock:
 
 @dataclass(frozen=True)
 class Entry:
-    """A finding or a failure."""
+    """One item of a report: a finding or a failure."""
 
     title: Phrase
     facts: Sequence[Fact]

@@ -87,7 +87,7 @@ def _name(flag: Flag) -> str:
 
 
 def _as_given(build: Build, lists: Iterable[str]) -> str:
-    """The BUILD that names it. A wheel or an interpreter has no name but its path."""
+    """The BUILD that names this build. A wheel or an interpreter has no name but its path."""
     filename = build.wheel.filename if build.kind == "wheel" and build.wheel else None
     specs = (spec for specs in lists for spec in specs.split(","))
     paths = (spec for spec in specs if PurePath(spec).name == filename)

@@ -51,7 +51,7 @@ class Summary:
 
     @cached_property
     def verdict(self) -> Phrase:
-        """One sentence."""
+        """The run's result, in one sentence."""
         run = self.run
         located = [finding for finding in self.findings if finding.kind in LOCATED]
         body = self._matrix_verdict() if run.command == "run" else self._search_verdict(located)
@@ -137,7 +137,7 @@ class Summary:
 
     @cached_property
     def asides(self) -> list[Section]:
-        """Errors, skips, cells left out and notes: only those that have something to say."""
+        """Sections for errors, skips, cells left out and notes, without the empty ones."""
         run = self.run
         sections = [
             Section(title, self._items((r for r in run.results if r.outcome.status == s), _reason))
@@ -242,7 +242,10 @@ def _located(findings: Sequence[Finding]) -> Phrase:
 
 
 def _is_known(result: Result) -> bool:
-    """A known failure is not announced, and one that passes has a line of its own."""
+    """Whether a known failure covers the result, which keeps it out of the status changes.
+
+    A known failure is not announced, and one that passes has a line of its own.
+    """
     return result.expected or (result.known is not None and result.outcome.status == "pass")
 
 

@@ -152,7 +152,7 @@ def _pad(text: str, width: int) -> str:
 
 
 def _chunks(widths: Sequence[int], room: int) -> list[list[int]]:
-    """Builds that do not fit beside the others go in a further table."""
+    """The columns' positions, in groups that each fit the width. Each group is one table."""
     chunks: list[list[int]] = [[]]
     used = 0
     for position, width in enumerate(widths):

@@ -41,7 +41,7 @@ def one_line(text: str, limit: int | None = None) -> str:
 
 
 def excerpt(text: str, lines: int, width: int = 400) -> str:
-    """The start and, mostly, the end: that is where a traceback or log says what happened."""
+    """A long text's start and, mostly, its end, where a traceback or log says what happened."""
     every = plain(text).strip("\n").split("\n")
     if len(every) > lines + 1:
         head = lines // 4

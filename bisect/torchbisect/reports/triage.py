@@ -31,7 +31,7 @@ def to_json(triage: Triage) -> dict[str, Any]:
 
 
 def to_text(triage: Triage) -> str:
-    """Plain text with no markup: it quotes the log."""
+    """The triage as plain text. It quotes the log, so it has no markup."""
     if triage.signature is None:
         source = "standard input" if triage.source in STDIN_NAMES else triage.source
         return (
@@ -75,7 +75,7 @@ def _title(signature: Signature) -> str:
 
 
 def _spans(ranks: tuple[int, ...]) -> str:
-    """`0, 1, 3-7`."""
+    """The ranks with runs joined, as in `0, 1, 3-7`."""
     parts = []
     for _, pairs in groupby(enumerate(ranks), lambda pair: pair[1] - pair[0]):
         run = [str(rank) for _, rank in pairs]

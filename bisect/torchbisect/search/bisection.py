@@ -22,7 +22,10 @@ NEGLIGIBLE = 0.1  # of the best probe's information, under which one is not wort
 
 @dataclass(frozen=True)
 class Answer:
-    """`before` is None if every testable build fails, and `after` is None if the last does not."""
+    """The two builds between which the failure begins, and how sure that is.
+
+    `before` is None if every testable build fails, and `after` is None if the last does not.
+    """
 
     before: int | None
     after: int | None
@@ -85,7 +88,7 @@ class Bisection:
 
     @property
     def bracket(self) -> tuple[int, int] | None:
-        """The first build that showed the failure, and the last one before it that did not."""
+        """The last build that passed before the first that showed the failure, and that first."""
         first = next((build for build, count in self._counts.items() if count.fails), 0)
         good = [build for build in self._counts if build < first]
         return (good[-1], first) if good else None
@@ -126,7 +129,10 @@ class Bisection:
 
     @cached_property
     def _never_failed(self) -> bool:
-        """Passes can never rule out a rare failure, so they only have to rule out a common one."""
+        """Whether no build showed the failure, and the last passed often enough to be cleared.
+
+        Passes can never rule out a rare failure, so they only have to rule out a common one.
+        """
         if not self._live or any(count.fails for count in self._counts.values()):
             return False
         last = self._counts.get(self._live[-1], NO_RUNS)
@@ -165,7 +171,10 @@ class Bisection:
 
     @cached_property
     def _forced(self) -> list[Ask]:
-        """The ends, then a build that fast and plain runs dispute, then second chances."""
+        """The runs that come before any other.
+
+        They are the ends, else a build that fast and plain runs dispute, else second chances.
+        """
         evidence = self.evidence
         ends = (self.size - 1,) if self.open_ended else dict.fromkeys((self.size - 1, 0))
         if unseen := [b for b in ends if b not in self._counts and b not in evidence.dead]:
@@ -199,7 +208,10 @@ class Bisection:
         return self.tell([Told(ask.build, seen, ask.plain)])
 
     def _repeat(self, cheap: Collection[int]) -> Ask | None:
-        """While no run has gone against the pair, the one of the two that settles it soonest."""
+        """The next repeat: whichever build of the pair settles it soonest.
+
+        If the failure is flaky or one of the two has not run, it is the most telling run of any.
+        """
         pair = self._pair
         if self.evidence.flaky or not all(build in self._counts for build in pair):
             return self._most_telling([], cheap)
@@ -211,7 +223,7 @@ class Bisection:
         return None if build is None else Ask(build, self.evidence.distrusts_fast)
 
     def _most_telling(self, taken: list[int], cheap: Collection[int]) -> Ask | None:
-        """The most information for its cost, given that `taken` builds will be known anyway."""
+        """The run that tells most for its cost, given that `taken` builds will be known anyway."""
         cuts, evidence = sorted({-1, *taken, self.size}), self.evidence
         least = 2 * NEGLIGIBLE * self._best_gain / len(cuts) if taken else 0.0
 
@@ -226,7 +238,7 @@ class Bisection:
         return Ask(best, evidence.distrusts_fast or self._needs_plain(best)) if score > 0 else None
 
     def _needs_plain(self, build: int) -> bool:
-        """It will probably need a plain run in the end, so this run may as well be that one."""
+        """Whether the build will likely need a plain run, so that this one may as well be it."""
         live = [-1, *self._live, self.size]
         at = live.index(build)
         bad = self._counts.get(build, NO_RUNS).fails

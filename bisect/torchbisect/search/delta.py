@@ -34,7 +34,11 @@ def smallest(
     width: int = 1,
     limit: int = 100,
 ) -> Smallest[T]:
-    """All the items flip it and none do not. Heavier items are likelier, and are tried first."""
+    """The smallest subset of the items that flips the result.
+
+    All of them together must flip it, and the empty set must not. Heavier items are likelier, and
+    are tried first.
+    """
     order = sorted(range(len(items)), key=lambda index: -weight(items[index]))
 
     def chosen(subset: _Subset) -> tuple[T, ...]:
@@ -76,7 +80,10 @@ class _Search:
         return [self.known[subset] for subset in subsets]
 
     def needed(self) -> _Subset:
-        """Throughout, `found` and the first `length` items flip it together."""
+        """A subset that flips the result, found one needed item at a time.
+
+        Throughout, `found` and the first `length` items flip it together.
+        """
         found: _Subset = frozenset()
         length = self._count
         while length and not self._flips([found])[0]:
@@ -114,7 +121,10 @@ class _Search:
         return found
 
     def _without_some(self, found: _Subset, after: int) -> _Subset | None:
-        """Those up to `after` were needed a moment ago, so they come last."""
+        """A smaller subset of `found` that still flips the result, or None.
+
+        Items up to `after` were needed a moment ago, so they are tried last.
+        """
         members = sorted(found, key=lambda member: (member <= after, member))
         singles = [found - {member} for member in members]
         if smaller := self._first_flipping(singles):

@@ -61,7 +61,10 @@ class Evidence:
         return Ask(build, plain=sum(self.plain[build]) < sum(self.fast[build]))
 
     def _is_hopeless(self, build: int) -> bool:
-        """A fast run does not count once plain ones have shown that they give no evidence."""
+        """Whether the build's runs give no evidence, which makes it untestable.
+
+        A fast run does not count once plain ones have shown that they give none.
+        """
         if any(self.plain[build]):
             return False
         refused = self._tally[build, "skip", True] or self._tally[build, "unclear", True] >= TRIES
@@ -74,7 +77,7 @@ class Evidence:
     def _is_dispute_beyond_chance(self, confidence: float) -> bool:
         if not self.flaky:
             runs = ((sum(self.plain[b]), sum(self.fast[b])) for b in self._disputed)
-            # The second test is for a lab that stops offering its fast path.
+            # The second test is for a prober that stops offering its fast path.
             return any(min(pair) >= TRIES or pair[0] >= 2 * TRIES for pair in runs)
         fast = total([count for count in self.fast.values() if count.fails])
         miss = (fast.passes + 2) / (sum(fast) + 3)

@@ -17,7 +17,7 @@ def sparse(builds: Sequence[int]) -> list[int]:
 def stride(
     size: int, tried: Collection[int], free: Sequence[int], cheap: Collection[int]
 ) -> int | None:
-    """One step back from the oldest build tried, which doubles the distance from the newest."""
+    """The next build to try when stepping back. It doubles the distance from the newest."""
     oldest = min(tried)
     older = [build for build in free if build < oldest]
     ideal = max(0, oldest - (size - oldest))
@@ -26,7 +26,7 @@ def stride(
 
 
 def spread(size: int, tried: Collection[int], *, backwards: bool) -> Iterator[int]:
-    """Every other build, each far from those before it, or else from the newest back."""
+    """The builds not yet tried: each far from those before it, or else from the newest back."""
     if backwards:
         yield from (build for build in reversed(range(size)) if build not in tried)
         return
@@ -40,7 +40,10 @@ def spread(size: int, tried: Collection[int], *, backwards: bool) -> Iterator[in
 
 
 def chance_testable(build: int, tried: Sequence[int], untestable: Collection[int]) -> float:
-    """Untestable builds come in bands, so their neighbours are a poor bet. `tried` is sorted."""
+    """The chance that a build can be tested, judged by its neighbours in the sorted `tried`.
+
+    Untestable builds come in bands, so their neighbours are a poor bet.
+    """
     at = bisect_left(tried, build)
     if not untestable or (at < len(tried) and tried[at] == build):
         return 1.0

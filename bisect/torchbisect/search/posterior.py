@@ -44,7 +44,10 @@ MODELS = [
 
 class Posterior:
     def __init__(self, prior: Sequence[float], counts: Mapping[int, Count], known: Count) -> None:
-        """`prior` has one weight a position. `known` counts runs of other broken builds."""
+        """Weigh each position by how well it explains the counts.
+
+        `prior` has one weight a position. `known` counts runs of other broken builds.
+        """
         self.mass = [0.0] * len(prior)
         self._bad = [0.0] * len(prior)  # the expected rates, given each position
         self._good = [0.0] * len(prior)
@@ -91,7 +94,10 @@ class Posterior:
 def _stretches(
     positions: int, counts: Mapping[int, Count], known: Count
 ) -> Iterator[tuple[range, list[tuple[float, Model]]]]:
-    """Positions between two probed builds explain the runs equally well, so each is fitted once."""
+    """Each stretch of positions between two probed builds, with each model's log fit there.
+
+    A stretch's positions explain the runs equally well, so it is fitted once.
+    """
     probed = sorted(build for build, count in counts.items() if any(count))
     steady = not known.passes and not any(all(count) for count in counts.values())
     for cut, (low, high) in enumerate(pairwise([-1, *probed, positions - 1])):

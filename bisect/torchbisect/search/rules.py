@@ -40,7 +40,10 @@ def fails_when(failing: Sequence[Cell], passing: Sequence[Cell]) -> str | None:
 
 
 def _tests(failing: Sequence[Cell], passing: Sequence[Cell]) -> list[_Test]:
-    """In the config's order of axes, `=` before `!=`."""
+    """Each `axis=value` and `axis!=value` that some failing cell satisfies.
+
+    They come in the config's order of axes, `=` before `!=`.
+    """
     values: dict[str, dict[str, None]] = {}
     for cell in (*failing, *passing):
         for axis, value in cell.items():

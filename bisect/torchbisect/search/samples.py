@@ -21,7 +21,10 @@ class Sample:
 
 
 def sample(values: Sequence[MetricValue]) -> Sample:
-    """Yuen's trimmed mean, so that one slow run moves neither the level nor the noise."""
+    """The level and noise of one build's readings.
+
+    It uses Yuen's trimmed mean, so that one slow run moves neither.
+    """
     numbers = sorted(value for value in values if not isinstance(value, str))
     if len(set(values)) == 1 or len(numbers) < len(values):
         return Sample(values[0], len(values), 0.0, len(values) - 1)
@@ -54,7 +57,10 @@ def difference(old: MetricValue, new: MetricValue) -> float:
 
 
 def score(old: Sample, new: Sample, everything: Sample) -> float:
-    """Their distance as a normal deviate. The noise may be larger at one level than at another."""
+    """How far apart two samples are, as a normal deviate.
+
+    The noise may differ between levels, so it is the larger of theirs and that of `everything`.
+    """
     gap = abs(difference(old.level, new.level))
     noise, freedom = max(everything.noise, pooled([old, new]).noise), everything.freedom
     if not gap or math.isinf(gap) or not noise:

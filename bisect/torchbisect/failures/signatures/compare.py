@@ -37,7 +37,10 @@ def same(a: Signature, b: Signature) -> bool:
 
 
 def group(signatures: Sequence[Signature]) -> list[list[int]]:
-    """The indices of each bug. Any two in a group are the same, whatever order they came in."""
+    """The signatures' indices, grouped by bug.
+
+    Any two in a group are the same, whatever order they came in.
+    """
     by_id: dict[str, list[int]] = {}
     for index in sorted(range(len(signatures)), key=lambda at: _canonical(signatures[at])):
         by_id.setdefault(signatures[index].id, []).append(index)
@@ -119,7 +122,10 @@ def _same_last_words(a: Traits, b: Traits) -> bool:
 
 
 def _wraps(outer: Signature, other: Signature) -> bool:
-    """One version shows the cause, and the other only the error that was raised from it."""
+    """Whether `other` is one of the wrappers of `outer`.
+
+    One version may show the cause, and another only the error that was raised from it.
+    """
     found = traits(other)
     if len(found.words) < 4 or needs_place(other):
         return False
@@ -150,7 +156,10 @@ def _same_exception(a: Signature, b: Signature) -> bool:
 
 
 def _gained_an_explanation(old: Signature, new: Signature) -> bool:
-    """Dynamo moved its terse texts into a new form, and with that changed some of their types."""
+    """Whether `new` is the Dynamo error `old`, rewritten with an `Explanation:`.
+
+    Dynamo moved its terse texts into that form, and with that changed some of their types.
+    """
     x, y = traits(old), traits(new)
     if "Explanation:" in old.message or "Explanation:" not in new.message:
         return False
@@ -160,7 +169,10 @@ def _gained_an_explanation(old: Signature, new: Signature) -> bool:
 
 
 def _same_check(x: Traits, y: Traits) -> bool:
-    """The user's own assertions are not reworded between builds, but their values change."""
+    """Whether two failed assertions of the user's are the same one.
+
+    They are not reworded between builds, but the values in their messages change.
+    """
     assert x.place and y.place
     if x.statement == y.statement and x.place.function == y.place.function:
         if not x.words and not y.words:
@@ -179,7 +191,10 @@ def _differs_in_one_token(a: str, b: str) -> bool:
 
 
 def _same_statement(x: Traits, y: Traits) -> bool:
-    """With no message on one side, only the failing line can tell."""
+    """Whether two failures come from the same statement.
+
+    When one of them has no message, only the failing line can tell.
+    """
     if not x.place or not y.place:
         return x.headline == y.headline and bool(x.headline)
     if x.place.file != y.place.file:
@@ -197,7 +212,10 @@ def _same_statement(x: Traits, y: Traits) -> bool:
 
 
 def _near(x: Traits, y: Traits) -> bool:
-    """For a commonplace message: whether the code has at most been moved or renamed."""
+    """Whether two failures with one commonplace message come from the same code.
+
+    The code may have been moved or renamed.
+    """
     if not x.place or not y.place:
         return True
     if location(x.place) == location(y.place):
@@ -209,7 +227,10 @@ def _near(x: Traits, y: Traits) -> bool:
 
 
 def _reworded(a: Signature, b: Signature) -> bool:
-    """The closer the places, the less of the text has to survive."""
+    """Whether two different messages are one error, reworded.
+
+    The closer the places that raised them, the less of the text has to survive.
+    """
     x, y = traits(a), traits(b)
     alike = likeness(x.words, y.words)
     kept = max(_kept(x, y), _kept(y, x))
@@ -241,7 +262,7 @@ def _kept(old: Traits, new: Traits) -> float:
 
 
 def _same_raiser(a: Signature, b: Signature) -> bool:
-    """One library function raised both, or the `raise` has moved into a helper of it."""
+    """Whether one library function raised both, even if the `raise` moved into its helper."""
     x, y = traits(a), traits(b)
     if not (x.place and y.place and x.raised_there and y.raised_there):
         return False

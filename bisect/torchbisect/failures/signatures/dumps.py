@@ -46,7 +46,10 @@ def in_dump(line: str) -> bool:
 
 
 def threads(dump: str) -> list[tuple[bool, tuple[Frame, ...]]]:
-    """Whether each thread took the signal, and its frames, innermost last. The main one is last."""
+    """Each thread in a dump: whether it took the signal, and its frames, innermost last.
+
+    The main thread comes last.
+    """
     found: list[tuple[bool, list[Frame]]] = []
     for line in dump.split("\n"):
         if heading := _THREAD.match(line):
@@ -71,7 +74,10 @@ def crash(name: str, dump: str = "", last_words: str = "") -> Signature:
 
 
 def hangs(ends: Sequence[RankEnd], seconds: float) -> list[Signature]:
-    """Where the stuck processes were. Those that wait for a stuck one are its victims."""
+    """A timeout's signatures, from where the stuck processes were.
+
+    Those that only wait for a stuck one are its victims, and are left out.
+    """
     stacks = [(end, found[-1][1]) for end in ends if (found := threads(end.stack))]
     report = "\n\n".join(
         f"{'A process' if end.rank is None else f'Rank {end.rank}'}:\n{end.stack.strip()}"

@@ -31,7 +31,7 @@ _GENERIC_FUNCTIONS = re.compile(
 
 @lru_cache(maxsize=4096)
 def frame_at(path: str, function: str, line: str = "0", code: str = "") -> Frame | None:
-    """None for the frames of whatever started the script."""
+    """A frame without the machine's paths. None if it belongs to what started the script."""
     file = _short(path)
     if file is None:
         return None
@@ -71,5 +71,8 @@ def telling(frames: Sequence[Frame]) -> list[Frame]:
 
 
 def location(frame: Frame) -> tuple[str, str]:
-    """A user's script may be copied under another name, so only its function counts."""
+    """The file and function by which frames are compared.
+
+    A user's script may be copied under another name, so its file is left empty.
+    """
     return "" if is_users(frame) else frame.file, frame.function

@@ -56,7 +56,7 @@ class Traits:
 
 
 def identified(signature: Signature) -> Signature:
-    """With its id, and without credentials."""
+    """The signature with its id set, and with credentials masked."""
     signature = replace(
         signature,
         message=redact(signature.message),
@@ -107,7 +107,10 @@ def traits(signature: Signature) -> Traits:
 
 @lru_cache(maxsize=256)
 def _traits(type_: str, message: str, frames: tuple[Frame, ...], _line: int) -> Traits:
-    """`_line` is part of the cache's key, since frames compare without their lines."""
+    """The traits of a failure, cached.
+
+    `_line` is only part of the cache's key, since frames compare without their lines.
+    """
     # pytest's account of an assert only repeats the values.
     headline = "" if message.startswith("assert ") else wording.headline(message)
     words = wording.words(headline)

@@ -37,5 +37,5 @@ def exit_in(text: str, summary_rank: int | None) -> tuple[int | None, int] | Non
 
 
 def is_messenger(signature: Signature) -> bool:
-    """An exception that says only that another process failed."""
+    """Whether it is an exception that says only that another process failed."""
     return signature.type in _MESSENGERS

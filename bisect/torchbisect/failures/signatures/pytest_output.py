@@ -14,7 +14,7 @@ _TYPED = re.compile(r"[A-Za-z_][\w.]*(?::|$)")
 
 
 class PytestReader:
-    """One test's section, in the long or the short style."""
+    """Reads one test's section of pytest's output, in the long or the short style."""
 
     def __init__(self, quotes: int) -> None:
         self._quotes = quotes  # of the heading; one more marks the failing line

@@ -34,7 +34,7 @@ def read_log(path: str | Path) -> list[Signature]:
 
 
 def roots(seen: Sightings) -> list[Signature]:
-    """What surely ended a process, without victims and launchers' reports."""
+    """The failures that surely ended a process, without victims and launchers' reports."""
     tests = own(seen.of("test"))
     final = own(seen.final())
     if tests:  # what a test printed along the way is not why it failed
@@ -50,7 +50,10 @@ def roots(seen: Sightings) -> list[Signature]:
 
 
 def pasted_roots(seen: Sightings) -> list[Signature]:
-    """A person who pastes a log knows that it failed, so weaker evidence will do."""
+    """The root failures of a pasted log, from the strongest evidence that it has.
+
+    A person who pastes a log knows that it failed, so weaker evidence than `roots` takes will do.
+    """
     exits = [exit_signature(code, "", rank) for rank, code in seen.exits.items() if code > 0]
     candidates = (
         roots(seen),
@@ -81,7 +84,10 @@ def exit_signature(code: int, last_line: str, rank: int | None) -> Signature:
 
 
 def _crashes(seen: Sightings, alone: bool) -> list[Signature]:
-    """Dumps have no rank, and a launcher's report has no stack: put the two together."""
+    """The crashes, each with its ranks.
+
+    A dump has no rank and a launcher's report has no stack, so the two are put together.
+    """
     killed: dict[str, list[int]] = {}
     for rank, code in seen.exits.items():
         if code < 0:
@@ -96,7 +102,10 @@ def _crashes(seen: Sightings, alone: bool) -> list[Signature]:
 
 
 def _without_cut_copies(signatures: list[Signature]) -> list[Signature]:
-    """Where a log was cut, the last rank's message may be only the start of the others'."""
+    """The signatures, with each message that was cut short replaced by its whole copy.
+
+    Where a log was cut, the last rank's message may be only the start of the others'.
+    """
 
     def is_cut(short: Signature, full: Signature) -> bool:
         start, whole = f"{short.type}: {short.message}", f"{full.type}: {full.message}"

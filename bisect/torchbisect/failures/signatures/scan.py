@@ -100,7 +100,7 @@ class Scanner:
         return self._ending.endswith(chain[-1].type[-100:])
 
     def _lines(self, block: str) -> Iterator[str]:
-        """Every line while something is being read; otherwise from one trigger to the next."""
+        """The lines worth reading: all inside a failure, else only those with a trigger."""
         upcoming = dict.fromkeys(_TRIGGERS, -1)
         at = 0
         while at < len(block):
@@ -197,7 +197,7 @@ class Scanner:
         return origin if self._count <= until else "uncaught"
 
     def _notice(self, line: LogLine) -> None:
-        """A line outside any traceback."""
+        """Take note of a line that is outside any traceback."""
         text = line.text
         if dumps.FATAL in text:
             self._close_dump()
@@ -250,7 +250,10 @@ class Scanner:
             self.sightings.add(self._signatures(reader), done.rank, "cut off")
 
     def _signatures(self, reader: TracebackReader) -> list[Signature]:
-        """In a flood, tracebacks that differ only in their numbers are worked out once."""
+        """The signatures of a finished traceback.
+
+        In a flood of output, tracebacks that differ only in their numbers are worked out once.
+        """
         text = reader.text
         if self._count < _FLOOD:
             return signatures_of(reader.raised, text)

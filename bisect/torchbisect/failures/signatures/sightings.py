@@ -39,7 +39,10 @@ class Sightings:
 
     @property
     def wants_mentions(self) -> bool:
-        """They count only where there is nothing better, and a log can have millions."""
+        """Whether errors that are named without a traceback are still worth collecting.
+
+        They count only where there is nothing better, and a log can have millions.
+        """
         return not self._last and self._mentions < 1000
 
     def add(self, signatures: Sequence[Signature], rank: int | None, origin: Origin) -> None:

@@ -60,7 +60,7 @@ class Raised:
 
 
 class TracebackReader:
-    """One traceback with everything that is chained to it.
+    """Reads one traceback, with everything that is chained to it.
 
     `whole` promises that the text holds nothing else, so that a message runs to its end.
     """
@@ -84,7 +84,7 @@ class TracebackReader:
         return "\n".join(self._text).rstrip()
 
     def feed(self, line: str) -> bool:
-        """False when the line is not part of this traceback, which has then ended."""
+        """Take one line. False if it is not part of this traceback, which has then ended."""
         if not self._take(line):
             return False
         self._text.append(line)

@@ -109,7 +109,7 @@ def _explains(earlier: _Error, later: _Error, is_cause: bool) -> bool:
 
 
 def _catcher(outer: tuple[Frame, ...], inner: tuple[Frame, ...]) -> int | None:
-    """Where `outer` passes through the function that caught `inner`."""
+    """The index in `outer` of the function that caught `inner`, or None."""
     places = [(frame.file, frame.function) for frame in outer]
     first = (inner[0].file, inner[0].function) if inner else None
     return max((at for at, place in enumerate(places) if place == first), default=None)

@@ -118,7 +118,7 @@ def _crash(number: int, seen: Sightings) -> Signature:
 
 
 def _still_running(seen: Sightings, log: str) -> _Reading:
-    """A process that was stopped at the time limit, but whose children may have failed."""
+    """The failures or skip of the children of a process that was stopped at the time limit."""
     found = [
         signature
         for signature in roots(seen)
@@ -136,7 +136,7 @@ def _ended_a_child(signature: Signature, seen: Sightings) -> bool:
 
 
 def _exited(code: int, seen: Sightings, log: str) -> _Reading:
-    """A process that gave only an exit code: its log must say why."""
+    """Why a process failed or skipped, read from its log because it gave only an exit code."""
     if found := roots(seen):
         return _Reading(found)
     codes = {rank: code for rank, code in seen.exits.items() if code > 0 and code != SKIP_CODE}

@@ -64,7 +64,10 @@ def normalise(text: str) -> str:
 
 
 def headline(message: str) -> str:
-    """The part that names the failure. In a log, later lines may be someone else's output."""
+    """The part of a message that names the failure, normalised.
+
+    It is only the start, because in a log later lines may be someone else's output.
+    """
     text = body(message)
     lines = [line.strip() for line in text.split("\n") if line.strip()]
     count = 1
@@ -104,7 +107,7 @@ def opening(message: str) -> tuple[str, ...]:
 
 
 def likeness(a: tuple[str, ...], b: tuple[str, ...]) -> float:
-    """Dice's coefficient."""
+    """How alike two sets of words are, from 0 to 1: Dice's coefficient."""
     first, second = set(a), set(b)
     return 2 * len(first & second) / (len(first) + len(second)) if first and second else 0.0
 
@@ -115,7 +118,10 @@ def share(part: tuple[str, ...], whole: tuple[str, ...]) -> float:
 
 
 def swapped(a: tuple[str, ...], b: tuple[str, ...], enough: int) -> bool:
-    """One short template about two things, like `loss differs` and `gradient differs`."""
+    """Whether they are one short template about two things.
+
+    `loss differs` and `gradient differs` are an example.
+    """
     if len(a) != len(b) or set(a) == set(b):
         return False
     equal = sum(x == y for x, y in zip(a, b, strict=True))

@@ -59,7 +59,10 @@ _WORKED = re.compile(r"[(#] ?(?:success|succeeds|works|ok|pass(?:es)?)\b", re.IG
 
 
 class Clues:
-    """Takes a text block by block. The first mention wins among those that are as reliable."""
+    """Collects the torch version and the cell from a text, block by block.
+
+    Among mentions that are equally reliable, the first wins.
+    """
 
     def __init__(self) -> None:
         self.version: str | None = None

@@ -41,7 +41,10 @@ def triage(
     stored: Iterable[tuple[str, Signature]],
     source_name: str,
 ) -> Triage:
-    """`source_name` is the log's path as the user gave it, or `-`."""
+    """A log's root failures, the repros that show them, and the command to run next.
+
+    `source_name` is the log's path as the user gave it, or `-`.
+    """
     scanner, clues = Scanner(), Clues()
     for block in blocks(stream):
         scanner.feed(block)

@@ -61,7 +61,10 @@ def _named(text: str, source: str, variables: Mapping[str, str]) -> str:
 
 
 def _on_this_github(url: str, variables: Mapping[str, str]) -> str | None:
-    """A clone address's repository. Another site's name must not be looked up on this one."""
+    """The OWNER/NAME in a clone address, or None if it is on another site.
+
+    Another site's name must not be looked up on this one.
+    """
     found = _REMOTE.fullmatch(url)
     site = (urlsplit(api_url(variables)).hostname or "").removeprefix("api.")
     return found["name"] if found and found["host"].lower() in (site, f"ssh.{site}") else None

@@ -108,7 +108,10 @@ class Api:
             raise error.__cause__ or error from None
 
     def _once(self, method: str, url: str, document: object) -> requests.Response:
-        """A good answer. A TransientError's cause is what to report if no try is left."""
+        """The successful response to one try of a request.
+
+        If it raises TransientError, that error's cause is what to report when no try is left.
+        """
         try:
             response = self._followed(method, url, document)
         except UnsureError as error:

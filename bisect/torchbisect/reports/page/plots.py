@@ -46,7 +46,7 @@ class Bar:
 
 
 def timeline(run: Run, history: Sequence[Run]) -> list[Run]:
-    """Oldest first, ending with this run. Empty when there is nothing earlier."""
+    """The runs to plot, oldest first and ending with this one. Empty if there is none earlier."""
     earlier = [r for r in history if r.id != run.id and r.results and r.command == run.command]
     return [*reversed(earlier[: MOST_RUNS - 1]), run] if earlier and run.results else []
 
@@ -66,7 +66,7 @@ def history_bars(runs: Sequence[Run]) -> list[Bar]:
 
 
 def history_plots(runs: Sequence[Run]) -> list[Plot]:
-    """Each metric from run to run, on each run's last build."""
+    """A plot of each metric from run to run, on each run's last build."""
     if not runs:
         return []
     last = [{cell_key(result): result for result in run.results} for run in runs]
@@ -95,7 +95,7 @@ def metric_plots(tables: Sequence[Table]) -> list[Plot]:
 
 
 def search_plot(finding: Finding) -> Plot | None:
-    """Every repeat of the metric, on the finest level that measured it."""
+    """A plot of every reading of the metric, on the finest level that measured it."""
     measured = [step for step in finding.trail if step.values]
     steps = [step for step in measured if step.level == measured[-1].level]
     rows = [

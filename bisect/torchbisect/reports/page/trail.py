@@ -35,7 +35,10 @@ def tracks(finding: Finding) -> list[Track]:
 
 
 def _boundary(finding: Finding, steps: Sequence[Step]) -> tuple[int, int] | None:
-    """The finding's own ends if this level has them, else the level's one change of side."""
+    """The positions of the two steps between which the behaviour changes, or None.
+
+    They are the finding's own ends if this level has them, else the level's one change of side.
+    """
     if finding.kind not in LOCATED:
         return None
     positions = {step.label: position for position, step in enumerate(steps)}
