@@ -69,9 +69,9 @@ def _filled(folder: Path, cells: int, attempts: int) -> Path:
         env = wiring.prober.environments.spec(plan.repro, build)
         for attempt in range(attempts):
             for job in plan.jobs:
-                ticket = wiring.prober.cache.ticket(Probe(job, build, attempt))
-                ticket.env = env
-                wiring.prober.cache.keep(ticket, real.outcome)
+                pending = wiring.prober.cache.keyed(Probe(job, build, attempt))
+                pending.env = env
+                wiring.prober.cache.keep(pending, real.outcome)
         wiring.close()
     finally:
         os.chdir(before)

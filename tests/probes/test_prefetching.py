@@ -13,10 +13,13 @@ def test_a_hint_that_failed_is_tried_again_only_when_it_is_wanted():
             raise InfraError("no such wheel")
         return Staged(stage, "spec")
 
-    stager = Prefetcher(make, told.put, limit=2)
-    stager.hint(["broken", "first"])
-    assert [tried.get(timeout=60) for _ in range(2)] == [("broken", True), ("first", True)]
-    stager.hint(["broken", "second"])
+    prefetcher = Prefetcher(make, told.put, lambda: 2)
+    prefetcher.hint(["broken", "first"])
+    prefetcher.want("wanted")
+    assert told.get(timeout=60).stage == "wanted"
+    order = [tried.get(timeout=60) for _ in range(3)]
+    assert order == [("wanted", False), ("broken", True), ("first", True)]
+    prefetcher.hint(["broken", "second"])
     assert tried.get(timeout=60) == ("second", True)
-    stager.want("broken")
+    prefetcher.want("broken")
     assert isinstance(told.get(timeout=60).result, InfraError)

@@ -42,11 +42,11 @@ def ask(world, keep=None, *, run="later", build="2.8.0", settings=None, probe=No
     with closing(Wiring(settings, SearchOptions(), Store(world.home), run)) as wiring:
         prober, catalog = wiring.prober, wiring.context(plan.repro).catalog
         asked = Probe(plan.jobs[0], catalog.resolve(build), **probe or {})
-        ticket = prober.cache.ticket(asked)
-        ticket.env = prober.environments.spec(plan.repro, asked.build)
+        pending = prober.cache.keyed(asked)
+        pending.env = prober.environments.spec(plan.repro, asked.build)
         if keep is not None:
-            prober.cache.keep(ticket, replace(ticket.unrun("pass", ""), **keep))
-        return prober.cache.known(ticket) is not None
+            prober.cache.keep(pending, replace(pending.unrun("pass", ""), **keep))
+        return prober.cache.known(pending) is not None
 
 
 def test_every_part_of_the_question_must_match(world, monkeypatch):

@@ -1,1 +1,1 @@
-"""Answers probes: from the store when it can, else by running them in the pool."""
+"""Answers probes: from the store when it can, else in an environment on the pool."""

@@ -10,15 +10,19 @@ from typing import TYPE_CHECKING
 
 from torchbisect.model.errors import InfraError
 from torchbisect.model.options import Settings
+from torchbisect.model.plans import Job
 from torchbisect.store import Store
+from torchbisect_workers.envs import Environment
 from torchbisect_workers.machine import Node, this_node
-from torchbisect_workers.orders import Host, Needs
+from torchbisect_workers.orders import Host, Needs, ProbeOrder
 from torchbisect_workers.pool.messages import Done, Down, Ready, Setup
 from torchbisect_workers.pool.placement import Placement, commonest_machine, place
 from torchbisect_workers.variables import VISIBLE_DEVICES
 
 if TYPE_CHECKING:
     from torchbisect_workers.pool.client import Pool
+
+ENVIRONMENT_BYTES = 6 * 10**9
 
 
 class Cluster:
@@ -79,7 +83,25 @@ class Cluster:
             self._machines[device] = kind or ""
         return self._machines[device]
 
+    def needs(self, job: Job, device: str, alone: bool = False) -> Needs:
+        may_span = job.repro.script is not None
+        return Needs(job.ranks or 1, device, self.machine(device), alone, may_span)
+
+    def room(self) -> int:
+        """How many environments are worth holding ready at once."""
+        cpus = sum(node.cpus for node in self.nodes())
+        fit = self._settings.cache_size // ENVIRONMENT_BYTES if self.is_local else cpus
+        return max(2, min(cpus, fit))
+
+    def warm_up(self, order: ProbeOrder, environment: Environment) -> None:
+        """Import torch while Ray starts. Only on the CPU: a probe's GPUs are not yet known."""
+        if not self.ready.is_set() and order.root and order.folder and order.needs.device == "cpu":
+            from torchbisect_workers.launch.probe import ProbeLaunch
+
+            ProbeLaunch(order, self.host, environment, order.root, order.folder).warm_up()
+
     def place(self, needs: Needs) -> Placement | str:
+        """Where such a probe fits, or why it fits nowhere."""
         jobs = self._settings.jobs
         placement = place(needs, self.nodes(), slots=bool(jobs) and self.is_local)
         if jobs and isinstance(placement, Placement):

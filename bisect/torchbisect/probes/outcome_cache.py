@@ -1,4 +1,4 @@
-"""Writes each probe's ticket, and looks for its outcome in the store."""
+"""What decides a probe's outcome, and when a stored one answers it."""
 
 import os
 from collections.abc import Mapping
@@ -14,7 +14,6 @@ from torchbisect.probes.pending import PendingProbe
 from torchbisect.probes.repro_files import ReproFiles
 from torchbisect.store import Store
 from torchbisect_workers.blobs import Blobs
-from torchbisect_workers.orders import Needs
 from torchbisect_workers.types import EnvSpec, digest_of
 
 
@@ -29,45 +28,42 @@ class OutcomeCache:
     ) -> None:
         self._settings, self._store, self._run_id = settings, store, run_id
         self._cluster, self._environments = cluster, environments
-        self._sources: dict[Repro, ReproFiles] = {}
+        self._files: dict[Repro, ReproFiles] = {}
         self._passed: dict[tuple[Repro, frozenset[str]], dict[str, str]] = {}
 
-    def needs(self, job: Job, device: str, alone: bool = False) -> Needs:
-        machine = self._cluster.machine(device)
-        return Needs(job.ranks or 1, device, machine, alone, may_span=job.repro.script is not None)
-
-    def ticket(self, probe: Probe) -> PendingProbe:
+    def keyed(self, probe: Probe) -> PendingProbe:
+        """The probe with all that decides its outcome, apart from its environment."""
         job, repro = probe.job, probe.job.repro
-        if repro not in self._sources:
-            self._sources[repro] = ReproFiles(repro, Blobs(self._settings.cache))
-        sources = self._sources[repro]
-        needs = self.needs(job, probe.build.device, probe.alone)
-        warm = sources.warm if self._settings.launcher == "auto" and not probe.cold else None
-        passed = self._passed_on(job, sources)
+        if repro not in self._files:
+            self._files[repro] = ReproFiles(repro, Blobs(self._settings.cache))
+        files = self._files[repro]
+        needs = self._cluster.needs(job, probe.build.device, probe.alone)
+        warm = files.warm if self._settings.launcher == "auto" and not probe.cold else None
+        passed = self._passed_on(job, files)
         recipe = recipe_of(probe, passed, needs.machine or "", warm is not None)
-        return PendingProbe(probe, sources, needs, passed, warm, recipe)
+        return PendingProbe(probe, files, needs, passed, warm, recipe)
 
-    def known(self, ticket: PendingProbe) -> Outcome | None:
-        """An answer that takes no probe."""
-        probe = ticket.probe
+    def known(self, run: PendingProbe) -> Outcome | None:
+        """The stored outcome, or a skip if the probe cannot run. None if it has to run."""
+        probe = run.probe
         if probe.build.unavailable:
-            return ticket.unrun("skip", probe.build.unavailable)
+            return run.unrun("skip", probe.build.unavailable)
         env = self._environments.stored_spec(probe.job.repro, probe.build)
-        if stored := env and self._stored(ticket, env):
+        if stored := env and self._stored(run, env):
             return stored
-        placement = self._cluster.place(ticket.needs)
-        return ticket.unrun("skip", placement) if isinstance(placement, str) else None
+        placement = self._cluster.place(run.needs)
+        return run.unrun("skip", placement) if isinstance(placement, str) else None
 
-    def keep(self, ticket: PendingProbe, outcome: Outcome) -> None:
-        job, key = ticket.probe.job, key_of(ticket.recipe, ticket.env) if ticket.env else ""
+    def keep(self, run: PendingProbe, outcome: Outcome) -> None:
+        job, key = run.probe.job, key_of(run.recipe, run.env) if run.env else ""
         # An overlay can list thousands of files, and the key already stands for them.
         slim = replace(outcome, build=replace(outcome.build, overlay=None))
-        attempt = ticket.probe.attempt
+        attempt = run.probe.attempt
         self._store.add_outcome(key, attempt, self._run_id, job.repro.name, job.cell, slim)
 
-    def _stored(self, ticket: PendingProbe, env: EnvSpec) -> Outcome | None:
-        probe = ticket.probe
-        rows = self._store.outcomes(key_of(ticket.recipe, env), probe.attempt)
+    def _stored(self, run: PendingProbe, env: EnvSpec) -> Outcome | None:
+        probe = run.probe
+        rows = self._store.outcomes(key_of(run.recipe, env), probe.attempt)
         # This run's own come first, so that resuming it replays what it saw.
         for run_id, outcome in sorted(rows, key=lambda row: row[0] != self._run_id):
             own = run_id == self._run_id
@@ -80,7 +76,7 @@ class OutcomeCache:
                 return replace(outcome, build=build, cached=not own)
         return None
 
-    def _passed_on(self, job: Job, sources: ReproFiles) -> dict[str, str]:
+    def _passed_on(self, job: Job, files: ReproFiles) -> dict[str, str]:
         in_words = shell_variables.mentioned(
             os.fsencode(word) for words in job.commands for word in words
         )
@@ -89,14 +85,14 @@ class OutcomeCache:
             self._passed[key] = shell_variables.passed_on(
                 os.environ,
                 job.repro.pass_env,
-                sources.variables | in_words,
+                files.variables | in_words,
                 same_machine=self._cluster.is_local,
             )
         return self._passed[key]
 
 
 def recipe_of(probe: Probe, passed: Mapping[str, str], machine: str, warm: bool) -> str:
-    """All that decides an outcome, apart from the environment."""
+    """A digest of all that decides an outcome, apart from the environment. Stores hold it."""
     job, repro = probe.job, probe.job.repro
     return digest_of(
         repro.inputs.digest,

@@ -1,4 +1,4 @@
-"""A probe on its way through the lab: its order for a node, and its outcome from the reply."""
+"""One run of a probe: its order for a node, and its outcome from the reply."""
 
 import os
 import re
@@ -10,6 +10,7 @@ from torchbisect.model.builds import Build
 from torchbisect.model.plans import Probe
 from torchbisect.model.records import Outcome, Status, cell_text
 from torchbisect.probes import requirements
+from torchbisect.probes.prefetcher import Stage
 from torchbisect.probes.repro_files import ReproFiles
 from torchbisect_workers.orders import Needs, ProbeOrder, ProbeReply, WarmPlan
 from torchbisect_workers.redact import redact
@@ -22,18 +23,23 @@ Slot = tuple[str, Build, int, bool, float]
 @dataclass(eq=False)
 class PendingProbe:
     probe: Probe
-    sources: ReproFiles
+    files: ReproFiles
     needs: Needs
     passed: dict[str, str]
     warm: WarmPlan | None
     recipe: str
     env: EnvSpec | None = None  # set once it has gone to the pool
     id: str = field(default_factory=lambda: os.urandom(4).hex())
+    askers: dict[Probe, None] = field(default_factory=dict)  # the probes that wait for it
 
     @property
     def slot(self) -> Slot:
         probe = self.probe
         return self.recipe, probe.build, probe.attempt, probe.fresh, probe.job.timeout
+
+    @property
+    def stage(self) -> Stage:
+        return self.probe.job.repro, self.probe.build
 
     def folder(self, logs: Path) -> Path:
         words = f"{self.probe.build.label[:20]} {cell_text(self.probe.job.cell)}"
@@ -48,18 +54,19 @@ class PendingProbe:
             needs=self.needs,
             timeout=job.timeout,
             torchrun=job.ranks is not None,
-            workdir=self.sources.workdir,
-            script=self.sources.script,
+            workdir=self.files.workdir,
+            script=self.files.script,
             commands=job.commands,
             variables=job.env,
             passed=self.passed,
             warm=self.warm,
             root=job.repro.inputs.root if same_machine else None,
             folder=self.folder(logs) if same_machine else None,
-            bundle=None if same_machine else self.sources.bundle,
+            bundle=None if same_machine else self.files.bundle,
         )
 
     def unrun(self, status: Status, reason: str) -> Outcome:
+        """An outcome with all that is known without running."""
         repro = self.probe.job.repro
         return Outcome(
             status,
@@ -74,6 +81,7 @@ class PendingProbe:
         )
 
     def judged(self, reply: ProbeReply, logs: Path) -> Outcome:
+        """The outcome that the node's reply and the logs amount to."""
         from torchbisect.failures.signatures import judge
         from torchbisect_workers.transfer import unpack_folder
 

@@ -27,24 +27,27 @@ Make = Callable[[Stage, ExitStack, bool], Staged | None]
 
 
 class Prefetcher:
-    """At most `limit` environments are held at once, so that none is evicted before its turn."""
+    """Holds at most `room()` environments at once, so that none is evicted before its turn."""
 
-    def __init__(self, make: Make, tell: Callable[[Staged], None], limit: int) -> None:
-        self._make, self._tell, self._limit = make, tell, limit
+    def __init__(self, make: Make, tell: Callable[[Staged], None], room: Callable[[], int]) -> None:
+        self._make, self._tell, self._room = make, tell, room
+        self._limit = 0  # until the first `want`
         self._changed = threading.Condition()
         self._wanted: dict[Stage, None] = {}
         self._hints: list[Stage] = []
         self._failed_hints: set[Stage] = set()
         self._making: dict[Stage, bool] = {}  # True for a hint
         self._held: dict[Stage, ExitStack] = {}
-        for _ in range(THREADS):
-            threading.Thread(target=self._work, daemon=True).start()
 
     def want(self, stage: Stage) -> None:
-        """It is told once, and held until it is released."""
+        """Make the environment, tell of it once, and hold it until it is released."""
+        is_first = not self._limit
+        self._limit = self._limit or self._room()
         with self._changed:
             self._wanted[stage] = None
             self._changed.notify_all()
+        for _ in range(THREADS if is_first else 0):
+            threading.Thread(target=self._work, daemon=True).start()
 
     def release(self, stage: Stage) -> None:
         with self._changed:
@@ -54,6 +57,7 @@ class Prefetcher:
             self._changed.notify_all()
 
     def hint(self, stages: Iterable[Stage]) -> None:
+        """Make these when idle, but only after a `want`: a stored search installs nothing."""
         with self._changed:
             self._hints = list(stages)
             self._changed.notify_all()

@@ -1,7 +1,9 @@
-"""The lab as searches and runs see it."""
+"""Takes each probe from the outcome cache, or else through its environment to the pool."""
 
+import os
 import queue
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -10,7 +12,7 @@ from typing import TypeVar, cast
 
 from torchbisect.failures.metrics import parity_failure
 from torchbisect.model.builds import Build
-from torchbisect.model.errors import OutOfBudgetError
+from torchbisect.model.errors import InfraError, OutOfBudgetError, UntestableError
 from torchbisect.model.options import Settings
 from torchbisect.model.plans import Job, Probe, Repro
 from torchbisect.model.protocols import Catalog, Watcher
@@ -19,13 +21,19 @@ from torchbisect.probes.cluster import Cluster
 from torchbisect.probes.environments import Environments
 from torchbisect.probes.outcome_cache import OutcomeCache
 from torchbisect.probes.pending import PendingProbe, Slot
-from torchbisect.probes.runner import Event, Runner
+from torchbisect.probes.prefetcher import Prefetcher, Stage, Staged
+from torchbisect.probes.waiting import WaitingList
 from torchbisect.store import Store
+from torchbisect_workers.orders import Needs, ProbeReply
+from torchbisect_workers.pool.messages import Call, Done, Down
+from torchbisect_workers.types import EnvSpec
 
 T = TypeVar("T")
 
 
 class PoolProber:
+    """The real `Prober`. Other threads only put events in its queue, so it needs no lock."""
+
     def __init__(
         self,
         settings: Settings,
@@ -34,78 +42,70 @@ class PoolProber:
         catalog_for: Callable[[Repro], Catalog],
         watcher: Watcher,
     ) -> None:
-        events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        self.cluster = Cluster(settings, store, events.put)
+        self._events: queue.SimpleQueue[Staged | Done | Down] = queue.SimpleQueue()
+        self.cluster = Cluster(settings, store, self._events.put)
         self.environments = Environments(settings, store, catalog_for, watcher)
         self.cache = OutcomeCache(settings, store, run_id, self.cluster, self.environments)
-        parts = (self.cluster, self.environments, self.cache, watcher)
-        logs = settings.home / "logs" / run_id
-        self._runner = Runner(settings, logs, events, parts, self._settle)
-        self._running: dict[Slot, PendingProbe] = {}
-        self._askers: dict[Slot, dict[Probe, None]] = {}
-        self._asked: dict[Probe, list[Slot]] = {}  # its own, then its baseline's
-        self._outcomes: dict[Slot, Outcome] = {}
-        self._ready: dict[Probe, Outcome] = {}
-        self.used: dict[Slot, Result] = {}
+        self.used: dict[Slot, Result] = {}  # for `bisect logs`, stored ones included
+        self._watcher, self._logs = watcher, settings.home / "logs" / run_id
+        self._deadline = time.monotonic() + (settings.budget or float("inf"))
+        self._waiting = WaitingList()
+        self._prefetcher = Prefetcher(self.environments.stage, self._events.put, self.cluster.room)
+        self._staged: dict[Stage, Staged] = {}  # while a run needs it
+        self._untestable: dict[Stage, str] = {}
+        self._returned: dict[str, object] = {}  # by `on_worker`'s calls
+        self._lost: str | None = None
 
     def submit(self, probe: Probe) -> None:
-        if probe in self._asked or probe in self._ready:
+        if self._waiting.has(probe):
             return
-        tickets = {ticket.slot: ticket for ticket in self._tickets(probe)}
-        unknown = []
-        for slot, ticket in tickets.items():
-            if slot not in self._outcomes and slot not in self._running:
-                if known := self.cache.known(ticket):
-                    self._settle(ticket, known)
-                else:
-                    unknown.append(ticket)
-        if unknown:
-            self._runner.check_budget()
-        self._asked[probe] = list(tickets)
-        for slot in tickets.keys() - self._outcomes.keys():
-            self._askers.setdefault(slot, {})[probe] = None
-        self._answer(probe)
-        for ticket in unknown:
-            self._running[ticket.slot] = ticket
-            self._runner.start(ticket)
+        runs, new = self._runs_for(probe), []
+        for run in (run for run in runs if not self._waiting.knows(run.slot)):
+            if known := self.cache.known(run):
+                self._settle(run, known)
+            else:
+                new.append(run)
+        if new:
+            self._check_budget()
+        self._waiting.add(probe, [run.slot for run in runs], new)
+        for run in new:
+            self._start(run)
 
     def wait(self) -> list[tuple[Probe, Outcome]]:
-        while self._asked and not self._ready:
+        while self._waiting.is_blocked():
             self._step()
-        ready, self._ready = self._ready, {}
-        return list(ready.items())
+        arrived = [(probe, self._answer(probe)) for probe in self._waiting.answered]
+        for probe, _ in arrived:
+            self._waiting.remove(probe)
+        return arrived
 
     def pending(self) -> list[Probe]:
-        return [*self._ready, *self._asked]
+        return self._waiting.probes
 
     def cancel(self, probe: Probe) -> None:
-        self._ready.pop(probe, None)
-        for slot in self._asked.pop(probe, ()):
-            if slot in self._askers:
-                del self._askers[slot][probe]
-                if not self._askers[slot]:
-                    del self._askers[slot]
-                    self._runner.drop(self._running.pop(slot))
+        for run in self._waiting.remove(probe):
+            if run.env:
+                self.cluster.pool.cancel(run.id)
+            self._release(run.stage)
 
     def run(self, probes: Sequence[Probe]) -> list[Outcome]:
         try:
             for probe in probes:
                 self.submit(probe)
-            for probe in probes:
-                while probe not in self._ready:
-                    self._step()
-            return [self._ready[probe] for probe in probes]
+            while not all(map(self._waiting.is_answered, probes)):
+                self._step()
+            return list(map(self._answer, probes))
         finally:
             for probe in probes:
                 self.cancel(probe)
 
     def stored(self, probe: Probe) -> Outcome | None:
-        tickets = {ticket.slot: ticket for ticket in self._tickets(probe)}
-        found = [self._outcomes.get(s) or self.cache.known(t) for s, t in tickets.items()]
+        ended = self._waiting.outcomes
+        found = [ended.get(run.slot) or self.cache.known(run) for run in self._runs_for(probe)]
         return _combined(probe.job, list(filter(None, found))) if all(found) else None
 
     def width(self, job: Job) -> int:
-        needs = self.cache.needs(job, self.cluster.device(job.repro.target.device))
+        needs = self.cluster.needs(job, self.cluster.device(job.repro.target.device))
         placement = self.cluster.place(needs)
         return 1 if isinstance(placement, str) else placement.width
 
@@ -117,7 +117,7 @@ class PoolProber:
         return spec is not None and any(key.startswith(spec.key) for key in keys)
 
     def prefetch(self, repro: Repro, builds: Iterable[Build]) -> None:
-        self._runner.hint((repro, b) for b in builds if b.wheel and not b.unavailable)
+        self._prefetcher.hint((repro, b) for b in builds if b.wheel and not b.unavailable)
 
     def packages(self, outcome: Outcome) -> dict[str, str]:
         return self.environments.locks.packages(outcome.lock)
@@ -128,42 +128,132 @@ class PoolProber:
             yield environment.site_packages
 
     def on_worker(self, function: Callable[..., T], *args: object) -> T:
-        return cast("T", self._runner.call(function, args))
+        self._check_budget()
+        call = Call(os.urandom(4).hex(), function, args, Needs(alone=True))
+        self.cluster.pool.submit(call)
+        while call.id not in self._returned:
+            self._step()
+        value = self._returned.pop(call.id)
+        if isinstance(value, Exception):
+            raise value
+        return cast("T", value)
 
     def close(self) -> None:
         if warm := sys.modules.get("torchbisect_workers.launch.warm"):
             warm.release_all()
         self.cluster.close()
 
-    def _tickets(self, probe: Probe) -> Iterator[PendingProbe]:
-        yield self.cache.ticket(probe)
-        if probe.job.baseline:
-            yield self.cache.ticket(replace(probe, job=probe.job.baseline))
+    # The way of one run: its environment, the pool, the store
+
+    def _runs_for(self, probe: Probe) -> list[PendingProbe]:
+        """The probe's own run, and then its baseline's if that is another."""
+        jobs = filter(None, (probe.job, probe.job.baseline))
+        runs = (self.cache.keyed(replace(probe, job=job)) for job in jobs)
+        return list({run.slot: run for run in runs}.values())
+
+    def _start(self, run: PendingProbe) -> None:
+        if run.stage in self._untestable:
+            self._settle(run, run.unrun("error", self._untestable[run.stage]))
+            return
+        self.cluster.pool  # noqa: B018 - Ray starts while the environment is made
+        self._watcher.waiting(self._waiting.running)
+        if run.stage in self._staged:
+            self._dispatch(run, self._staged[run.stage])
+        else:
+            self._prefetcher.want(run.stage)
 
     def _step(self) -> None:
+        """Wait for one event and act on it. Once the time is spent, drop what runs and raise."""
+        if self._lost:
+            raise InfraError(self._lost)
         try:
-            self._runner.step()
-        except OutOfBudgetError:
-            for probe in list(self._asked):
-                self.cancel(probe)
-            raise
+            event = self._events.get(timeout=min(max(self._deadline - time.monotonic(), 0), 1))
+        except queue.Empty:
+            if self._is_late():
+                for probe in self.pending():
+                    if not self._waiting.is_answered(probe):
+                        self.cancel(probe)
+                raise OutOfBudgetError("--budget is spent") from None
+            return
+        if isinstance(event, Down):
+            self._lost = event.reason
+        elif isinstance(event, Staged):
+            self._take_staged(event)
+        elif run := self._waiting.by_id(event.id):
+            self._take_reply(run, event.value)
+        else:
+            self._returned[event.id] = event.value
 
-    def _settle(self, ticket: PendingProbe, outcome: Outcome) -> None:
-        slot, job = ticket.slot, ticket.probe.job
-        self._outcomes[slot] = outcome
-        self.used[slot] = Result(job.repro.name, job.cell, outcome)
-        self._running.pop(slot, None)
-        for probe in self._askers.pop(slot, ()):
-            self._answer(probe)
+    def _take_staged(self, staged: Staged) -> None:
+        runs, result = self._waiting.by_stage(staged.stage), staged.result
+        if not runs or staged.stage in self._staged:
+            return
+        if isinstance(result, UntestableError):
+            self._untestable[staged.stage] = str(result)
+            for run in runs:
+                self._keep(run, run.unrun("error", str(result)))
+        elif isinstance(result, Exception):
+            for run in runs:
+                self._end(run, run.unrun("error", str(result)))
+            raise result
+        else:
+            self._staged[staged.stage] = staged
+            for run in runs:
+                self._dispatch(run, staged)
 
-    def _answer(self, probe: Probe) -> None:
-        if all(slot in self._outcomes for slot in self._asked[probe]):
-            outcomes = [self._outcomes[slot] for slot in self._asked.pop(probe)]
-            self._ready[probe] = _combined(probe.job, outcomes)
+    def _dispatch(self, run: PendingProbe, staged: Staged) -> None:
+        assert isinstance(staged.result, EnvSpec)
+        if known := self.cache.known(run):  # another command may have run it meanwhile
+            self._end(run, known)
+            return
+        cluster, run.env = self.cluster, staged.result
+        order = run.order(run.env, cluster.session, self._logs, same_machine=cluster.is_local)
+        if staged.environment:
+            cluster.warm_up(order, staged.environment)
+        cluster.pool.submit(order)
+
+    def _take_reply(self, run: PendingProbe, reply: object) -> None:
+        if not isinstance(reply, ProbeReply):
+            self._keep(run, run.unrun("error", str(reply)))
+            return
+        if self.cluster.is_local:
+            run.files.check_unchanged()
+        self._keep(run, run.judged(reply, self._logs))
+
+    def _keep(self, run: PendingProbe, outcome: Outcome) -> None:
+        self.cache.keep(run, outcome)
+        self._end(run, outcome)
+        self._watcher.ran(run.probe, outcome)
+
+    def _end(self, run: PendingProbe, outcome: Outcome) -> None:
+        self._settle(run, outcome)
+        self._release(run.stage)
+
+    def _settle(self, run: PendingProbe, outcome: Outcome) -> None:
+        job = run.probe.job
+        self.used[run.slot] = Result(job.repro.name, job.cell, outcome)
+        self._waiting.settle(run.slot, outcome)
+
+    def _release(self, stage: Stage) -> None:
+        """Let the environment go, if the run that just left was the last to need it."""
+        self._watcher.waiting(self._waiting.running)
+        if not self._waiting.needs_stage(stage):
+            self._staged.pop(stage, None)
+            self._prefetcher.release(stage)
+
+    def _answer(self, probe: Probe) -> Outcome:
+        return _combined(probe.job, self._waiting.outcomes_of(probe))
+
+    def _is_late(self) -> bool:
+        return time.monotonic() >= self._deadline
+
+    def _check_budget(self) -> None:
+        if self._is_late():
+            raise OutOfBudgetError("--budget is spent")
 
 
 def _combined(job: Job, outcomes: Sequence[Outcome]) -> Outcome:
-    """A cell that ran well still fails if its metric leaves its baseline's."""
+    """The cell's outcome. One that ran well still fails if its metric leaves its baseline's."""
     own, baseline, parity = outcomes[0], outcomes[-1], job.repro.parity
     if own is baseline or own.status != "pass" or parity is None or job.baseline is None:
         return own

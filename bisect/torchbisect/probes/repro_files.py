@@ -1,4 +1,4 @@
-"""What the lab needs from a repro's files, read once."""
+"""What the prober needs from a repro's files, read once."""
 
 import os
 from collections.abc import Iterator
@@ -50,10 +50,9 @@ class ReproFiles:
         return digest
 
     def check_unchanged(self) -> None:
-        """An outcome of edited files must not be stored under the old ones' digest."""
+        """Raise InfraError if a file was edited: its outcome must not get the old digest."""
         now = inputs_stamp(self._repro.inputs)
         if now != self._stamp:
-            assert isinstance(now, tuple) and isinstance(self._stamp, tuple)
             pairs = zip(self._repro.inputs.files, now, self._stamp, strict=True)
             name = next(name for name, after, before in pairs if after != before)
             raise InfraError(
@@ -70,8 +69,8 @@ class ReproFiles:
                     yield path.read_bytes()
 
 
-def inputs_stamp(inputs: Inputs) -> object:
-    """Differs once a file is edited or removed. Only files whose `stat` changed are read."""
+def inputs_stamp(inputs: Inputs) -> tuple[str | None, ...]:
+    """Each file's hash, or None if it is gone. Only files whose `stat` changed are read."""
     stamp: list[str | None] = []
     for name in inputs.files:
         try:

@@ -33,6 +33,7 @@ class AbandonedError(Exception):
 class Attempt:
     def __init__(self, work: Work, placement: Placement, preferred: str) -> None:
         self.work, self.placement, self.preferred = work, placement, preferred
+        self.cancelled = False
         self._abandoned = threading.Event()
         self._references: list[Any] = []
 
@@ -52,6 +53,11 @@ class Attempt:
                 report(error)
 
         threading.Thread(target=perform, daemon=True).start()
+
+    def cancel(self) -> None:
+        """Abandon it, with no report to the controller and no further try."""
+        self.cancelled = True
+        self.abandon()
 
     def abandon(self) -> None:
         self._abandoned.set()
@@ -90,7 +96,7 @@ class Attempt:
     def _all(
         self, references: list[Any], stop: Callable[[int], None] | None = None
     ) -> list[TaskResult]:
-        """Raises as soon as one task is lost, since its peers then fail through no fault."""
+        """Each task's result. Raises once one is lost, as its peers then fail through no fault."""
         self._references = references
         answers: dict[Any, TaskResult] = {}
         failed_at = None

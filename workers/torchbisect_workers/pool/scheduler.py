@@ -23,6 +23,8 @@ OFFERED_BLOBS = 4096
 
 
 class Scheduler:
+    """The driver's one record of what waits and what runs."""
+
     def __init__(
         self, setup: Setup, inbox: "queue.Queue[Any]", send: Callable[[Ready | Done], None]
     ) -> None:
@@ -32,13 +34,12 @@ class Scheduler:
         self._nodes = self._survey.live(wait=True)
         self._waiting: dict[str, Work] = {}
         self._running: dict[str, Attempt] = {}
-        self._cancelled: set[str] = set()
         self._lost_on: dict[str, list[str]] = defaultdict(list)
         self._installed = {(key, node.id) for node in self._nodes for key in node.environments}
         self._offered: dict[str, list[Any]] = {}
 
     def run(self) -> None:
-        """Until None arrives."""
+        """Serve the inbox until None arrives."""
         self._send(Ready(tuple(self._nodes)))
         looked = time.monotonic()
         while True:
@@ -60,8 +61,7 @@ class Scheduler:
         elif not isinstance(message, Cancel):
             self._waiting[message.id] = message
         elif message.id in self._running:
-            self._cancelled.add(message.id)
-            self._running[message.id].abandon()
+            self._running[message.id].cancel()
         else:
             self._waiting.pop(message.id, None)
 
@@ -123,9 +123,9 @@ class Scheduler:
     def _finish(self, attempt: Attempt, end: TaskResult | Exception) -> None:
         work = attempt.work
         del self._running[work.id]
-        if work.id in self._cancelled:
-            self._cancelled.remove(work.id)
-        elif isinstance(end, Exception):
+        if attempt.cancelled:
+            return
+        if isinstance(end, Exception):
             self._retry(work, attempt.preferred, f"its worker or node was lost: {_gist(end)}")
         elif isinstance(end.value, InfraError) and not isinstance(end.value, UntestableError):
             self._retry(work, end.node_id, str(end.value))
