@@ -35,7 +35,7 @@ class Flags:
 
 
 class _Work:
-    """All is checked before anything is stored or started."""
+    """A command's plans and session. All is checked before anything is stored or started."""
 
     def __init__(
         self,
@@ -148,7 +148,7 @@ def _flag(field: str) -> str:
 
 
 def _with_python_of(builds: list[str], selection: Selection, flags: Flags) -> Selection:
-    """A wheel or an interpreter brings its own Python, which the other builds then share."""
+    """The selection with the Python of a wheel or interpreter, which the other builds share."""
     default = options.target(replace(flags.builds, python=None))
     for spec in builds if selection.python is None else ():
         if (python := target_of(spec, default).python) != default.python:

@@ -35,7 +35,7 @@ class Session:
         self.wiring = Wiring(settings, options, self.store, self.run.id)
 
     def conduct(self, work: Callable[[], None], as_json: bool) -> int:
-        """`work` sets the run's results, its state and its exit code."""
+        """The exit code, after `work` has set the run's results and it is saved and printed."""
         with ExitStack() as stack:
             stack.enter_context(liveness.running(self._home, self.run.id))
             stack.callback(self.wiring.close)

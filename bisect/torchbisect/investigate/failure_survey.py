@@ -22,6 +22,8 @@ class Searched(NamedTuple):
 
 
 class FailureSurvey:
+    """Finds the failures that the cells show, and runs one `FailureSearch` for each."""
+
     def __init__(self, trials: Trials, jobs: Sequence[Job], named: FailureTarget | None) -> None:
         self.trials, self.jobs, self.named = trials, jobs, named
         self.options = trials.context.options
@@ -32,6 +34,7 @@ class FailureSurvey:
         self.first, self.last = 0, trials.size - 1
 
     def search(self, *, fix: bool) -> None:
+        """Fill `searched`, from the failures at one end or else from those inside the window."""
         from_old = fix and self.trials.window.old_end_given
         anchor = self.anchor = self._survey_end(from_old)
         if anchor is None:
@@ -84,6 +87,7 @@ class FailureSurvey:
     # The ends
 
     def _survey_end(self, from_old: bool) -> int | None:
+        """The build nearest that end on which some cell has a verdict, after running them all."""
         trials, window = self.trials, self.trials.window
         indices = range(trials.size) if from_old else range(trials.size)[::-1]
         given = window.new_end_given

@@ -26,7 +26,7 @@ CROWDED_NOTE = "A timeout went away when the probe ran alone, so only probes run
 
 
 class Found(NamedTuple):
-    """What a search found. If it located a change, the bracket says where, and not the finding."""
+    """What changed and, if it was located, the bracket that will say where."""
 
     finding: Finding
     bracket: Bracket | None = None

@@ -18,6 +18,8 @@ from torchbisect.search.steps import Jump, StepFinder
 
 
 class MetricSurvey:
+    """Runs one `MetricSearch` for each cell, and joins their steps into findings."""
+
     def __init__(self, trials: Trials, jobs: Sequence[Job], metric: Metric) -> None:
         self.trials, self.metric = trials, metric
         self.find = trials.context.options.find or (

@@ -14,6 +14,7 @@ TOO_OLD = 2  # builds that lack the repro's API, after which older ones are not 
 
 
 def inward(trials: Trials, indices: Sequence[int]) -> list[int]:
+    """The builds to try for an end that can be tested, ever further from it."""
     return order.sparse([index for index in indices if not trials.unavailable(index)])
 
 

@@ -14,7 +14,7 @@ from torchbisect.model.records import Result
 
 
 def channel_of(build: Build) -> str:
-    """Of a build as it is listed: PyPI's wheels change their CUDA from release to release."""
+    """What a build's history is filed under. Give it as listed: PyPI's CUDA changes by release."""
     return f"{build.kind} {build.variant or '-'} {build.device} py{build.python}"
 
 
@@ -27,12 +27,12 @@ def _version(label: str) -> Version:
 
 
 def age(build: Build) -> Version:
-    """Its place in its channel. Commits all have the same, so they stay in the order given."""
+    """A build's place in its channel. All commits have the same, so they keep the order given."""
     return _version("" if build.kind == "commit" else build.label)
 
 
 def not_after(build: Build, past: Sequence[Result]) -> list[Result]:
-    """Of `past`, newest first, those that are no later in history than `build`, nearest first."""
+    """The results of builds no later than this one, nearest first. `past` is newest first."""
     earlier = [result for result in past if age(result.outcome.build) <= age(build)]
     return sorted(
         earlier,
@@ -42,7 +42,7 @@ def not_after(build: Build, past: Sequence[Result]) -> list[Result]:
 
 
 def previous_of(build: Build, past: Sequence[Result]) -> Result | None:
-    """The same build's last result, so that nothing is news twice; else the nearest before it."""
+    """The same build's last result, so that nothing is news twice, else the nearest before it."""
     return next(iter(not_after(build, past) or past), None)
 
 

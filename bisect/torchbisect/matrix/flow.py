@@ -29,7 +29,10 @@ def run_matrix(
     bisect: bool = False,
     on_progress: OnProgress | None = None,
 ) -> Report:
-    """History is written last, so a run that is cut short reports the same news next time."""
+    """The report of every plan on every build.
+
+    History is written last, so a run that is cut short reports the same news next time.
+    """
     contexts = [(plan, context_for(plan.repro)) for plan in plans if plan.jobs]
     if not contexts:
         return Report()

@@ -19,7 +19,7 @@ def entries_for(repro: Repro, build: Build, catalog: Catalog) -> list[Known]:
 
 
 def marked(results: Sequence[Result], entries: Sequence[Known]) -> list[Result]:
-    """`results` are those of one repro on one build."""
+    """One repro's results on one build, each marked with the `known` entry that covers it."""
     # An entry with only a `match` names no cells, so a pass is news only once none fails so.
     definite = [
         entry

@@ -8,7 +8,7 @@ from torchbisect.model.plans import Probe
 
 
 def fill(grids: Sequence[ResultGrid]) -> Iterator[None]:
-    """Yields whenever outcomes have arrived. Spots that the budget did not reach stay empty."""
+    """Fill the grids, and yield as outcomes arrive. What the budget does not reach stays empty."""
     prober = grids[0].context.prober
     waiting: dict[Probe, tuple[ResultGrid, GridIndex]] = {}
     for grid, at in _ordered(grids):
@@ -35,7 +35,7 @@ def fill(grids: Sequence[ResultGrid]) -> Iterator[None]:
 
 
 def _ordered(grids: Sequence[ResultGrid]) -> Iterator[tuple[ResultGrid, GridIndex]]:
-    """One environment after another, the installed ones first."""
+    """Every place in the grids, one environment after another and the installed ones first."""
     prober, hurried = grids[0].context.prober, grids[0].context.settings.budget is not None
     columns = []
     for grid in grids:

@@ -16,7 +16,7 @@ class Report:
 
 
 def exit_code(report: Report, fail_on: Literal["any", "new"] = "any") -> int:
-    """Under `new`, a failure with no earlier outcome counts: nobody has been told of it."""
+    """The run's exit code. A failure with no earlier outcome is new: nobody has been told of it."""
     statuses = {result.outcome.status for result in report.results}
     failures = (r for r in report.results if r.outcome.status == "fail" and not r.expected)
     if any(fail_on == "any" or result.change != "still" for result in failures):

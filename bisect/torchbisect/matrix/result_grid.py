@@ -19,7 +19,7 @@ RECENT = 64  # results of one cell that a comparison looks through
 
 @dataclass(frozen=True)
 class SharedFailure:
-    """The spots that show one failure."""
+    """The places in a grid that show one failure."""
 
     signatures: tuple[Signature, ...]  # its wordings
     indices: tuple[GridIndex, ...]
@@ -42,12 +42,12 @@ class ResultGrid:
         self._history_order = sorted(range(len(builds)), key=lambda i: comparing.age(builds[i]))
 
     def past(self, at: GridIndex, limit: int | None = RECENT) -> list[Result]:
-        """What earlier runs reported for its cell in its channel, newest first."""
+        """What earlier runs reported for that cell in that build's channel, newest first."""
         repro, cell = self.plan.repro, self.plan.jobs[at[1]].cell
         return self._store.past_results(repro.scope, repro.name, cell, self.channels[at[0]], limit)
 
     def results(self) -> dict[GridIndex, Result]:
-        """By build as given, then by cell."""
+        """The results so far, compared with their past: by build as given, then by cell."""
         results: dict[GridIndex, Result] = {}
         for column, entries in enumerate(self._known):
             rows = [row for row in range(len(self.plan.jobs)) if (column, row) in self.outcomes]
@@ -92,7 +92,7 @@ class ResultGrid:
         return old is not None and (old.finished, old.status) == (new.finished, new.status)
 
     def groups(self, indices: Collection[GridIndex]) -> list[SharedFailure]:
-        """The failures among `spots`, by the first signature of each."""
+        """The distinct failures at these places, going by each outcome's first signature."""
         first = {at: s for at in indices for s in self.outcomes[at].signatures[:1]}
         bugs = signatures.wordings(first.values())
         bug_of = {signature.id: bug for bug in bugs for signature in bug}
@@ -102,7 +102,7 @@ class ResultGrid:
         return [SharedFailure(bug, tuple(members[bug[0].id])) for bug in bugs]
 
     def rule(self, indices: Sequence[GridIndex]) -> str | None:
-        """Which cells fail so, on the newest build where any does."""
+        """The rule for which cells are among these places, on the newest build that has any."""
         column = max({column for column, _ in indices}, key=self._history_order.index)
         rows = {row for each, row in indices if each == column}
         # Cells that fail in another way are outside the rule too, or it would claim them.

@@ -12,7 +12,7 @@ from torchbisect_workers.types import digest_of
 
 @contextmanager
 def run_lock(home: Path, scopes: Iterable[str], say: Callable[[str], None]) -> Iterator[None]:
-    """The kernel frees the lock when its holder dies, so a killed run blocks nobody."""
+    """Hold each scope's lock. The kernel frees it with its holder, so a killed run blocks none."""
     folder = home / "turns"
     with ExitStack() as stack:
         for scope in sorted(set(scopes)):  # one order for everyone, so no two wait for each other

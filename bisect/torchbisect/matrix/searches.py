@@ -19,7 +19,7 @@ OLD_BUILDS_TRIED = 3  # a nightly that passed may have left the index
 
 
 class Searches:
-    """Those of one repro. Nothing is remembered until `record`, when it will also be reported."""
+    """One repro's searches. None is remembered until `record`, when it will also be reported."""
 
     def __init__(self, grid: ResultGrid, results: dict[GridIndex, Result], store: Store) -> None:
         self.findings: list[Finding] = []
@@ -31,7 +31,7 @@ class Searches:
         self._searched: dict[str, list[PastSearch]] = {}
 
     def run(self, run_id: str) -> Iterator[None]:
-        """Yields after each failure that it has dealt with."""
+        """Search each unexpected failure that has not been searched, and yield after each."""
         by_channel: dict[str, list[GridIndex]] = {}
         for at, result in self._results.items():
             if result.outcome.status == "fail" and not result.expected:
@@ -159,7 +159,7 @@ class Searches:
         return self._grid.outcomes[at].seconds * (self._grid.plan.jobs[at[1]].ranks or 1)
 
     def _listed(self, build: Build) -> Build:
-        """As the index lists it today, if it does."""
+        """The build as the index lists it today, or as stored if the index has dropped it."""
         if build.kind not in ("release", "nightly"):
             return build
         try:

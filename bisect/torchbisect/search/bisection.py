@@ -38,9 +38,9 @@ class Bisection:
     gaps: tuple[float, ...]  # how much changed between each two neighbours
     confidence: float = 0.99
     budget: int = 200
-    open_ended: bool = False  # nothing says that the first build is sound: step back towards it
+    open_ended: bool = False  # nothing says that the first build is good: step back towards it
     unavailable: frozenset[int] = frozenset()
-    known: Count = NO_RUNS  # of broken builds that are not among these
+    known: Count = NO_RUNS  # of bad builds that are not among these
     told: tuple[Told, ...] = ()
 
     def tell(self, outcomes: Iterable[Told]) -> "Bisection":
@@ -247,7 +247,7 @@ class Bisection:
 
 
 def runs_to_clear(bad: Count, confidence: float) -> int:
-    """How many passes clear a build, given how the runs of broken builds went."""
+    """How many passes clear a build, given how the runs of bad builds went."""
     if bad.fails >= 2 and not bad.passes:
         return 2
     rate = bad.fails / (sum(bad) + 1) if bad.fails else 0.4

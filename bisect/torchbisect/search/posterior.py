@@ -1,6 +1,6 @@
 """Where a failure begins, and how often it shows: a posterior over both.
 
-Position `k` says that builds `k` and later are broken: 0 is all of them, and `size` is none.
+Position `k` says that builds `k` and later are bad: 0 is all of them, and `size` is none.
 """
 
 import math
@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-STEADY = 0.7  # the prior that a broken build fails every time
+STEADY = 0.7  # the prior that a bad build fails every time
 FLAKY = {0.85: 0.15, 0.7: 0.2, 0.55: 0.3, 0.4: 0.22, 0.25: 0.1, 0.1: 0.03}  # rate: its share
-STRAY = 0.02  # the prior that sound builds show the failure too, at a tenth of the rate
+STRAY = 0.02  # the prior that good builds show the failure too, at a tenth of the rate
 RETURN = 0.05  # the prior that the failure had come and gone once before
 
 
@@ -30,7 +30,7 @@ def total(counts: Sequence[Count]) -> Count:
 @dataclass(frozen=True)
 class Model:
     prior: float
-    bad: float  # the chance that one run of a broken build shows the failure
+    bad: float  # the chance that one run of a bad build shows the failure
     good: float
 
 
@@ -46,7 +46,7 @@ class Posterior:
     def __init__(self, prior: Sequence[float], counts: Mapping[int, Count], known: Count) -> None:
         """Weigh each position by how well it explains the counts.
 
-        `prior` has one weight a position. `known` counts runs of other broken builds.
+        `prior` has one weight a position. `known` counts runs of other bad builds.
         """
         self.mass = [0.0] * len(prior)
         self._bad = [0.0] * len(prior)  # the expected rates, given each position
@@ -72,7 +72,7 @@ class Posterior:
         )
 
     def between(self, low: int, high: int) -> float:
-        """The chance that build `low` is sound and build `high` is broken."""
+        """The chance that build `low` is good and build `high` is bad."""
         return self._mass[high + 1] - self._mass[low + 1]
 
     def gain(self, build: int, low: int, high: int) -> float:

@@ -116,7 +116,7 @@ class StepFinder:
         return 0.0 if self.exact or not levels else SHARE * (max(levels) - min(levels))
 
     def _strength(self, old: Sample, new: Sample) -> float:
-        """Above 1 when they differ by enough to matter and by more than the noise."""
+        """How clearly two samples differ: above 1 if by enough to matter and beyond the noise."""
         gap = abs(difference(old.level, new.level))
         scale = 0.0 if isinstance(old.level, str) else abs(old.level)
         least = max(self._floor, self.rtol * scale)
@@ -157,7 +157,7 @@ class StepFinder:
 
     @property
     def _outermost(self) -> list[int]:
-        """The newest alone sets the noise while the old end is still being looked for."""
+        """The newest and oldest measured builds. Only the newest while the old end is sought."""
         measured = list(self._values)
         stepping = self.open_ended and bool(self._untried) and self._untried[0] < min(self._runs)
         return measured[-1:] if stepping else list(dict.fromkeys(measured[-1:] + measured[:1]))
@@ -173,7 +173,7 @@ class StepFinder:
         return list(dict.fromkeys(ends))
 
     def _top_up(self, builds: Iterable[int], runs: int, *, once: bool = False) -> list[int]:
-        """In turns, so that a machine that slows down meanwhile affects both alike."""
+        """The runs that these builds lack, in turns, so a slowing machine affects all alike."""
         short = {build: runs - self._runs[build] for build in builds}
         rounds = range(1 if once else runs)
         return [build for turn in rounds for build, count in short.items() if turn < count]
@@ -203,7 +203,7 @@ class StepFinder:
         return early or score(old, new, self._everything) > 1
 
     def _refine(self, before: int, after: int, width: int, cheap: Collection[int]) -> list[int]:
-        """A repeat costs less than an install, so make sure of both sides before going between."""
+        """The next runs for one step: its two sides first, since a repeat needs no install."""
         if not self._separate(before, after):
             fewest = min(self._runs[before], self._runs[after])
             return self._top_up((before, after), min(fewest + 1, PAIR_RUNS)) if self.noise else []
