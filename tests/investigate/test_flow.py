@@ -5,8 +5,12 @@ from itertools import count
 
 import pytest
 
-from standins.prober import failure, number, release, releases
-from torchbisect.model.errors import UsageError
+from standins.prober import SimulatedProber, context_of, failure, number, plan_of, release, releases
+from torchbisect.investigate.failure_search import FailureSearch
+from torchbisect.investigate.targets import FailureTarget
+from torchbisect.investigate.trials import Trials
+from torchbisect.model.builds import Window
+from torchbisect.model.errors import InfraError, UsageError
 from torchbisect.model.records import Outcome
 
 P, SKIP, ERROR = "pass", "skip", "error"
@@ -279,3 +283,21 @@ def test_bad_options_are_refused(bisect, options, complaint):
     with pytest.raises(UsageError) as caught:
         bisect([P, BUG], **options)
     assert complaint in str(caught.value)
+
+
+def test_an_error_in_a_search_leaves_no_probe_pending():
+    def prepare(build):
+        if prober.pending():
+            raise InfraError("the index went away")
+        return build
+
+    prober = SimulatedProber(
+        lambda probe: BUG if number(probe.build) > 9 else P,
+        width=4,
+        duration=lambda probe: 1 + number(probe.build) % 5,
+    )
+    window = Window(tuple(releases(32)), prepare=prepare)
+    trials = Trials(context_of(prober, []), window)
+    with pytest.raises(InfraError):
+        FailureSearch(trials, plan_of().jobs[0], FailureTarget((BUG,)), range(32)).run()
+    assert prober.cancelled and prober.pending() == []

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from torchbisect.search.bisection import Bisection
 from torchbisect.search.evidence import Told
+from torchbisect.search.reach import turn_within_reach
 from torchbisect.search.rules import fails_when
 from torchbisect.search.steps import Reading, StepFinder
 
@@ -119,3 +120,12 @@ def test_a_rule_holds_for_every_failing_cell_and_no_passing_one(statuses):
     assert (rule is not None) == bool(failing and passing)
     if rule:
         assert [cell for cell in failing + passing if holds(rule, cell)] == failing
+
+
+@seeded
+@given(st.integers(2, 40), st.data())
+def test_a_turn_is_found_if_any_build_within_reach_differs(size, data):
+    reach = data.draw(st.integers(1, size - 1))  # builds from here on give no evidence
+    turn = data.draw(st.integers(1, size))
+    found = turn_within_reach(size, lambda build: build >= turn if build < reach else None)
+    assert found is None if turn >= reach else found[0] < turn <= found[1] < reach
