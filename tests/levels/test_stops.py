@@ -3,6 +3,8 @@
 import pytest
 
 from standins.simulated import World
+from torchbisect.git.repository import Repository
+from torchbisect_workers.git import GitError
 
 
 @pytest.fixture
@@ -52,3 +54,13 @@ def test_a_commit_that_did_not_compile_is_tried_again_by_the_next_command(world)
     for commands in (1, 2):
         world.deepen(before, after, from_source="always")
         assert world.built.count(broken) == commands
+
+
+def test_a_proven_commit_stands_when_later_history_cannot_be_read(world, monkeypatch):
+    def unreadable(*_):
+        raise GitError("bad object")
+
+    monkeypatch.setattr(Repository, "mentions", unreadable)
+    before, after, bad = around(world, {"torch/ops.py": "BUG"})
+    finding = world.deepen(before, after)
+    assert finding.culprit.commit == bad and "bad object" in finding.notes[-1]

@@ -7,6 +7,7 @@ from torchbisect.git.commits import Commit, uncancelled
 from torchbisect.git.repository import Repository
 from torchbisect.investigate.bracket import Bracket
 from torchbisect.investigate.levels.history import with_range
+from torchbisect.model.errors import InfraError
 from torchbisect.model.records import Stop
 
 
@@ -50,7 +51,12 @@ def _fate(repository: Repository, commit: Commit) -> Iterator[str]:
     if commit.picked_from:
         yield f"{commit.sha[:12]} is a cherry-pick of {commit.picked_from[:12]}"
     pr = commit.record(None).pr
-    for later in repository.mentions(commit.sha, *([f"(#{pr})"] if pr else [])):
+    try:
+        mentions = list(repository.mentions(commit.sha, *([f"(#{pr})"] if pr else [])))
+    except InfraError as error:  # the proof stands without them
+        yield f"later commits could not be searched for a revert: {error}"
+        return
+    for later in mentions:
         if later.reverts and commit.sha.startswith(later.reverts):
             yield f"{commit.sha[:12]} was reverted on main by {later.sha[:12]}"
         elif pr and later.record(None).pr == pr:
