@@ -34,7 +34,8 @@ class Prefetcher:
         self._limit = 0  # until the first `want`
         self._changed = threading.Condition()
         self._wanted: dict[Stage, None] = {}
-        self._hints: list[Stage] = []
+        self._likely: list[Stage] = []  # the latest hint, whole
+        self._hints: list[Stage] = []  # what is left of it to try
         self._failed_hints: set[Stage] = set()
         self._making: dict[Stage, bool] = {}  # True for a hint
         self._held: dict[Stage, ExitStack] = {}
@@ -59,7 +60,8 @@ class Prefetcher:
     def hint(self, stages: Iterable[Stage]) -> None:
         """Make these when idle, but only after a `want`: a stored search installs nothing."""
         with self._changed:
-            self._hints = list(stages)
+            self._likely = list(stages)
+            self._hints = list(self._likely) if self._limit else []
             self._changed.notify_all()
 
     def _next(self) -> tuple[Stage, bool] | None:
@@ -92,6 +94,8 @@ class Prefetcher:
                 if staged and stage in self._wanted:
                     self._held[stage] = stack
                     self._tell(staged)
+                    if not isinstance(staged.result, Exception):
+                        self._hints = list(self._likely)  # there may be room for them by now
                 else:
                     with suppress(InfraError, UsageError, OSError):
                         stack.close()
