@@ -103,6 +103,12 @@ def test_the_command_for_one_cell_knows_every_flag_that_takes_no_value():
         assert "train.sh" in repeat.one_cell(run([one], argv=("run", switch, "train.sh")), one)
 
 
+def test_a_repro_with_a_dot_in_its_name_is_not_taken_for_a_script():
+    results = [result({}, repro=name) for name in ("llama.small", "llama")]
+    both = run(results, argv=("run", "llama.small", "llama.py"))
+    assert [repeat.one_cell(both, r).split()[2] for r in results] == ["llama.small", "llama.py"]
+
+
 def calls_to_render(size, format):
     """Work is counted in calls, which a busy machine does not change."""
     results = [

@@ -33,8 +33,10 @@ def one_cell(run: Run, result: Result) -> str:
     """The run's command, narrowed to one cell on one build."""
     split = run.argv.index("--") if "--" in run.argv else len(run.argv)
     repros, flags = _parsed(run.argv[1:split])
-    named = (word for word in repros if result.repro in (word, PurePath(word).stem))
-    repro = result.repro if result.repro in repros else next(named, result.repro)
+    names = {each.repro for each in run.results} | {each.repro for each in run.left_out}
+    # A word that is no repro's name is a script's path, and the repro is named by its stem.
+    scripts = (word for word in repros if word not in names and PurePath(word).stem == result.repro)
+    repro = next(scripts, result.repro)
     specs = (flag[-1].removeprefix("--torch=") for flag in flags if _name(flag) == "--torch")
     torch = _as_given(result.outcome.build, specs)
     kept = [flag for flag in flags if _name(flag) in (*_OF_A_PROBE, *_HOW_IT_RUNS)]
