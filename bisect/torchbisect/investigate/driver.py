@@ -1,4 +1,4 @@
-"""The one loop between a pure search core and the probes that it asks for."""
+"""The one loop that runs the probes which the bisection or the step finder asks for."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""A window's builds and what each job did on them. No other part of a search calls the prober."""
+"""A window's builds and what each job did on them. It alone submits a search's probes."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
