@@ -33,15 +33,11 @@ def one_cell(run: Run, result: Result) -> str:
     """The run's command, narrowed to one cell on one build."""
     split = run.argv.index("--") if "--" in run.argv else len(run.argv)
     repros, flags = _parsed(run.argv[1:split])
-    names = {each.repro for each in run.results} | {each.repro for each in run.left_out}
-    # A word that is no repro's name is a script's path, and the repro is named by its stem.
-    scripts = (word for word in repros if word not in names and PurePath(word).stem == result.repro)
-    repro = next(scripts, result.repro)
     specs = (flag[-1].removeprefix("--torch=") for flag in flags if _name(flag) == "--torch")
     torch = _as_given(result.outcome.build, specs)
     kept = [flag for flag in flags if _name(flag) in (*_OF_A_PROBE, *_HOW_IT_RUNS)]
     wanted = [*_cell_flags(result.cell), ("--torch", torch), *kept]
-    return _command("run", repro, wanted, run.argv[split + 1 :])
+    return _command("run", _as_typed(result.repro, repros), wanted, run.argv[split + 1 :])
 
 
 def one_finding(
@@ -86,6 +82,16 @@ def _parsed(argv: Sequence[str]) -> tuple[list[str], list[Flag]]:
 
 def _name(flag: Flag) -> str:
     return flag[0].partition("=")[0]
+
+
+def _as_typed(repro: str, words: Sequence[str]) -> str:
+    """The word that named the repro. A script's repro is named by the stem of its path."""
+    if repro in words:
+        return repro
+    alike = [word for word in words if PurePath(word).stem == repro]
+    # A config's repro may have a dot in its name too, so what is surely a path goes first.
+    paths = (word for word in alike if "/" in word or word.endswith((".py", ".sh", ".bash")))
+    return next(paths, alike[0] if alike else repro)
 
 
 def _as_given(build: Build, lists: Iterable[str]) -> str:
