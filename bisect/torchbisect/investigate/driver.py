@@ -63,9 +63,9 @@ class Search(ABC, Generic[Core]):
                 if trials.open(self.job, *(self.span[ask.build] for ask in asks)):
                     continue
                 asked |= {started: ask for ask in asks if (started := self._start(ask))}
-                if not self._running(asked):
+                if not (awaited := self._running(asked)):
                     return core
-                trials.prefetch(self.job, self.likely_next(core, self._running(asked)))
+                trials.prefetch(self.job, self.likely_next(core, awaited))
                 trials.collect()
         finally:
             for probe in self._running(asked):  # left only if an error cut the search short

@@ -65,7 +65,7 @@ def failing(
     return [
         Group(
             tuple(cells),
-            FailureTarget(_distinct([s for job in cells for s in failures[job]])),
+            FailureTarget(signatures.one_for_each_id(s for job in cells for s in failures[job])),
             index,
         )
         for cells in members.values()
@@ -75,10 +75,3 @@ def failing(
 def bugs(found: Sequence[Signature]) -> dict[str, int]:
     """For each signature's id, a number that all wordings of one failure share."""
     return {s.id: number for number, bug in enumerate(signatures.wordings(found)) for s in bug}
-
-
-def _distinct(found: Sequence[Signature]) -> tuple[Signature, ...]:
-    first: dict[str, Signature] = {}
-    for signature in found:
-        first.setdefault(signature.id, signature)
-    return tuple(first.values())

@@ -95,11 +95,11 @@ class ResultGrid:
         """The distinct failures at these places, going by each outcome's first signature."""
         first = {at: s for at in indices for s in self.outcomes[at].signatures[:1]}
         bugs = signatures.wordings(first.values())
-        bug_of = {signature.id: bug for bug in bugs for signature in bug}
-        members: dict[str, list[GridIndex]] = {bug[0].id: [] for bug in bugs}
+        number = {signature.id: n for n, bug in enumerate(bugs) for signature in bug}
+        members: list[list[GridIndex]] = [[] for _ in bugs]
         for at in sorted(first):
-            members[bug_of[first[at].id][0].id].append(at)
-        return [SharedFailure(bug, tuple(members[bug[0].id])) for bug in bugs]
+            members[number[first[at].id]].append(at)
+        return [SharedFailure(bug, tuple(each)) for bug, each in zip(bugs, members, strict=True)]
 
     def rule(self, indices: Sequence[GridIndex]) -> str | None:
         """The rule for which cells are among these places, on the newest build that has any."""

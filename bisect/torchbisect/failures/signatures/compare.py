@@ -56,6 +56,14 @@ def group(signatures: Sequence[Signature]) -> list[list[int]]:
     return sorted(sorted(index for member in members for index in member) for members in groups)
 
 
+def one_for_each_id(found: Iterable[Signature]) -> tuple[Signature, ...]:
+    """The first signature of each id, in the order in which they were found."""
+    first: dict[str, Signature] = {}
+    for signature in found:
+        first.setdefault(signature.id, signature)
+    return tuple(first.values())
+
+
 def wordings(
     found: Iterable[Signature], most_compared: int | None = None
 ) -> list[tuple[Signature, ...]]:
@@ -63,10 +71,7 @@ def wordings(
 
     Grouping compares pairs, so ids beyond `most_compared` each stand alone.
     """
-    first: dict[str, Signature] = {}
-    for signature in found:
-        first.setdefault(signature.id, signature)
-    every = list(first.values())
+    every = one_for_each_id(found)
     compared = every[:most_compared]
     bugs = [tuple(every[index] for index in indices) for indices in group(compared)]
     return bugs + [(alone,) for alone in every[len(compared) :]]

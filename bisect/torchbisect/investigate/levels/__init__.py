@@ -13,7 +13,6 @@ from torchbisect.investigate.trials import Trials
 OF_TORCH: tuple[Narrow, ...] = (
     history.compare_wheels,
     nightly.find_nightlies,
-    history.compare_wheels,  # the ends may have moved
     history.list_commits,
     cause.find_cause,
     commit.find_commit,

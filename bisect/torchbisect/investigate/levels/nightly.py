@@ -7,7 +7,7 @@ from packaging.version import Version
 
 from torchbisect.builds import published
 from torchbisect.investigate.bracket import Bracket, End
-from torchbisect.investigate.levels.history import torch_history
+from torchbisect.investigate.levels.history import compare_wheels, torch_history
 from torchbisect.investigate.levels.narrowing import Narrowing, allows
 from torchbisect.investigate.trials import Trials
 from torchbisect.model.builds import Build
@@ -69,7 +69,7 @@ def _search(bracket: Bracket, trials: Trials, nightlies: list[Build]) -> Bracket
             " change lies on its release branch or in how it was built",
         )
     first, last = (trials.first_outcome(bracket.symptom.job, build) for build in (old, new))
-    return replace(
+    moved = replace(
         bracket,
         level="nightly",
         before=End(old.label, old, first.build if first else old),
@@ -77,6 +77,7 @@ def _search(bracket: Bracket, trials: Trials, nightlies: list[Build]) -> Bracket
         package_changes=trials.package_changes(first, last),
         untested=tuple(build.label for build in builds[located.before + 1 : located.after]),
     ).noting(f"narrowed from {before.name} to {after.name}", located.note)
+    return compare_wheels(moved, trials)
 
 
 def _passed_over(bracket: Bracket, reason: str) -> Bracket:
