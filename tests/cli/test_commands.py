@@ -1,3 +1,4 @@
+import json
 import os
 import pty
 import shlex
@@ -55,8 +56,32 @@ def test_parity_makes_a_silent_wrong_result_searchable(site):
             parity: {metric: loss, baseline: {tp: 1}, rtol: 1.0e-3}
         """,
     )
-    (finding,) = site.json("start", "drift", "--set", "tp=2", code=0)["findings"]
+    done = site.bisect("start", "drift", "--set", "tp=2", "--json", code=0)
+    (finding,) = json.loads(done.stdout)["findings"]
     assert (finding["after"], finding["signature"]["kind"]) == ("2.6.0", "mismatch")
+    logged = [p for p in json.loads(site.here("logs", "--json"))["probes"] if p["status"] == "fail"]
+    assert {probe["cell"]["tp"] for probe in logged} == {"2"}
+    assert json.loads(site.here("status", "--json"))["statuses"]["fail"] == len(logged)
+    assert done.stderr.count("\nfail ") == len(logged)
+
+
+@pytest.mark.parametrize("words", [["--help"], ["versions"], ["versions", "--json"]], ids=str)
+def test_a_closed_pipe_is_no_verdict(laptop, words):
+    laptop.release("2.8.0")
+    reader, writer = os.pipe()
+    os.close(reader)
+    process = laptop.spawn(*words, stdout=writer, stderr=writer)
+    os.close(writer)
+    assert process.wait() == 141
+
+
+def test_an_unreachable_repository_is_an_error_and_no_repository_a_skip(laptop):
+    laptop.release("2.8.0")
+    laptop.write("repro.py", "")
+    words = ("run", "repro.py", "--torch", "0123456789abcdef", "--torch-repo")
+    gone = laptop.json(*words, laptop.index.url_of("gone.git"), code=3)
+    none = laptop.json(*words, "none", code=1)
+    assert [run["results"][0]["status"] for run in (gone, none)] == ["error", "skip"]
 
 
 def test_a_spent_budget_resumes(site):

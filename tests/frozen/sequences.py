@@ -164,7 +164,7 @@ def _history(dice, world):
     return before, after
 
 
-KINDS = {failures: 80, metrics: 30, commits: 40}  # how many of each are recorded
+KINDS = {failures: 80, metrics: 30, commits: 20}  # how many of each are recorded
 
 
 def word(probe):

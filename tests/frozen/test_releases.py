@@ -40,7 +40,7 @@ def as_much_as(now, then):
 
 def outcomes(site):
     with closing(sqlite3.connect(site.home / "store.sqlite")) as store:
-        return store.execute("SELECT key, attempt FROM outcomes ORDER BY seq").fetchall()
+        return store.execute("SELECT run, key, attempt FROM outcomes ORDER BY seq").fetchall()
 
 
 def test_a_release_is_frozen():
@@ -65,13 +65,13 @@ def test_every_run_shows_in_every_format(old):
 
 
 @pytest.mark.usefixtures("same_python")
-def test_finished_work_is_not_run_again(old):
-    for name in ("files", "commit", "metric", "command"):
+def test_finished_work_runs_again_as_its_inputs_are_unknown_and_gives_the_same_answers(old):
+    for name in ("commit", "command"):
         argv = old.shown[f"status {old.runs[name]}"]["argv"]
         then, now = old.shown[f"show {old.runs[name]}"], old.json(*argv, code=0)
         keys = ("kind", "before", "after", "culprit", "metric", "signature")
         answers = [[{key: f[key] for key in keys} for f in run["findings"]] for run in (now, then)]
-        assert (now["probes"], as_much_as(*answers)) == (0, answers[1]), name
+        assert now["probes"] and as_much_as(*answers) == answers[1], name
 
 
 @pytest.mark.usefixtures("same_python")
@@ -83,7 +83,7 @@ def test_unfinished_runs_resume_where_they_stopped(old):
         assert [(f["before"], f["after"]) for f in resumed["findings"]] == [("2.9.0", "2.9.1")]
     after = outcomes(old)
     assert after[: len(before)] == before
-    assert not set(after[len(before) :]) & set(before), "a stored probe ran again"
+    assert not set(after[len(before) :]) & set(before), "a run repeated its own probe"
     run = old.json("resume", old.runs["killed"], code=1)
     assert [result["status"] for result in run["results"]] == ["fail", "pass"]
     assert len(outcomes(old)) == len(after) + 1

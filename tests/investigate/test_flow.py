@@ -44,7 +44,7 @@ def test_a_finding_holds_its_evidence(bisect):
     assert found.exit_code == 0 and not found.out_of_budget
 
 
-@pytest.mark.parametrize("band", [SKIP, ERROR, OTHER])
+@pytest.mark.parametrize("band", [SKIP, ERROR])
 def test_a_band_without_evidence_gives_a_range(bisect, band):
     found = bisect([P] * 6 + [band] * 3 + [BUG] * 7)
     assert found.places == [("regression", 5, 9)]

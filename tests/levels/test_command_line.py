@@ -9,6 +9,7 @@ import pytest
 
 from standins import native
 from standins.repo import History
+from torchbisect.model.errors import UsageError
 
 ANSWER = "import torch.ops\nassert torch.ops.answer == 42, 'wrong answer'\n"
 
@@ -95,10 +96,19 @@ def test_another_package_from_its_releases_to_its_commit(site, tmp_path):
         site.package("titan", version, {"titan/ops.py": history.files()["titan/ops.py"]})
     site.write("repro.py", ANSWER.replace("torch", "titan"))
     flags = ("--package", "titan", "--torch", "2.9", "--package-repo", history.path)
-    finding = start(site, *flags)
+    # A copy in the working folder is not what is tested.
+    site.write("titan/__init__.py", ""), site.write("titan/ops.py", "answer = 0")
+    site.write("matrix.yaml", "repros: {local: {script: repro.py, files: [titan]}}")
+    (finding,) = site.json("start", "local", *flags, code=0)["findings"]
     assert (finding["before"], finding["after"], finding["cause"]) == ("0.1.0", "0.2.0", "package")
-    assert (finding["culprit"]["commit"], finding["culprit"]["pr"]) == (bad, 7)
-    assert start(site, *flags, "--good", "0.1", "--bad", "main~1")["culprit"]["commit"] == bad
+    assert [finding["culprit"][key] for key in ("commit", "pr", "proof")] == [bad, 7, "build"]
+    for bound, said in (
+        ("main@{yesterday}", "cannot be read"),
+        ("2020-01-01", "no commit by"),
+        ("2025-06-30", f"Both ends are commit {history.tips['main'][:12]}"),
+    ):
+        with pytest.raises(UsageError, match=said):
+            site.here("start", "repro.py", *flags, "--good", bound)
 
 
 def compiled_nightly(site, history, day):
@@ -114,7 +124,7 @@ def test_a_native_change_needs_builds_and_they_go_past_one_that_fails(site, tmp_
     history = History(tmp_path / "pytorch", native.torch_sources())
     compiled_nightly(site, history, 1)
     natives = []
-    for expression in ("40 + 2", "41 + 1", "oops", "6 * 7", "43", "42 + 1"):
+    for expression in ("40 + 2", "41 + 1", "6 * 7", "oops", "2 * 21", "43", "42 + 1"):
         natives.append(history.land(f"Compute {expression}", native.kernel(expression)))
         tidy(history, 1)
     compiled_nightly(site, history, 2)
@@ -126,5 +136,5 @@ def test_a_native_change_needs_builds_and_they_go_past_one_that_fails(site, tmp_
     assert not (site.cache / "source").exists()
 
     finding = start(site, *flags, "--from-source", "always")
-    assert (finding["culprit"]["commit"], finding["evidence"]) == (natives[4], "build")
-    assert natives[2] in finding["untested"]
+    assert (finding["culprit"]["commit"], finding["evidence"]) == (natives[5], "build")
+    assert natives[3] in finding["untested"]

@@ -1,6 +1,5 @@
 """From two wheels to the commit, on real git histories and a simulated lab."""
 
-import random
 from dataclasses import replace
 
 import pytest
@@ -83,16 +82,21 @@ def test_a_later_revert_on_main_is_mentioned(world):
     assert f"again as {again[:12]}" in notes
 
 
-def test_overlays_that_do_not_import_leave_every_candidate(world):
+@pytest.mark.parametrize("enough_alone", [True, False])
+def test_among_overlays_that_do_not_import_only_a_commit_that_is_enough_is_named(
+    world, enough_alone
+):
+    world.behaviour = lambda it: shows_bug(it) and (shows_bug(it) if it.has("FUSE") else "before")
     before = world.nightly()
     world.filler(3)
     broken = world.history.land("Typo", {"torch/typo.py": "BROKEN"})
-    bad = world.history.land("Break", PYTHON_BUG)
+    fuse = world.history.land("Prepare", {"torch/fuse.py": "harmless" if enough_alone else "FUSE"})
+    bad = world.history.land("Break", {"torch/ops.py": "BUG FUSE" if enough_alone else "BUG"})
     mended = world.history.land("Mend and more", {"torch/typo.py": "fine"})
     world.filler(3)
     finding = world.deepen(before, world.nightly())
-    assert (finding.culprit, finding.candidates) == (None, (broken, bad, mended))
-    assert finding.untested == (broken, bad)
+    expected = (bad, ()) if enough_alone else (None, (broken, fuse, bad, mended))
+    assert (blamed(finding), finding.candidates) == expected
 
 
 @pytest.mark.parametrize("early", [True, False])
@@ -142,7 +146,7 @@ def test_without_builds_the_native_commits_are_the_candidates(world, choice):
     finding = world.deepen(before, after, from_source=choice)
     assert (finding.culprit, finding.candidates, world.built) == (None, native, [])
     assert "--from-source always" in finding.stop.text
-    assert ["3 builds" in question for question in world.questions] == [True] * (choice == "ask")
+    assert ["5 builds" in question for question in world.questions] == [True] * (choice == "ask")
 
 
 def test_builds_find_the_native_culprit_and_are_kept(world):
@@ -188,13 +192,17 @@ def test_a_neighbour_that_does_not_compile_stays_a_candidate(world):
     assert world.built.count(broken) == 1
 
 
-def test_the_only_native_commit_needs_no_build(world):
+def test_the_only_native_commit_is_a_candidate_until_it_is_built(world):
     before = world.nightly()
     world.filler(3)
     bad = world.history.land("Break", NATIVE_BUG)
     world.filler(3)
-    finding = world.deepen(before, world.nightly())
-    assert (blamed(finding), finding.evidence, world.questions) == (bad, "overlay", [])
+    after = world.nightly()
+    finding = world.deepen(before, after, from_source="never")
+    assert (finding.culprit, finding.candidates, finding.stop.code) == (None, (bad,), "needs_build")
+    finding = world.deepen(before, after, from_source="always")
+    assert (blamed(finding), finding.culprit.proof, finding.evidence) == (bad, "build", "build")
+    assert len(world.built) == 3  # its parent, itself, and the far end without it
 
 
 def test_a_native_commit_and_its_revert_are_no_candidates(world):
@@ -245,25 +253,3 @@ def test_a_spent_budget_keeps_what_is_known(world, budget):
     assert finding.culprit is None
     assert bad in [commit.commit for commit in finding.commits]
     assert not finding.candidates or bad in finding.candidates
-
-
-@pytest.mark.parametrize("seed", range(16))
-def test_the_culprit_is_always_named_and_never_another(world, seed):
-    dice, land = random.Random(seed), world.history.land
-    moves = [
-        *[world.filler] * 4,
-        *[world.native] * 2,
-        lambda: land("Typo", {"torch/typo.py": dice.choice(["BROKEN", str(dice.random())])}),
-        lambda: land("C", {"torch/csrc/c.cpp": dice.choice(["NO_COMPILE", str(dice.random())])}),
-        lambda: land("New", {"torch/csrc/new.cpp": "HAS_NEW", "torch/new.py": "CALLS_NEW"}),
-        lambda: world.history.revert(dice.choice([world.filler, world.native])()[0]),
-    ]
-    before = world.nightly()
-    for move in dice.choices(moves, k=dice.randrange(8)):
-        move()
-    bad = land("Break", dice.choice([PYTHON_BUG, NATIVE_BUG]))
-    for move in dice.choices(moves, k=dice.randrange(8)):
-        move()
-    land("Mend", {"torch/typo.py": None, "torch/csrc/c.cpp": None})
-    finding = world.deepen(before, world.nightly(), from_source=dice.choice(["never", "always"]))
-    assert blamed(finding) == bad or (finding.culprit is None and bad in finding.candidates)

@@ -34,7 +34,7 @@ def build(history, **changes):
     wheel = build_wheel(cache, order)
     with zipfile.ZipFile(Blobs(cache).path(wheel.sha256)) as archive:
         files = {name: archive.read(name) for name in archive.namelist()}
-    return files, next(cache.glob(f"source/*/logs/{commit}.log")).read_text()
+    return files, next(cache.glob(f"source/*/logs/{commit}*.log")).read_text()
 
 
 def test_builds_are_incremental_and_go_on_past_one_that_fails(history):
@@ -59,6 +59,11 @@ def test_submodules_follow_the_commit(history, tmp_path):
         pinned = Submodule(library.commit("Change", {"data.txt": content}))
         history.land("Update", {".gitmodules": modules, "torch/library": pinned})
         assert build(history, command=BY_HAND)[0]["torch/library/data.txt"] == content.encode()
+    # An undo moves it back, and replaces files, for one build only.
+    undo = (("torch/library", library.parent(library.tips["main"])), ("torch/back.py", b"#"))
+    files, _ = build(history, command=BY_HAND, files=undo)
+    assert (files["torch/library/data.txt"], files["torch/back.py"]) == (b"two", b"#")
+    assert "torch/back.py" not in build(history, command=BY_HAND)[0]
 
 
 def test_a_command_gets_build_settings_and_no_secret(history, tmp_path, monkeypatch):

@@ -3,8 +3,10 @@
 import pytest
 
 from standins.prober import failure, number, plan_of
+from torchbisect.failures.signatures.identity import identified
 from torchbisect.matrix import exit_code
 from torchbisect.model.plans import Known, Metric
+from torchbisect.model.records import Frame, Signature
 
 VIEW, INDEX = failure("view size is not compatible"), failure("no such key", "KeyError")
 
@@ -117,3 +119,14 @@ def test_under_a_budget_the_cells_left_over_go_first_next_time(nights):
     assert [result.cell["n"] for result in nights.run(1, budget=2).results] == ["0", "2"]
     last = nights.run(1, budget=2)
     assert (last.out_of_budget, len(last.results), len(nights.prober.ran)) == (False, 3, 1)
+
+
+def test_a_check_that_names_another_thing_has_changed_unless_it_named_that_before(nights):
+    frames = (Frame("train.py", "main", "assert close(got, want), name", 7),)
+    seen = []
+    for build, name in enumerate(["embed", "embed", "head", "embed"]):
+        text = f"the gradient of {name} is wrong"
+        check = identified(Signature("", "exception", "AssertionError", text, frames=frames))
+        nights.behave = lambda probe, check=check: check
+        seen.append(nights.run(build).results[0].change)
+    assert seen == [None, "still", "changed", "still"]

@@ -62,7 +62,7 @@ def test_torch_is_not_blamed_when_the_old_build_fails_too(nights, build, changed
     report = nights.run(build, bisect=True)
     assert ends(report) == [(cause, "1.0.0", "1.0.0")]
     assert said in report.findings[0].stop.text
-    assert len(nights.prober.ran) == 3
+    assert len(nights.prober.ran) == 4
     assert nights.run(build, bisect=True).findings == ()
 
 
@@ -106,3 +106,26 @@ def test_when_the_last_good_build_is_gone_an_older_one_serves_or_the_search_wait
     assert "1.1.0, which passed before, cannot be tested now" in waiting.notes[0]
     gone.remove(0)
     assert ends(nights.run(4, bisect=True)) == [("torch", "1.2.0", "1.3.0")]
+
+
+def test_another_failure_on_the_old_build_does_not_clear_torch(nights):
+    nights.run(0)
+    nights.setting.update(inputs="edited")
+    broken, too_old = broken_on(4, 5), failure("no module named new_api", "ImportError")
+    nights.behave = lambda probe: too_old if number(probe.build) < 2 else broken(probe)
+    assert ends(nights.run(5, bisect=True)) == [("torch", "1.3.0", "1.4.0")]
+
+
+def test_a_failure_that_the_old_build_does_not_repeat_does_not_clear_torch(nights):
+    nights.run(0)
+    broken = broken_on(4, 5)
+    nights.behave = lambda probe: VIEW if probe.fresh and not probe.attempt else broken(probe)
+    assert ends(nights.run(5, bisect=True)) == [("torch", "1.3.0", "1.4.0")]
+
+
+def test_a_search_that_located_nothing_is_not_quoted_as_a_range(nights):
+    nights.run(0)
+    nights.behave = lambda probe: "pass" if probe.cold else broken_on(3)(probe)
+    (finding,) = nights.run(3, bisect=True).findings
+    (note,) = (note for note in nights.run(3, bisect=True).notes if "bisected" in note)
+    assert finding.kind == "no_failure" and "no failure" in note and "between" not in note

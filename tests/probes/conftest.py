@@ -44,8 +44,9 @@ class Node:
     def launch(self, source=None, *, commands=(), ranks=None, warm=False, timeout=100, **more):
         """`more` may hold the cell's `variables`, those `passed` on, and the node's `shell`."""
         source = source and textwrap.dedent(source)
-        if source:
-            (self.root / "repro.py").write_text(source)
+        script = self.root / "repro.py"
+        if source and not (script.exists() and script.read_text() == source):
+            script.write_text(source)
         self.count += 1
         self.folder = self.cache.with_name(f"probe{self.count}")
         order = ProbeOrder(
@@ -61,6 +62,7 @@ class Node:
             variables=more.get("variables", {}),
             passed=more.get("passed", {}),
             warm=warm_plan([source.encode()]) if warm else None,
+            root=self.root,
         )
         host = Host(self.cache, 10**9, {"PATH": os.environ["PATH"], **more.get("shell", {})})
         return ProbeLaunch(order, host, self.environment, self.root, self.folder)

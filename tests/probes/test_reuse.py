@@ -12,6 +12,7 @@ from torchbisect.model.plans import Probe
 from torchbisect.model.records import Signature
 from torchbisect.probes import shell_variables
 from torchbisect.store import Store
+from torchbisect_workers.types import Observed
 
 CONFIG = """
 repros:
@@ -19,6 +20,7 @@ repros:
   undeclared: {command: python repro.py}
   declared: {command: python repro.py, files: [repro.py]}
 """
+NOTHING = Observed((), (), 0)
 HANG = Signature("id", "timeout", "Timeout", "")
 
 
@@ -45,7 +47,7 @@ def ask(world, keep=None, *, run="later", build="2.8.0", settings=None, probe=No
         pending = prober.cache.keyed(asked)
         pending.env = prober.environments.spec(plan.repro, asked.build)
         if keep is not None:
-            prober.cache.keep(pending, replace(pending.unrun("pass", ""), **keep))
+            prober.cache.keep(pending, replace(pending.unrun("pass", ""), **keep), NOTHING)
         return prober.cache.known(pending) is not None
 
 
@@ -69,6 +71,12 @@ def test_every_part_of_the_question_must_match(world, monkeypatch):
         assert not ask(world)
     world.write("helper.py", "EDITED = True")
     assert not ask(world)
+
+
+def test_the_memory_limit_must_match(world, monkeypatch):
+    ask(world, {}, run="first")
+    monkeypatch.setenv("TORCHBISECT_MEMORY_LIMIT", "2GB")
+    assert not ask(world) and not ask(world, run="first")
 
 
 def test_errors_are_never_reused(world):

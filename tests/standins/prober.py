@@ -128,9 +128,23 @@ class SimulatedProber:
         return outcome
 
 
+class OnlyTorch(SimulatedProber):
+    def packages(self, outcome):
+        """Only torch differs, so narrowing has no other package to rule out."""
+        return {"torch": outcome.build.version}
+
+
 def _key(probe):
     cell = tuple(probe.job.cell.items())
-    return cell, probe.job.commands, probe.build, probe.attempt, probe.cold, probe.alone
+    return (
+        cell,
+        probe.job.commands,
+        probe.job.timeout,
+        probe.build,
+        probe.attempt,
+        probe.cold,
+        probe.alone,
+    )
 
 
 def outcome_of(probe, did):

@@ -12,7 +12,7 @@ from pathlib import Path
 from packaging.version import Version
 
 from standins.prober import SimulatedProber, failure, outcome_of, wired
-from standins.repo import History
+from standins.repo import History, Submodule
 from torchbisect.investigate.flow import investigate
 from torchbisect.model.builds import Build, Window
 from torchbisect.model.errors import InfraError, OutOfBudgetError, UntestableError, UsageError
@@ -54,6 +54,7 @@ class World:
         self.agrees, self.nightly_index, self.budget, self.workers = False, True, None, 1
         inputs = Inputs(folder, (), "", True)
         self.job = Job(Repro("repro", "", Target("3.11"), folder, inputs), {}, 60)
+        self.lists_between = False  # whether a window has the builds between its ends
         self._fillers = 0
 
     def filler(self, count=1, folder="torch", suffix="py", branch="main"):
@@ -153,7 +154,10 @@ class World:
 
     def window(self, good, bad, floor):
         ends = tuple(map(self.resolve, (good, bad)))
-        return Window(ends, ends[0].kind)
+        low, high = (Version(end.label) for end in ends)
+        alike = (b for b in self.published if self.lists_between and b.kind == ends[0].kind)
+        between = [build for build in alike if low < Version(build.label) < high]
+        return Window((ends[0], *between, ends[1]), ends[0].kind)
 
 
 class WorldProber(SimulatedProber):
@@ -194,13 +198,20 @@ class WorldProber(SimulatedProber):
     def on_worker(self, function, order):
         world = self.world
         world.built.append(order.commit)
-        installed = Installed(world.history.files(order.commit), {}, from_source=True)
+        files = world.history.files(order.commit) | {p: _source(c) for p, c in order.files}
+        # Only published wheels are made by the release's scripts.
+        files = {p: t for p, t in files.items() if t is not None and not p.startswith(".github/")}
+        installed = Installed(files, {}, from_source=True)
         if installed.has("NO_COMPILE"):
             raise UntestableError(f"{order.commit[:12]} does not build")
-        blob = Blobs(world.folder / "cache").put(order.commit.encode())
+        blob = Blobs(world.folder / "cache").put(f"{order.commit} {order.files}".encode())
         wheel = Wheel(f"torch-2.9.0a0+git{order.commit[:7]}-py3-none-any.whl", sha256=blob)
         world.wheels[wheel] = installed
         return wheel
+
+
+def _source(given):
+    return Submodule(given) if isinstance(given, str) else given and given.decode()
 
 
 def _content(build):

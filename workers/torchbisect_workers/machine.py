@@ -41,6 +41,7 @@ class Node:
     free_bytes: int = 0  # in its cache folder
     has_compiler: bool = True
     environments: tuple[str, ...] = ()
+    memory_limit: int = 0
 
     def machine(self, device: str) -> str:
         """The kind of machine, for this device. Only nodes of one kind share outcomes."""
@@ -57,6 +58,7 @@ def this_node(cache: Path) -> Node:
         device=device,
         accelerators=len(models),
         model=" + ".join(sorted(set(models))),
+        memory_limit=memory_limit(os.environ),
         has_compiler=shutil.which(os.environ.get("CXX", "g++")) is not None,
         free_bytes=shutil.disk_usage(next(p for p in (cache, *cache.parents) if p.exists())).free,
     )
@@ -82,6 +84,11 @@ def size_setting(variables: Mapping[str, str], name: str, default: int) -> int:
         raise ValueError(f"{name}={text!r} is not a size. Write it like 25GB or 500MB.")
     power = "kmgt".index((found[2] or "g").lower()) + 1
     return int(float(found[1]) * (1024 if found[3] else 1000) ** power)
+
+
+def memory_limit(variables: Mapping[str, str]) -> int:
+    """The bytes that one probe may hold. 0 is as much as the node has."""
+    return size_setting(variables, "TORCHBISECT_MEMORY_LIMIT", 0)
 
 
 def installed_version() -> str:

@@ -44,6 +44,7 @@ class ProbeOrder:
     variables: dict[str, str]  # the cell's
     passed: dict[str, str] = field(repr=False)  # from the user's shell; may hold secrets
     warm: WarmPlan | None = None
+    package: str | None = None  # the one under test, which the repro must import from its install
     root: Path | None = None  # on the controller's own machine: the files in place...
     folder: Path | None = None  # ...and where logs go
     bundle: str | None = None  # elsewhere: the blob that holds the files

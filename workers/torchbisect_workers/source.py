@@ -14,7 +14,7 @@ import tomli
 from torchbisect_workers import git
 from torchbisect_workers.blobs import Blobs
 from torchbisect_workers.envs.commands import WATCHER, Completed, finish, run
-from torchbisect_workers.envs.installers import workbench
+from torchbisect_workers.envs.installers import NETWORK, workbench
 from torchbisect_workers.envs.pythons import find_python, lend_pip, uv
 from torchbisect_workers.envs.trouble import check_disk
 from torchbisect_workers.errors import InfraError, UntestableError
@@ -24,6 +24,8 @@ from torchbisect_workers.types import Wheel, digest_of
 from torchbisect_workers.variables import is_inherited
 
 _LOGGED = 'exec "$@" >>"$0" 2>&1'  # straight to the file, so that a long build can be watched
+_OUTAGE = rf"{NETWORK}|Could not resolve host|Failed to connect to"
+_UNFIT = "cannot be checked out"
 _TAIL_BYTES = 20_000
 
 
@@ -36,6 +38,8 @@ class BuildOrder:
     device: str
     command: str | None  # for a shell; it leaves a wheel in {out} or dist/
     timeout: float
+    # In place of the commit's: a file's content, a submodule's commit, or None to delete
+    files: tuple[tuple[str, bytes | str | None], ...] = ()
 
 
 def build_wheel(cache: Path, order: BuildOrder) -> Wheel:
@@ -57,7 +61,7 @@ class SourceCheckout:
     def __init__(self, cache: Path, folder: Path, order: BuildOrder, lock: int) -> None:
         self.cache, self.order, self.lock = cache, order, lock
         self.checkout, self.venv = folder / "checkout", folder / "venv"
-        self.log = folder / "logs" / f"{order.commit}.log"
+        self.log = folder / "logs" / f"{order.commit}{'-patched' if order.files else ''}.log"
         self.deadline = time.monotonic() + order.timeout
         self.shell = {k: v for k, v in os.environ.items() if k not in git.OUTER_CHECKOUT}
         for made in (self.checkout, self.log.parent):
@@ -79,14 +83,32 @@ class SourceCheckout:
             )
         # What torch's build made stays, for the next one. Any other package starts clean.
         keep = ["--exclude=/build"] if self.order.package == "torch" else ["-x"]
+        self._require(self._git("checkout", "--quiet", "--force", "--detach", commit), _UNFIT)
+        if self.order.files:
+            self._patch()
         for step in (
-            ["checkout", "--quiet", "--force", "--detach", commit],
             ["clean", "-ffdq", *keep],
             ["submodule", "sync", "--recursive"],
             ["submodule", "update", "--init", "--recursive", "--force"],
         ):
-            self._require(self._git(*step), "cannot be checked out")
+            self._require(self._git(*step), _UNFIT)
         self._forget_last_build()
+
+    def _patch(self) -> None:
+        """Commit the order's files, since a build may take its sources from git."""
+        for name, content in self.order.files:
+            path, step = self.checkout / name, ["--add", "--remove", "--", name]
+            if isinstance(content, str):
+                step = ["--cacheinfo", "160000", content, name]
+            elif content is None:
+                path.unlink(missing_ok=True)
+            else:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(content)
+            self._require(self._git("update-index", *step), _UNFIT)
+        author = ["-c", "user.name=torchbisect", "-c", "user.email=torchbisect@localhost"]
+        words = ["commit", "--quiet", "--no-gpg-sign", "--allow-empty", "--message", "Undo"]
+        self._require(self._git(*author, *words), _UNFIT)
 
     def _forget_last_build(self) -> None:
         """Remove the last build's wheels, staging folders and generated version.py.
@@ -205,4 +227,6 @@ class SourceCheckout:
         if done.code is None:
             problem = f"did not build within {self.order.timeout:g} s"
         place = f"{os.uname().nodename}:{self.log}"
-        raise UntestableError(f"{self.order.commit[:12]} {problem} (log: {place}):\n{done.tail(6)}")
+        # What could not be downloaded says nothing about the commit.
+        error = InfraError if done.says(_OUTAGE) else UntestableError
+        raise error(f"{self.order.commit[:12]} {problem} (log: {place}):\n{done.tail(6)}")

@@ -8,6 +8,7 @@ from typing import Literal
 import msgspec
 
 Installer = Literal["uv", "pip-tools"]
+InputKind = Literal["file", "listing", "modules", "variable", "variables"]
 Words = tuple[str, ...]
 
 # Stands for the probe's output folder, which only the node knows. No user's text holds a NUL.
@@ -80,6 +81,24 @@ class RankEnd:
 
 
 @dataclass(frozen=True)
+class Observed:
+    """What a probe was seen to depend on."""
+
+    # Each with its name and its state. A path is relative if it is in the working folder.
+    states: tuple[tuple[InputKind, str, str], ...]
+    modules: tuple[str, ...]  # the names that were looked for in each `modules` folder
+    memory_limit: int  # 0 is none
+
+
+@dataclass(frozen=True)
+class Leftover:
+    """A file of the working folder that a probe used, though another probe wrote it."""
+
+    path: str
+    racing: bool  # the other ran at the same time, so running alone may be enough
+
+
+@dataclass(frozen=True)
 class ProbeEnd:
     """How a probe's processes ended, before that is judged a pass, a fail or a skip."""
 
@@ -89,3 +108,5 @@ class ProbeEnd:
     seconds: float
     peak_rss_mib: float
     launcher: Literal["warm", "cold"] = "cold"
+    observed: Observed | None = None  # None: its inputs cannot be known
+    leftover: Leftover | None = None

@@ -1,6 +1,7 @@
 """The environment variables that a probe sees."""
 
 import os
+import re
 import socket
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -18,6 +19,10 @@ _WITHHELD = frozenset(
         *("GITHUB_ENV", "GITHUB_PATH", "GITHUB_OUTPUT", "GITHUB_STATE", "GITHUB_STEP_SUMMARY"),
     }
 )
+_INCIDENTAL = re.compile(
+    r"PATH|HOME|USER|LOGNAME|SHELL|SHLVL|TERM|TMPDIR|HOSTNAME|COLUMNS|LINES|XDG_.*|SSH_.*"
+    r"|.*_VISIBLE_DEVICES"
+)
 VISIBLE_DEVICES = {
     "cuda": "CUDA_VISIBLE_DEVICES",
     "rocm": "HIP_VISIBLE_DEVICES",
@@ -29,6 +34,11 @@ VISIBLE_DEVICES = {
 def is_inherited(name: str, value: str) -> bool:
     withheld = name in _WITHHELD or name.startswith(_WITHHELD_PREFIXES)
     return not withheld and not looks_secret(name, value)
+
+
+def is_incidental(name: str) -> bool:
+    """Whether it describes the login or the terminal, which many libraries look at in passing."""
+    return _INCIDENTAL.fullmatch(name) is not None
 
 
 def base_variables(

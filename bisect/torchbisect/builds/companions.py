@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from datetime import timedelta
+from datetime import date, timedelta
 
 from packaging.requirements import InvalidRequirement
 from packaging.requirements import Requirement as Pep508
@@ -24,8 +24,13 @@ from torchbisect_workers.types import Wheel
 LATER = (0, 1, 2)
 
 
-def package_releases(name: str, settings: Settings, target: Target) -> list[str]:
-    """The versions on the usual index that have a wheel for this machine, oldest first."""
+def package_releases(
+    name: str, settings: Settings, target: Target, as_of: date | None = None
+) -> list[str]:
+    """The versions on the usual index that have a wheel for this machine, oldest first.
+
+    With `as_of`, only those that it says were uploaded by then.
+    """
     if not re.fullmatch(r"[A-Za-z0-9](?:[\w.-]*[A-Za-z0-9])?", name, re.ASCII):
         raise UsageError(f"--package takes a name such as torchtitan, not {shown(name)}.")
     reader = Reader(settings)
@@ -35,7 +40,8 @@ def package_releases(name: str, settings: Settings, target: Target) -> list[str]
             f"--package: {reader.usual} has no {name}. Check the name, or search its commits "
             "with --package-repo."
         )
-    versions = [file.version for file in _installable(listed, target.python)]
+    found = _installable(listed, target.python)
+    versions = [f.version for f in found if not as_of or (f.uploaded and f.uploaded <= str(as_of))]
     return list(SpecifierSet().filter(reversed(versions)))
 
 

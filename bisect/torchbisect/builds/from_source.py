@@ -1,7 +1,9 @@
 """Wheels built from source on a worker, and kept."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from types import MappingProxyType
 
 import msgspec
 
@@ -14,6 +16,10 @@ from torchbisect.model.words import count
 from torchbisect.store import forms
 from torchbisect_workers.blobs import Blobs
 from torchbisect_workers.types import Wheel, digest_of
+
+# In place of a commit's own: a file's content, a submodule's commit, or None to delete
+Files = Mapping[str, bytes | str | None]
+UNCHANGED: Files = MappingProxyType({})
 
 
 @dataclass
@@ -39,6 +45,7 @@ class SourceBuilder:
     repository: Repository
     like: Build  # gives the Python and the device, and the index and pins that go with torch
     package: str = "torch"
+    may_build: bool = True  # if not, only kept wheels are used
 
     @property
     def _command(self) -> str | None:
@@ -50,22 +57,30 @@ class SourceBuilder:
         recipe = digest_of(self.package, self.like.python, self.like.device, self._command)
         return self.shared.cache / "built" / recipe[:16]
 
-    def kept(self, sha: str) -> Wheel | None:
+    def _note(self, sha: str, files: Files) -> Path:
+        """The file that names the wheel of this commit, with these files in place of its own."""
+        patch = f"-{digest_of(sorted((ascii(p), c) for p, c in files.items()))[:16]}"
+        return self._folder / (sha + patch * bool(files))
+
+    def kept(self, sha: str, files: Files = UNCHANGED) -> Wheel | None:
         """The wheel that was built from this commit before, if the cache still has it."""
         try:
-            wheel = forms.decode((self._folder / sha).read_bytes(), Wheel)
+            wheel = forms.decode(self._note(sha, files).read_bytes(), Wheel)
         except (OSError, msgspec.DecodeError):
             return None
         return wheel if Blobs(self.shared.cache).has(wheel.sha256 or "") else None
 
     def kept_commits(self) -> list[str]:
-        return [path.name for path in sorted(self._folder.glob("*")) if self.kept(path.name)]
+        return [p.name for p in sorted(self._folder.glob("?" * 40)) if self.kept(p.name)]
 
-    def made(self, build: Build) -> bool:
-        return any(self.kept(sha) == build.wheel for sha in self.kept_commits())
+    def can_make(self, sha: str, files: Files = UNCHANGED) -> bool:
+        """Whether the wheel is kept, or worth an attempt."""
+        return bool(self.kept(sha, files)) or not self._obstacle(sha, files)
 
-    def failure(self, sha: str) -> str | None:
-        return self.shared.failures.get(self._folder / sha)
+    def _obstacle(self, sha: str, files: Files) -> str | None:
+        if not self.may_build:
+            return f"{sha[:12]} needs a source build"
+        return self.shared.failures.get(self._note(sha, files))
 
     def allowed(self, builds: int, purpose: str) -> bool:
         """Whether `--from-source`, or else the user, allows about this many builds."""
@@ -82,15 +97,16 @@ class SourceBuilder:
             self.shared.answers[key] = self.shared.progress.confirm(question)
         return self.shared.answers[key]
 
-    def wheel(self, sha: str) -> Wheel:
+    def wheel(self, sha: str, files: Files = UNCHANGED) -> Wheel:
         """The commit's wheel, kept or built now. Raises UntestableError if it does not build."""
         from torchbisect_workers import source  # a stored run starts without it
 
-        if wheel := self.kept(sha):
+        if wheel := self.kept(sha, files):
             return wheel
-        if reason := self.failure(sha):
+        if reason := self._obstacle(sha, files):
             raise UntestableError(reason)
-        self.shared.progress.say(f"building {self.package} at {sha[:12]} from source")
+        undone = ", with a change undone" if files else ""
+        self.shared.progress.say(f"building {self.package} at {sha[:12]} from source{undone}")
         order = source.BuildOrder(
             self.package,
             self.repository.source,
@@ -99,33 +115,34 @@ class SourceBuilder:
             self.like.device,
             self._command,
             self.shared.options.source_timeout,
+            tuple(files.items()),
         )
         try:
             wheel = self.shared.prober.on_worker(source.build_wheel, order)
         except UntestableError as error:
-            self.shared.failures[self._folder / sha] = str(error)
+            self.shared.failures[self._note(sha, files)] = str(error)
             raise
         self._folder.mkdir(parents=True, exist_ok=True)
-        (self._folder / sha).write_bytes(forms.encode(wheel, Wheel))
+        self._note(sha, files).write_bytes(forms.encode(wheel, Wheel))
         return wheel
 
-    def torch(self, sha: str) -> Build:
+    def torch(self, sha: str, files: Files = UNCHANGED) -> Build:
         """The commit as a build, which is unavailable if it does not compile."""
         from packaging.utils import parse_wheel_filename
 
         build = replace(self.like, kind="commit", label=sha, commit=sha, variant=None)
         build = replace(build, wheel=None, overlay=None, interpreter=None, unavailable=None)
         try:
-            wheel = self.wheel(sha)
+            wheel = self.wheel(sha, files)
         except UntestableError as error:
             return replace(build, unavailable=str(error))
         return replace(build, wheel=wheel, version=str(parse_wheel_filename(wheel.filename)[1]))
 
-    def with_package(self, sha: str) -> Build:
+    def with_package(self, sha: str, files: Files = UNCHANGED) -> Build:
         """`like` with the package as of this commit, or unavailable if that does not build."""
         pins = tuple(pin for pin in self.like.pins if not pin.startswith(f"{self.package}=="))
         build = replace(self.like, label=sha, pins=pins, extra_wheels=())
         try:
-            return replace(build, extra_wheels=(self.wheel(sha),))
+            return replace(build, extra_wheels=(self.wheel(sha, files),))
         except UntestableError as error:
             return replace(build, unavailable=str(error))

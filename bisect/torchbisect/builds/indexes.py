@@ -6,7 +6,7 @@ import time
 from torchbisect.builds import urls, variants
 from torchbisect.builds.reader import Reader, each
 from torchbisect.builds.wheel_listing import IndexPage, WheelListing
-from torchbisect.model.errors import InfraError, UsageError
+from torchbisect.model.errors import InfraError, SwitchedOffError, UsageError
 from torchbisect.model.options import Target
 
 DEAD_FOR = 3600  # seconds for which `--nightly-index auto` is not asked again after a failure
@@ -101,9 +101,9 @@ class Indexes:
 
     def nightly_wheels(self, variant: str | None, *, fresh: bool) -> WheelListing:
         if self.nightlies is None:
-            raise InfraError("There is no nightly index (--nightly-index is none).")
+            raise SwitchedOffError("There is no nightly index (--nightly-index is none).")
         if self._target.device == "hpu":
-            raise InfraError("There are no nightlies for --device hpu.")
+            raise SwitchedOffError("There are no nightlies for --device hpu.")
         key, memo = ("dead", self.nightlies.url), self._reader.memo
         dead = memo.get(key, tuple[float, str]) if self._guessed_nightly else None
         if dead and time.time() - dead[0] < DEAD_FOR and not self._reader.settings.rerun:

@@ -101,7 +101,7 @@ class Nightlies:
         try:
             return self._looked_up(build)
         except InfraError as error:
-            return replace(build, unavailable=str(error))
+            return replace(build, unavailable=str(error), unreachable=True)
 
     def _looked_up(self, build: Build) -> Build:
         wheels = self._indexes.nightly_wheels(build.variant, fresh=False)

@@ -1,9 +1,12 @@
-"""Builds that are another build with some of its files changed."""
+"""Builds that are another build with some of its files or packages changed."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from torchbisect.git.repository import Repository
 from torchbisect.model.builds import Build
@@ -20,6 +23,13 @@ def with_files(cache: Path, base: Build, label: str, files: Mapping[str, bytes |
         os.utime(blobs.path(blob))  # the cache sweeps blobs that look unused
     overlay = Overlay(tuple(sorted(laid.items()))) if laid else None
     return replace(base, label=label, overlay=overlay)
+
+
+def with_pins(base: Build, pins: Sequence[str], index: str | None) -> Build:
+    """`base` with these versions in place of its own. `index` has them, if only one does."""
+    names = {canonicalize_name(Requirement(pin).name) for pin in pins}
+    kept = [pin for pin in base.pins if canonicalize_name(Requirement(pin).name) not in names]
+    return replace(base, pins=(*kept, *pins), pins_index=index)
 
 
 def with_python_of(

@@ -1,11 +1,12 @@
 """Which published wheels belong to which commits."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
 from torchbisect.git.commits import Route, is_sha
 from torchbisect.git.repository import Repository
 from torchbisect.model.builds import Build
-from torchbisect.model.errors import InfraError, UsageError
+from torchbisect.model.errors import InfraError, SwitchedOffError, UsageError
 from torchbisect.model.protocols import Catalog
 
 _NEAREST_NIGHTLIES = 6
@@ -39,11 +40,7 @@ def near(catalog: Catalog, repository: Repository, sha: str) -> Iterator[tuple[s
     days.sort(key=lambda day: abs(ages[repository.nightlies[day]] - age))
     for day in days[:_NEAREST_NIGHTLIES]:
         yield repository.nightlies[day], day
-    try:
-        releases = catalog.releases()
-    except InfraError:
-        return
-    for release in releases:
+    for release in catalog.releases():
         if release.wheel and (commit := release_commit(catalog, repository, release)):
             yield commit, release.label
 
@@ -56,12 +53,19 @@ def release_commit(catalog: Catalog, repository: Repository, release: Build) -> 
 
 
 def wheel_of(catalog: Catalog, repository: Repository, spec: str, sha: str) -> Build | None:
-    """The build that `spec` names, if it has a wheel that was made from commit `sha`."""
+    """The build that `spec` names, if it has a wheel that was made from commit `sha`.
+
+    Raises InfraError if its index does not answer.
+    """
     try:
         build = catalog.prepare(catalog.resolve(spec))
-        return build if build.wheel and sources(catalog, repository, build) == sha else None
-    except (InfraError, UsageError):
+    except (SwitchedOffError, UsageError):
         return None
+    if build.unreachable:
+        raise InfraError(build.unavailable)
+    with suppress(InfraError):  # it does not say, or names a commit that the repository lacks
+        return build if build.wheel and sources(catalog, repository, build) == sha else None
+    return None
 
 
 def nightlies_on(catalog: Catalog, repository: Repository, route: Route) -> list[Build]:

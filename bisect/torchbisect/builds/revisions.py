@@ -8,7 +8,7 @@ from torchbisect.builds.overlays import with_python_of
 from torchbisect.git.open_repository import Repositories
 from torchbisect.git.repository import Repository
 from torchbisect.model.builds import Build
-from torchbisect.model.errors import InfraError, UsageError
+from torchbisect.model.errors import InfraError, SwitchedOffError, UsageError
 from torchbisect.model.protocols import Catalog
 
 _NO_WHEEL = "no published wheel has its binaries; `--from-source always` builds it"
@@ -31,8 +31,10 @@ def runnable_commit(
         found = _without_building(catalog, builder, repository.sources_of(sha, build.name))
         if found is None and may_build and builder.allowed(1, f"at {build.name}"):
             found = builder.torch(sha)
-    except InfraError as error:
+    except SwitchedOffError as error:
         return replace(build, unavailable=f"a commit needs PyTorch's repository: {error}")
+    except InfraError as error:
+        return replace(build, unavailable=str(error), unreachable=True)
     if found is None:
         return replace(build, unavailable=_NO_WHEEL)
     return replace(found, kind="commit", label=sha, commit=sha)
@@ -61,16 +63,28 @@ def _without_building(catalog: Catalog, builder: SourceBuilder, sha: str) -> Bui
     if builder.kept(sha):
         return builder.torch(sha)
     kept = [(commit, "") for commit in builder.kept_commits() if repository.held(commit)]
+    known: list[tuple[str, str]] = []
+    outage = None
+    try:
+        known.extend(published.near(catalog, repository, sha))
+    except InfraError as error:  # those that came before it may be enough
+        outage = error
     exact = []
-    for commit, spec in [*published.near(catalog, repository, sha), *kept]:
+    for commit, spec in [*known, *kept]:
         changes = repository.changes(commit, sha)
         if not any(change.native for change in changes):
             exact.append((commit != sha, len(changes), commit, spec))
     for *_, commit, spec in sorted(exact):
-        if spec:
-            base = published.wheel_of(catalog, repository, spec, commit)
-        else:
-            base = builder.torch(commit)
+        try:
+            base = (
+                published.wheel_of(catalog, repository, spec, commit)
+                if spec
+                else builder.torch(commit)
+            )
+        except InfraError as error:  # another index may have one
+            base, outage = None, error
         if base:
             return with_python_of(builder.shared.cache, repository, base, commit, sha)
+    if outage:
+        raise outage
     return None

@@ -1,24 +1,22 @@
 """The command line. A command imports what it uses only when it runs."""
 
-import io
-import os
 import signal
 import sys
 from typing import NoReturn
 
+from torchbisect.cli.streams import forgiving
 from torchbisect.model.errors import InfraError, UsageError
 
 USAGE, INFRASTRUCTURE, INTERRUPTED = 2, 3, 130
 
 
 def main() -> NoReturn:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
+    (sys.stdout, results), (sys.stderr, _) = map(forgiving, (sys.stdout, sys.stderr))
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:  # `nohup` keeps its say
             signal.signal(number, signal.default_int_handler)
-    sys.exit(_exit_code(sys.argv[1:]))
+    code = _exit_code(sys.argv[1:])
+    sys.exit(128 + signal.SIGPIPE if results.has_lost_output and code < USAGE else code)
 
 
 def _exit_code(argv: list[str]) -> int:
@@ -34,9 +32,6 @@ def _exit_code(argv: list[str]) -> int:
         return _complain(str(error), INFRASTRUCTURE)
     except KeyboardInterrupt:
         return INTERRUPTED
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
     except OSError as error:
         return _complain(str(error), INFRASTRUCTURE)
     except Exception:

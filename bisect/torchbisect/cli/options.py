@@ -36,7 +36,7 @@ def settings(
     builds, locks = builds or BuildFlags(), locks or LockFlags()
     probes, depth = probes or ProbeFlags(), depth or DepthFlags()
     try:
-        machine.size_setting(os.environ, "TORCHBISECT_MEMORY_LIMIT", 0)
+        machine.memory_limit(os.environ)
         size = machine.size_setting(
             os.environ, "TORCHBISECT_CACHE_SIZE", machine.DEFAULT_CACHE_SIZE
         )

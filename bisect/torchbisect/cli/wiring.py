@@ -18,7 +18,7 @@ class Wiring:
     def __init__(self, settings: Settings, options: SearchOptions, store: Store, id: str) -> None:
         self._settings, self._options = settings, options
         self.progress = StderrProgress()
-        self.prober = PoolProber(settings, store, id, self._catalog, self.progress)
+        self.prober = PoolProber(settings, store, id, self._catalog, self.progress, options.package)
         self._repositories = Repositories(settings, options, self.progress)
         self._source_builds = SourceBuilds(settings.cache, options, self.prober, self.progress)
         self._catalogs: dict[Target, IndexCatalog] = {}

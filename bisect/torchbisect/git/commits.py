@@ -39,6 +39,7 @@ class Change:
     old: str | None
     new: str | None
     plain: bool = True  # not a link or a submodule
+    submodule: bool = False  # on both sides, so the two ids are its commits
 
     @property
     def python(self) -> bool:
@@ -76,6 +77,12 @@ class Commit:
     @cached_property
     def native(self) -> bool:
         return any(change.native for change in self.changes)
+
+    @cached_property
+    def binary(self) -> bool:
+        """Whether it can change a published wheel's binaries: by native code or a build script."""
+        others = (change.path for change in self.changes if not change.python)
+        return self.native or not all(map(paths.is_inert, others))
 
     @cached_property
     def files(self) -> tuple[str, ...]:
@@ -141,9 +148,8 @@ class Route:
     def native(self, low: int, high: int) -> list[int]:
         return [k for k in self.between(low, high) if self.step(k).native]
 
-    def undone_at(self, position: int) -> int | None:
-        later = self.between(position, len(self.steps))
-        return next((k for k in later if self.step(k).undoes(self.step(position))), None)
+    def binary(self, low: int, high: int) -> list[int]:
+        return [k for k in self.between(low, high) if self.step(k).binary]
 
 
 def uncancelled(commits: Sequence[Commit]) -> list[Commit]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from torchbisect.git.clone import Clone
 from torchbisect.git.commits import PYTORCH
 from torchbisect.git.repository import Repository
-from torchbisect.model.errors import InfraError, UsageError
+from torchbisect.model.errors import InfraError, SwitchedOffError, UsageError
 from torchbisect.model.options import SearchOptions, Settings
 from torchbisect.model.protocols import Progress
 from torchbisect_workers.git import GitDir, Remote
@@ -26,7 +26,7 @@ class Repositories:
     def torch(self) -> Repository:
         """PyTorch's repository. Raises InfraError, with the reason, when there is none."""
         if self._torch == "none":
-            raise InfraError("--torch-repo is none")
+            raise SwitchedOffError("--torch-repo is none")
         spec = f"{PYTORCH}.git" if self._torch == "auto" else self._torch
         repository = self._open(spec, "--torch-repo")
         repository.web = PYTORCH  # a fork's PR numbers are still those of PyTorch

@@ -6,11 +6,13 @@ from pathlib import PurePosixPath
 PACKAGES = ("torch", "torchgen", "functorch")
 
 _INERT = (
-    *("test/*", "tests/*", "docs/*", "benchmarks/*", ".github/*", ".vscode/*", ".devcontainer/*"),
+    *("test/*", "tests/*", "docs/*", "benchmarks/*", ".vscode/*", ".devcontainer/*"),
     *("functorch/docs/*", "functorch/examples/*", "functorch/benchmarks/*", "tools/linter/*"),
     *("*.md", "*.rst", "*.pyi.in", "*.gitignore", ".git-blame-ignore-revs", ".clang-*"),
     *("CODEOWNERS", "CITATION.cff", ".lintrunner.toml", ".flake8", "mypy*.ini", "pyrefly.toml"),
 )
+# They set the published wheels' flags and pins. A build of our own does not run them.
+_RELEASE_SCRIPTS = (".github/*",)
 _COMPILED = (
     *("torch/csrc/*", "torch/lib/*", "torch/headeronly/*", "functorch/csrc/*", "torch/version.py"),
     *("*/CMakeLists.txt", "*.cmake", "*.in"),
@@ -39,4 +41,6 @@ def is_python(path: str) -> bool:
 
 def is_native(path: str) -> bool:
     """Whether only a build shows what a change to this path does. An unknown path counts."""
-    return not is_inert(path) and (not is_python(path) or _matches(path, _BOTH))
+    if is_inert(path) or _matches(path, _RELEASE_SCRIPTS):
+        return False
+    return not is_python(path) or _matches(path, _BOTH)

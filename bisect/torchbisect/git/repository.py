@@ -4,14 +4,17 @@ import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from datetime import date
 from functools import cached_property
 
 from torchbisect.git.clone import Clone
 from torchbisect.git.commits import Change, Commit, Route, is_sha, nightly_of
-from torchbisect.model.errors import InfraError
+from torchbisect.model.errors import InfraError, UsageError
 from torchbisect_workers.git import GitDir, GitError, Remote
 
 _DIFF = ("diff-tree", "-r", "-z", "--no-renames", "--ignore-submodules=none")
+_BY_REFLOG = re.compile(r"@\{(?!(?:u|upstream|push)\})")
+_SUBMODULE_MODE = "160000"
 _PLAIN_MODES = {"000000", "100644", "100755"}
 
 
@@ -32,6 +35,11 @@ class Repository:
         """The full SHA of a ref, a SHA or an expression such as main~3."""
         if not revision or revision.startswith(("-", "^")) or re.search(r"[\s\0:]", revision):
             return None
+        if _BY_REFLOG.search(revision):
+            raise UsageError(
+                f"{revision!r} cannot be read: git takes it from one clone's own log, and silently"
+                " gives another commit if that is too short. Give a SHA, or a date as YYYY-MM-DD."
+            )
         if re.fullmatch(r"[0-9a-f]{7,40}", revision) and (sha := self.held(revision)):
             return sha
         if self.clone and self._is_kept:
@@ -90,6 +98,11 @@ class Repository:
         """Later commits of main whose message holds the SHA or one of the texts, oldest first."""
         greps = [f"--grep={text}" for text in (sha[:7], *texts)]
         return self._log("--reverse", "--fixed-strings", *greps, *self._mains, f"^{sha}")
+
+    def as_of(self, day: date, tip: str) -> str | None:
+        """The last commit of the tip's own line that was made by the end of that day, UTC."""
+        until = f"--until={day}T23:59:59Z"
+        return self.git.text("rev-list", "--first-parent", "--max-count=1", until, tip) or None
 
     def root(self, sha: str) -> str:
         return self.git.text("rev-list", "--first-parent", "--max-parents=0", sha)
@@ -160,6 +173,18 @@ class Repository:
     def changes(self, old: str, new: str) -> list[Change]:
         return _changes(self.git.run(*_DIFF, old, new, "--")).get("", [])
 
+    def files(self, sha: str, paths: Iterable[str]) -> dict[str, bytes | None]:
+        """What each of these files holds in that commit. None if it is absent."""
+        wanted = sorted(set(paths))
+        if not wanted:
+            return {}
+        listing = self.git.run("--literal-pathspecs", "ls-tree", "-z", sha, "--", *wanted)
+        rows = (row.split(maxsplit=2) for row in os.fsdecode(listing).split("\0") if row)
+        named = (rest.partition("\t") for _, kind, rest in rows if kind == "blob")
+        ids = {path: blob for blob, _, path in named}
+        content = self.blobs(ids.values())
+        return {path: content[ids[path]] if path in ids else None for path in wanted}
+
     def fetch_blobs(self, ids: Iterable[str]) -> None:
         """Fetch the missing blobs in one request, where reading makes one for each call."""
         if self.clone and (wanted := sorted(set(ids))):
@@ -195,7 +220,8 @@ def _changes(output: bytes) -> dict[str, list[Change]]:
         old, new = (blob if blob.strip("0") else None for blob in ids)
         if old != new:  # else only the mode changed
             plain = {old_mode, new_mode} <= _PLAIN_MODES
-            found.setdefault(commit, []).append(Change(next(fields), old, new, plain))
+            moved = old_mode == new_mode == _SUBMODULE_MODE
+            found.setdefault(commit, []).append(Change(next(fields), old, new, plain, moved))
         else:
             next(fields)
     return found

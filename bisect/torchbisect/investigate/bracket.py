@@ -4,7 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from torchbisect.git.commits import Route
+from torchbisect.builds.overlays import with_pins
+from torchbisect.git.commits import Commit, Route
+from torchbisect.git.hunks import FileDiff
 from torchbisect.git.repository import Repository
 from torchbisect.investigate.symptoms import Side, Symptom
 from torchbisect.model.builds import Build
@@ -12,6 +14,8 @@ from torchbisect.model.options import Level
 from torchbisect.model.records import Cause, Culprit, EvidenceKind, Finding, PackageChanges, Stop
 
 SIDES: tuple[Side, Side] = ("before", "after")
+# Gigabytes to install, and idle on a CPU.
+_GPU_RUNTIMES = ("nvidia-", "cuda-", "rocm-")
 
 
 def other(side: Side) -> Side:
@@ -32,11 +36,31 @@ class History(NamedTuple):
 
 
 class PythonStep(NamedTuple):
-    """A build that behaves like `before` until the Python of commit `old` becomes that of `new`."""
+    """A build that behaves like `before` until these differences are made in it."""
 
     base: Build
-    old: str
-    new: str
+    diffs: tuple[FileDiff, ...]
+    donor: str  # where they come from
+
+
+class Undone(NamedTuple):
+    """A commit at which the change shows, but which does not explain the far end.
+
+    The search goes on without it.
+    """
+
+    commit: Commit
+    rewrites: tuple[Commit, ...] = ()  # later ones that altered its lines, and must go with it
+    until: str | None = None  # the commit by which it had stopped mattering
+    alone: bool = True  # the result flipped at this commit, and not just somewhere near it
+
+
+class Unexplained(NamedTuple):
+    """A build that still shows the change, and an earlier one that is known not to."""
+
+    end: Build
+    start: Build | None = None
+    widen: bool = False  # every build up to `end` shows it, so only commits can tell
 
 
 @dataclass(frozen=True)
@@ -50,11 +74,19 @@ class Bracket:
     untested: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     stop: Stop | None = None  # set once no level may follow
+    # Up to the far end, which a culprit must explain too
+    later: tuple[Build, ...] = ()  # the listed builds after `after`, oldest first
+    undone: tuple[Undone, ...] = ()
+    held: Build | None = None  # its pins keep a package that was set aside at its old version
+    episodes: tuple[str, ...] = ()  # notes on where the change showed, and then went away
+    unexplained: Unexplained | None = None  # set when the search must begin again
+    widened: bool = False  # the builds between the ends are known to mislead
+
     # What the change follows
     cause: Cause = "torch"
     package: str | None = None
     package_changes: PackageChanges = field(default_factory=dict)
-    uncrossed: tuple[str, ...] = ()  # packages that changed too, and could not be ruled out
+    cleared: tuple[str, ...] = ()  # those of them that an experiment has ruled out
     # Where in torch
     commit_range: tuple[str, str] | None = None
     compare_url: str | None = None
@@ -64,11 +96,26 @@ class Bracket:
     # What one level leaves for the next
     history: History | Stop | None = None  # a Stop says why there is none
     python_step: PythonStep | None = None
+    witness: Build | None = None  # the far end without the culprit, which gave the old result
     passed_over: dict[Level, str] = field(default_factory=dict)  # why a level gave no answer
 
     @property
     def ends(self) -> dict[Side, Build]:
         return {"before": self.before.build, "after": self.after.build}
+
+    @property
+    def uncrossed(self) -> tuple[str, ...]:
+        """The packages that changed too, and may be the cause."""
+        idle = _GPU_RUNTIMES if self.after.build.device == "cpu" else ()
+        changed = sorted(self.package_changes)
+        return tuple(p for p in changed if not p.startswith(idle) and p not in self.cleared)
+
+    def in_torch(self) -> "Bracket":
+        """The bracket after an experiment that changed nothing but torch."""
+        return replace(self, cause="torch", cleared=tuple(self.package_changes))
+
+    def holding(self, build: Build) -> Build:
+        return with_pins(build, self.held.pins, self.held.pins_index) if self.held else build
 
     def stopped(self, stop: Stop) -> "Bracket":
         return replace(self, stop=stop)
@@ -96,9 +143,9 @@ class Bracket:
             confidence=self.confidence,
             evidence=self.evidence,
             untested=self.untested,
-            notes=self.notes,
+            notes=_joined(self.notes, self.episodes),
             stop=self.stop or finding.stop,
-            cause=self.cause,
+            cause="unknown" if self.cause == "torch" and self.uncrossed else self.cause,
             package=self.package,
             package_changes=self.package_changes,
             commit_range=self.commit_range,

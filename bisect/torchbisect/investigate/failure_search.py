@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from torchbisect.investigate import patience
 from torchbisect.investigate.driver import Search
 from torchbisect.investigate.run_log import Trial
 from torchbisect.investigate.targets import FailureTarget, lacks_api, timed_out
@@ -11,7 +12,7 @@ from torchbisect.model.plans import Job, Probe
 from torchbisect.model.records import FindingKind, Signature
 from torchbisect.search.bisection import Answer, Bisection
 from torchbisect.search.evidence import Ask, Seen, Told
-from torchbisect.search.posterior import NO_RUNS, Count
+from torchbisect.search.posterior import NOTHING_KNOWN, Known
 
 SLOW_PROBE = 120  # seconds, from which installing both possible next builds pays
 
@@ -27,8 +28,9 @@ class SearchResult:
     bad: int | None
     confidence: float
     settled: bool
-    runs: Count  # on bad builds
+    runs: Known  # on bad builds, and on good ones
     rival: Signature | None  # how the good build fails, if it does
+    hidden: bool = False  # the rival began inside the range, and may have hidden the target
 
     @property
     def located(self) -> bool:
@@ -36,7 +38,7 @@ class SearchResult:
 
     @property
     def is_flaky(self) -> bool:
-        return bool(self.runs.fails and self.runs.passes)
+        return bool(self.runs.bad.fails) and self.runs.flaky
 
     @property
     def kind(self) -> FindingKind:
@@ -60,19 +62,23 @@ class FailureSearch(Search[Bisection]):
         span: Sequence[int],
         *,
         open_ended: bool = False,
-        known: Count = NO_RUNS,
+        known: Known = NOTHING_KNOWN,
         rivals: Sequence[Signature] | None = None,
-        spent: int = 0,
     ) -> None:
         """`span` runs from the end that should be good to the one that should be bad.
 
         `rivals` are the other failures that count as good. By default they are found on the way.
         """
         super().__init__(trials, job, span)
-        self.target, self.open_ended, self.known, self._spent = target, open_ended, known, spent
+        self.target, self.open_ended, self.known = target, open_ended, known
         self._rivals, self._finds_rivals = tuple(rivals or ()), rivals is None
         self._gaps = trials.gaps(span)
         self._shown: dict[int, bool] = {}
+
+    def is_moot(self) -> bool:
+        """Whether the runs so far call for another search in place of this one."""
+        may_wait = self.job in self.trials.log.may_wait_longer
+        return may_wait and patience.is_short(self.trials, self.job)
 
     def run(self) -> SearchResult:
         self.trials.recall(self.job, self.span)
@@ -92,7 +98,7 @@ class FailureSearch(Search[Bisection]):
             bad,
             answer.confidence,
             answer.settled,
-            core.bad_runs,
+            core.learned,
             None if answer.before is None else self._rival_at(answer.before),
         )
 
@@ -106,20 +112,20 @@ class FailureSearch(Search[Bisection]):
 
     def core(self) -> Bisection:
         trials = self.trials
-        everything = (trial for at in range(len(self.span)) for trial in self._runs(at))
+        told = tuple(self._told())
         unavailable = (at for at, index in enumerate(self.span) if trials.unavailable(index))
         return Bisection(
             self._gaps,
             trials.context.options.confidence,
-            trials.budget(everything) - self._spent,
+            len(told) + trials.probes_left(self.job),
             self.open_ended,
             frozenset(unavailable),
             self.known,
-            tuple(self._told()),
+            told,
         )
 
     def choose(self, core: Bisection, running: Sequence[Ask]) -> list[Ask]:
-        if core.settled:
+        if core.settled or self.is_moot():
             return []
         width, cheap = self.trials.width(self.job), self.installed()
         asks = core.ask(width, running, cheap)
@@ -180,7 +186,8 @@ class FailureSearch(Search[Bisection]):
         rivals = FailureTarget(self._rivals + self._first_failure())
         passed = shown = False
         for at in range(len(self.span)):
-            runs = self._runs(at)
+            if not (runs := self._runs(at)):
+                continue
             here = any(map(self._shows, runs))
             for trial in runs:
                 seen: Seen = "skip" if trial.outcome.status == "skip" else "unclear"

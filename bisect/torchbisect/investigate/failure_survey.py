@@ -1,9 +1,11 @@
 """The search for a regression or a fix: from the cells at one end to a search for each group."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
-from torchbisect.investigate import groups, sweep
+from torchbisect.investigate import boundaries, groups, sweep
 from torchbisect.investigate.failure_search import FailureSearch, SearchResult
 from torchbisect.investigate.groups import Group
 from torchbisect.investigate.targets import FailureTarget, headline, lacks_api, timed_out
@@ -11,7 +13,7 @@ from torchbisect.investigate.trials import Trials
 from torchbisect.model.plans import Job
 from torchbisect.model.records import cell_text
 from torchbisect.search.bisection import runs_to_clear
-from torchbisect.search.posterior import NO_RUNS
+from torchbisect.search.posterior import NO_RUNS, NOTHING_KNOWN
 
 REPEATS = 30  # probes in all for noticing a flaky failure that passed at the bad end
 
@@ -73,16 +75,15 @@ class FailureSurvey:
         clear = runs_to_clear(NO_RUNS, self.options.confidence)
         wanted = min(clear, self.options.max_probes, max(2, REPEATS // max(1, len(jobs))))
         trials = self.trials
-        while not trials.out_of_time:
+        while True:
             runs = {job: len(trials.runs(job, index)) for job in jobs}
-            if not (short := [job for job in jobs if runs[job] < wanted]):
-                break
+            if not (short := [job for job in jobs if runs[job] < wanted and trials.can_run(job)]):
+                return []
             for job in short:
                 trials.start(job, index, cold=runs[job] == 1)
             trials.finish()
             if found := self._groups(jobs, index):
                 return found
-        return []
 
     # The ends
 
@@ -127,7 +128,8 @@ class FailureSurvey:
             found = groups.failing(trials, jobs, index, self.named)
             # A cell may time out only because the others ran beside it.
             doubtful = [g.lead for g in found if self._only_timed_out_in_company(g.lead, index)]
-            if not doubtful or len(self.jobs) == 1 or trials.out_of_time:
+            doubtful = list(filter(trials.can_run, doubtful))
+            if not doubtful or len(self.jobs) == 1:
                 return found
             for job in doubtful:
                 trials.start(job, index, cold=True, alone=True)
@@ -164,16 +166,27 @@ class FailureSurvey:
         if result.kind == "no_failure":  # it was the launch or the load that failed
             others = groups.failing(self.trials, group.jobs, group.at, self.named)
             return [g for g in others if (g.lead, g.target) != (group.lead, group.target)]
-        agreeing = self._agreeing(group, result)
-        self._add(Searched(group.only(agreeing), result))
-        rest = [job for job in group.jobs if job not in agreeing]
-        return [group.only(rest)] if rest else []
+        *earlier, last = [result] if self.named else boundaries.split(self.trials, result)
+        agreeing = self._agreeing(replace(group, target=last.target), last)
+        left = []
+        for part in earlier:
+            alike = Group(tuple(agreeing), part.target, part.span[-1])
+            sharing = self._agreeing(alike, part)
+            self._add(Searched(alike.only(sharing), part))
+            left.append(alike.only([job for job in agreeing if job not in sharing]))
+        self._add(Searched(Group(tuple(agreeing), last.target, group.at), last))
+        left.append(group.only([job for job in group.jobs if job not in agreeing]))
+        return [each for each in left if each.jobs]
 
     def _search(
         self, group: Group, fix: bool, far: int, *, open_ended: bool = False
     ) -> FailureSearch:
         span = range(far, group.at - 1, -1) if fix else range(far, group.at + 1)
-        return FailureSearch(self.trials, group.lead, group.target, span, open_ended=open_ended)
+        alike = (s.result for s in self.searched if s.result.target == group.target)
+        rates = next((r.runs for r in alike if r.job is group.lead and r.is_flaky), NOTHING_KNOWN)
+        return FailureSearch(
+            self.trials, group.lead, group.target, span, open_ended=open_ended, known=rates
+        )
 
     def _introduce(self, group: Group, fix: bool) -> None:
         found = filter(None, map(group.target.find, self.trials.outcomes(group.lead, group.at)))
@@ -187,7 +200,7 @@ class FailureSurvey:
         if not result.settled or result.bad is None:
             return list(group.jobs)
         others, trials = group.jobs[1:], self.trials
-        good, bad, flaky = result.good, result.bad, result.runs.passes > 0
+        good, bad, flaky = result.good, result.bad, result.is_flaky
         trials.survey(others, *([bad] if good is None else [good, bad]))
 
         def agrees(job: Job) -> bool:
@@ -195,7 +208,11 @@ class FailureSurvey:
                 return True
             if not flaky and not self._shows(group, job, bad):
                 return False
-            if good is None:
+            if not self.named and not boundaries.keeps_subject(
+                trials, job, group.target, bad, group.at
+            ):
+                return False
+            if good is None or result.runs.good.fails:  # one run of it tells nothing
                 return True
             alike = FailureTarget((result.rival,)).find if result.rival else group.target.passed
             return not self._shows(group, job, good) and any(map(alike, trials.outcomes(job, good)))
@@ -220,7 +237,9 @@ class FailureSurvey:
 
     def _look_inside(self, *, fix: bool) -> None:
         trials = self.trials
-        stuck = [s for s in self.searched if s.result.kind == "always_failing"]
+        # Where a failure is flaky, a build that passes once is no news.
+        always = (s for s in self.searched if s.result.kind == "always_failing")
+        stuck = [s for s in always if not s.result.is_flaky]
         at = self.first if fix and trials.window.old_end_given else self.last
         taken = {job for searched in self.searched for job in searched.group.jobs}
         failing = {job for group in self._groups(self.jobs, at) for job in group.jobs}
@@ -232,7 +251,10 @@ class FailureSurvey:
             self.say("the ends show no change to search for: looking inside")
         for job in jobs:  # a stored outcome may make every visit needless
             trials.recall(job, range(trials.size))
-        visits = sweep.inside(trials, jobs, sweep.look_limit(trials, jobs), strides=fix)
+        visits = chain(
+            sweep.turns(trials, clean) if self.named else (),
+            sweep.inside(trials, jobs, sweep.look_limit(trials, jobs), strides=fix),
+        )
         while not (self._broke_inside(clean, fix) or self._passed_inside(stuck)):
             if next(visits, None) is None:
                 break
@@ -241,10 +263,11 @@ class FailureSurvey:
         for index in range(self.last, self.first - 1, -1):
             if found := self._groups(jobs, index):
                 count = len(self.searched)
-                if index < self.last:
-                    self.follow(found, fix=True)
-                if index > self.first and not (fix and self.located):
-                    self.follow(found, fix=False)
+                # The side that was asked for goes first, and tells the other how often it fails.
+                for towards_fix in (fix, not fix):
+                    has_room = index < self.last if towards_fix else index > self.first
+                    if has_room and not (fix and self.located):
+                        self.follow(found, fix=towards_fix)
                 self._tidy(count)
                 return self.located or len(self.searched) > count
         return False

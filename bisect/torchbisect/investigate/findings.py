@@ -1,6 +1,6 @@
 """From what a search saw to the finding that is stored and reported."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from torchbisect.investigate.symptoms import FailureSymptom, Symptom
 from torchbisect.investigate.targets import FailureTarget
 from torchbisect.investigate.trail import Mark, extent, mark, trail_of
 from torchbisect.investigate.trials import Trials
+from torchbisect.model.builds import Build
 from torchbisect.model.plans import Job
 from torchbisect.model.records import (
     Finding,
@@ -30,6 +31,24 @@ class Found(NamedTuple):
 
     finding: Finding
     bracket: Bracket | None = None
+    jobs: tuple[Job, ...] = ()  # the cells that share a failure
+    others: tuple[tuple[Job, Mark], ...] = ()  # what the rest did
+
+    def parted(self, strangers: Sequence[Job]) -> tuple["Found", "Found"]:
+        """This without some of its cells, and the same change for those."""
+        assert self.bracket
+
+        def only(jobs: Sequence[Job], finding: Finding) -> Found:
+            rest = (job for job in self.jobs if job not in jobs)
+            others: dict[Job, Mark] = {**dict(self.others), **dict.fromkeys(rest, "other")}
+            finding = with_cells(finding, jobs, others)
+            return self._replace(finding=finding, jobs=tuple(jobs), others=tuple(others.items()))
+
+        lead = strangers[0]
+        theirs = only(strangers, replace(self.finding, cell=lead.cell, trail=()))
+        bracket = replace(self.bracket, symptom=self.bracket.symptom.of(lead))
+        kept = [job for job in self.jobs if job not in strangers]
+        return only(kept, self.finding), theirs._replace(bracket=bracket)
 
 
 def bracket_of(
@@ -56,7 +75,7 @@ def _gap(trials: Trials, job: Job, old: int, new: int) -> Stop | None:
         return None
     statuses = {o.status for index in range(old + 1, new) for o in trials.outcomes(job, index)}
     remedy = "a repro that runs there would settle it"
-    if "error" in statuses:
+    if "error" in statuses or any(map(trials.is_unreachable, range(old + 1, new))):
         remedy = "mend the error there and run this again"
     elif not statuses:
         remedy = "a build of it that runs on this machine would settle it"
@@ -87,16 +106,14 @@ def with_cells(finding: Finding, jobs: Iterable[Job], others: dict[Job, Mark]) -
 
 def of_search(trials: Trials, jobs: Sequence[Job], searched: Searched) -> Found:
     group, result = searched
-    finding, bracket = (
-        _located(trials, result) if result.located else Found(_unlocated(trials, result))
-    )
-    runs = result.runs
+    found = _located(trials, result) if result.located else Found(_unlocated(trials, result))
+    runs = result.runs.bad
     finding = replace(
-        finding,
+        found.finding,
         trail=trail_of(trials, result.job, result.target),
-        confidence=result.confidence if finding.kind != "inconclusive" else None,
+        confidence=result.confidence if found.finding.kind != "inconclusive" else None,
         failure_rate=runs.fails / sum(runs) if result.is_flaky else None,
-        notes=doubts(trials, [result.job]),
+        notes=(*doubts(trials, [result.job]), *_caveats(result)),
     )
     members = set(group.jobs)
     others = {
@@ -105,7 +122,16 @@ def of_search(trials: Trials, jobs: Sequence[Job], searched: Searched) -> Found:
         if job not in members
         and (marks := [mark(result.target, o) for o in trials.outcomes(job, group.at)])
     }
-    return Found(with_cells(finding, (job for job in jobs if job in members), others), bracket)
+    own = tuple(job for job in jobs if job in members)
+    return Found(with_cells(finding, own, others), found.bracket, own, tuple(others.items()))
+
+
+def _caveats(result: SearchResult) -> Iterator[str]:
+    good = result.runs.good
+    if result.located and good.fails:
+        yield f"Good builds fail in the same way too, in {good.fails} of {sum(good)} runs."
+    if result.hidden:
+        yield "The later failure may be older than this change, and hidden by the earlier one."
 
 
 def doubts(trials: Trials, jobs: Sequence[Job]) -> tuple[str, ...]:
@@ -140,8 +166,19 @@ def _located(trials: Trials, result: SearchResult) -> Found:
     shown = _verdict(trials, job, old), _verdict(trials, job, new)
     return Found(
         Finding(job.repro.name, job.cell, result.kind, signature, earlier),
-        bracket_of(trials, symptom, (old, new), shown),
+        replace(bracket_of(trials, symptom, (old, new), shown), later=_later(trials, result)),
     )
+
+
+def _later(trials: Trials, result: SearchResult) -> tuple[Build, ...]:
+    """The builds after the pair, up to the last that was seen to behave like the newer of it."""
+    assert result.good is not None and result.bad is not None
+    shows: Callable[[Outcome], object] = result.target.find
+    if result.bad < result.good:
+        shows = FailureTarget((result.rival,)).find if result.rival else result.target.passed
+    new = max(result.good, result.bad)
+    alike = (i for i in result.span if any(map(shows, trials.outcomes(result.job, i))))
+    return trials.after(new, max(alike, default=new))
 
 
 def _unlocated(trials: Trials, result: SearchResult) -> Finding:
@@ -161,7 +198,8 @@ def _unlocated(trials: Trials, result: SearchResult) -> Finding:
     if not result.settled:
         return _cut_short(trials, result, finding)
     far = result.span[0]
-    if "error" in marks.get(far, ()) and far not in shown and trials.window.old_end_given:
+    erred = "error" in marks.get(far, ()) or trials.is_unreachable(far)
+    if erred and far not in shown and trials.window.old_end_given:
         return replace(finding, stop=blocked(trials, [job], [far]))
     if len(shown) < min(2, len(result.span)) or not shown:
         return replace(finding, stop=blocked(trials, [job], result.span))
@@ -221,6 +259,8 @@ def nothing(
     verdicts = [i for i in range(trials.size) if trials.has_verdict(job, i)]
     if trials.out_of_time or not verdicts:
         return replace(finding, stop=blocked(trials, jobs, reversed(range(trials.size))))
+    if any(trials.probes_left(each) <= 0 for each in jobs):
+        return replace(finding, stop=spent(trials))
     if bad_end is not None and bad_end not in verdicts:
         return replace(finding, stop=blocked(trials, jobs, [bad_end]))
     finding = replace(finding, kind="no_failure")

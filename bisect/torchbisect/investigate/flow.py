@@ -1,9 +1,9 @@
 """One investigation: choose the window and the kind of search, then narrow what was located."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from torchbisect.investigate import findings, groups, levels, targets
+from torchbisect.investigate import findings, groups, levels, patience, targets
 from torchbisect.investigate.context import Context
 from torchbisect.investigate.failure_survey import FailureSurvey
 from torchbisect.investigate.findings import Found
@@ -13,13 +13,15 @@ from torchbisect.investigate.run_log import RunLog
 from torchbisect.investigate.stops import OUT_OF_TIME
 from torchbisect.investigate.targets import FailureTarget
 from torchbisect.investigate.transitions import Transitions
-from torchbisect.investigate.trials import Trials
+from torchbisect.investigate.trials import LeftoverError, Trials
 from torchbisect.investigate.windows import first_window
 from torchbisect.model.builds import Build, Window
 from torchbisect.model.errors import OutOfBudgetError, UsageError
 from torchbisect.model.plans import Job, Plan, Repro
-from torchbisect.model.records import LOCATED, Finding, Signature
+from torchbisect.model.records import LOCATED, Finding, Signature, Stop
 from torchbisect.search import rules
+
+LONGER_LIMITS = 2  # how often a search may start again with more time for each run
 
 
 @dataclass(frozen=True)
@@ -44,11 +46,13 @@ def investigate(context: Context, plan: Plan) -> Investigation:
         if name := context.options.metric:
             found = _steps(trials, plan, name)
         else:
-            found = _failures(trials, plan.jobs, named)
+            found = _patiently(trials, plan.jobs, lambda jobs: _failures(trials, jobs, named))
             if not named and all(f.finding.kind == "no_failure" for f in found):
                 found = _drifts(trials, plan) or found
     except OutOfBudgetError:
-        return _no_time(plan)
+        return _stopped(plan, OUT_OF_TIME)
+    except LeftoverError as error:
+        return _stopped(plan, Stop("errors", str(error)))
     return _narrowed(trials, found)
 
 
@@ -61,20 +65,52 @@ def investigate_failure(
     bad: Build,
 ) -> Investigation:
     """Where a failure that `jobs` show on `bad` began, given that they passed on `good`."""
-    target = FailureTarget((signature,))
     try:
         trials = Trials(context, _window_between(context, plan.repro, good, bad))
-        last, survey = trials.size - 1, FailureSurvey(trials, jobs, None)
-        cells = [*jobs, *(job for job in plan.jobs if all(job.cell != j.cell for j in jobs))]
-        for job in cells:
-            trials.recall(job, [last])
-        trials.survey([*jobs, *_earlier_layers(jobs, cells)], last)
-        if failing := groups.failing(trials, cells, last, target):
-            survey.follow([_widened(trials, group) for group in failing], fix=False)
+        target = FailureTarget((signature,))
+        found = _patiently(trials, jobs, lambda used: _from_the_end(trials, plan, used, target))
     except OutOfBudgetError:
-        return _no_time(plan)
+        return _stopped(plan, OUT_OF_TIME)
+    except LeftoverError as error:
+        return _stopped(plan, Stop("errors", str(error)))
+    return _narrowed(trials, found)
+
+
+def _from_the_end(
+    trials: Trials, plan: Plan, jobs: Sequence[Job], target: FailureTarget
+) -> list[Found]:
+    last, survey = trials.size - 1, FailureSurvey(trials, jobs, None)
+    cells = [*jobs, *(job for job in plan.jobs if all(job.cell != j.cell for j in jobs))]
+    for job in cells:
+        trials.recall(job, [last])
+    trials.survey([*jobs, *_earlier_layers(jobs, cells)], last)
+    if failing := groups.failing(trials, cells, last, target):
+        survey.follow([_widened(trials, group) for group in failing], fix=False)
     found = [findings.of_search(trials, cells, one) for one in survey.searched]
-    return _narrowed(trials, found or [Found(findings.nothing(trials, jobs, target))])
+    return found or [Found(findings.nothing(trials, jobs, target))]
+
+
+def _patiently(
+    trials: Trials, jobs: Sequence[Job], search: Callable[[Sequence[Job]], list[Found]]
+) -> list[Found]:
+    """What the search finds, once each cell has time enough to tell a hang from a slow run."""
+    used = list(jobs)
+    for _ in range(LONGER_LIMITS):
+        trials.log.may_wait_longer = set(used)
+        found = search(used)
+        trials.log.may_wait_longer = set()
+        earlier, used = used, [patience.lengthened(trials, job) for job in used]
+        if used == earlier:
+            break
+    else:
+        found = search(used)
+
+    def noted(one: Found) -> Found:
+        pairs = (pair for pair in zip(jobs, used, strict=True) if pair[0].cell in one.finding.cells)
+        notes = next(filter(None, (tuple(patience.notes(trials, *pair)) for pair in pairs)), ())
+        return one._replace(finding=replace(one.finding, notes=(*one.finding.notes, *notes)))
+
+    return list(map(noted, found))
 
 
 def _window_between(context: Context, repro: Repro, good: Build, bad: Build) -> Window:
@@ -170,15 +206,20 @@ def _drifts(trials: Trials, plan: Plan) -> list[Found]:
 
 def _narrowed(trials: Trials, found: Sequence[Found]) -> Investigation:
     """The findings, each as deep as it goes. It comes last, so a budget buys coarse ones first."""
-    result = []
-    for finding, bracket in sorted(found, key=lambda one: one.bracket is None):
-        if bracket:
-            earlier = len(trials.log.trail)
-            first = bracket.qualified(finding.confidence or 1.0).noting(*finding.notes)
-            last = levels.narrow(first, trials)
-            trail = (*finding.trail, *trials.log.trail[earlier:])
-            finding = replace(last.placed(finding), trail=trail)
-        result.append(finding)
+    result, queue = [], sorted(found, key=lambda one: one.bracket is None)
+    while queue:
+        one = queue.pop(0)
+        if not one.bracket:
+            result.append(one.finding)
+            continue
+        earlier = len(trials.log.trail)
+        first = one.bracket.qualified(one.finding.confidence or 1.0).noting(*one.finding.notes)
+        last = levels.narrow(first, trials)
+        if strangers := levels.unexplained_cells(last, trials, one.jobs):
+            one, theirs = one.parted(strangers)
+            queue.insert(0, theirs)
+        trail = (*one.finding.trail, *trials.log.trail[earlier:])
+        result.append(replace(last.placed(one.finding), trail=trail))
     cut_short = any(finding.stop.code == "budget" for finding in result)
     if trials.out_of_time and not cut_short:
         note = "The time budget ran out, so `bisect resume` may find more."
@@ -186,6 +227,6 @@ def _narrowed(trials: Trials, found: Sequence[Found]) -> Investigation:
     return Investigation(tuple(result), trials.out_of_time or cut_short)
 
 
-def _no_time(plan: Plan) -> Investigation:
-    finding = Finding(plan.repro.name, plan.jobs[0].cell, "inconclusive", stop=OUT_OF_TIME)
-    return Investigation((finding,), out_of_budget=True)
+def _stopped(plan: Plan, stop: Stop) -> Investigation:
+    finding = Finding(plan.repro.name, plan.jobs[0].cell, "inconclusive", stop=stop)
+    return Investigation((finding,), out_of_budget=stop.code == "budget")

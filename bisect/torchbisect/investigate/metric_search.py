@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from torchbisect.failures.metrics import DEFAULT_RTOL
 from torchbisect.investigate.driver import Search
@@ -42,7 +43,7 @@ class MetricPolicy:
     def built_in(self) -> bool:
         return self.metric.name in BUILT_IN
 
-    @property
+    @cached_property
     def alone(self) -> bool:
         name = self.metric.name
         speed = _TIME.search(name) or _RATE.search(name.replace("accuracy", ""))
@@ -62,7 +63,7 @@ class MetricPolicy:
         return None if is_nan(value) else value
 
     def usable(self, runs: Iterable[Trial]) -> list[Trial]:
-        fit = [t for t in runs if t.probe.alone or not self.alone]
+        fit = [t for t in runs if t.probe.alone] if self.alone else list(runs)
         if self.launches_cold:
             fit = [trial for trial in fit if trial.cold]
         else:  # a cold confirmation may sit at another level, and would pass for noise
@@ -75,15 +76,24 @@ class MetricPolicy:
 class MetricSearch(Search[StepFinder]):
     def __init__(self, trials: Trials, job: Job, policy: MetricPolicy, direction: int = 0) -> None:
         super().__init__(trials, job, range(trials.size))
-        self.policy, self.direction = policy, direction
-        self.distrusts_warm = False
+        self._policy, self.direction = policy, direction
+
+    @property
+    def distrusts_warm(self) -> bool:
+        return self.job in self.trials.log.cold_only
+
+    @property
+    def policy(self) -> MetricPolicy:
+        return replace(self._policy, cold=True) if self.distrusts_warm else self._policy
 
     def run(self) -> StepFinder:
         """The core, once every step is located and holds cold too, or the budget is spent."""
         self.trials.recall(self.job, range(self.trials.size))
         core = self.drive()
         if core.settled and not all(self._holds_cold(jump) for jump in core.jumps):
-            self.policy, self.distrusts_warm = replace(self.policy, cold=True), True
+            if self.trials.can_run(self.job):  # else the cold runs were only cut short
+                self.trials.log.cold_only.add(self.job)
+            self._policy = replace(self._policy, cold=True)
             core = self.drive()
         return core
 
@@ -102,21 +112,23 @@ class MetricSearch(Search[StepFinder]):
             i for i in indices if not self._usable(i) and not self.trials.unavailable(i)
         ]:
             self.measure(todo)
-            if self.trials.out_of_time:
+            if not self.trials.can_run(self.job):
                 return
 
     def core(self) -> StepFinder:
-        trials, metric, every = self.trials, self.policy.metric, self.span
+        trials, policy, every = self.trials, self.policy, self.span
+        metric = policy.metric
+        told = tuple(Reading(i, policy.value(trial)) for i in every for trial in self._usable(i))
         return StepFinder(
             trials.gaps(every),
             trials.context.options.confidence,
-            trials.budget(trial for index in every for trial in self._usable(index)),
+            len(told) + trials.probes_left(self.job),
             metric.rtol or 0.0,
             metric.compare == "exact",
             self.direction,
             not trials.window.old_end_given,
             frozenset(filter(trials.unavailable, every)),
-            tuple(Reading(i, self.policy.value(trial)) for i in every for trial in self._usable(i)),
+            told,
         )
 
     def choose(self, core: StepFinder, running: Sequence[Ask]) -> list[Ask]:
@@ -154,7 +166,7 @@ class MetricSearch(Search[StepFinder]):
     def _holds_cold(self, jump: Jump) -> bool:
         """Whether cold launches show the step too, within as many runs as warm ones needed."""
         pair = (jump.before, jump.after)
-        most = max(len(self._usable(index)) for index in pair) if jump.noise else 1
+        most = max(len(self._usable(index)) for index in pair) if jump.noise or jump.lead > 1 else 1
         cold = replace(self.policy, cold=True)
 
         def readings(index: int) -> list[MetricValue | None]:
@@ -162,11 +174,9 @@ class MetricSearch(Search[StepFinder]):
 
         for count in range(1, most + 1):
             self.measure([index for index in pair if len(readings(index)) < count], cold=True)
-            if self.trials.out_of_time:
-                return False
             old, new = ([v for v in readings(index) if v is not None] for index in pair)
             if old and new:
-                size = difference(sample(old).level, sample(new).level)
+                size = difference(*(sample(each, jump.reach).level for each in (old, new)))
                 if _alike(size, jump.size, self.policy):
                     return True
         return False

@@ -107,7 +107,7 @@ class MetricSurvey:
                 for other, core in cores.items()
                 if other.job not in moved and core.settled and len(core.samples) > 1
             }
-            finding, bracket = self._found(search, cores[search], jump)
+            finding, bracket, *_ = self._found(search, cores[search], jump)
             finding = findings.with_cells(finding, (j for j in self.jobs if j in moved), others)
             found.append(Found(finding, bracket))
         return found
@@ -126,6 +126,7 @@ class MetricSurvey:
         )
         symptom = MetricSymptom(job, search.policy, jump)
         bracket = findings.bracket_of(trials, symptom, (jump.before, jump.after), (old, new))
+        bracket = replace(bracket, later=trials.after(jump.after, core.level_until(jump)))
         inside = range(jump.before + 1, jump.after)
         if any(index in core.samples for index in inside):
             drift = f"{name} moves over this range, but in no step that stands out"

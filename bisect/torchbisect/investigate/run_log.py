@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torchbisect.investigate.targets import timed_out
 from torchbisect.model.builds import Build
 from torchbisect.model.plans import Job, Probe
-from torchbisect.model.records import Outcome, Step
+from torchbisect.model.records import Outcome, Step, cell_text
 
 
 class Trial(NamedTuple):
@@ -28,18 +28,32 @@ class RunLog:
 
     def __init__(self) -> None:
         self.out_of_time = False
+        self.may_wait_longer: set[Job] = set()  # their search ends if it needs a longer limit
         self.count = 0
         self.taken: set[Probe] = set()  # submitted, and not cancelled
         self.cold_only: set[Job] = set()  # a warm launch changed their verdict
         self.crowded: set[Job] = set()  # they timed out under load, and not alone
         self.trail: list[Step] = []  # of the windows below the first, as each was searched
+        self.imports: dict[tuple[Job, Build], bool] = {}  # whether torch does
+        self._spent: defaultdict[str, set[Probe | str]] = defaultdict(set)
         self._runs: defaultdict[tuple[Job, Build], list[Trial]] = defaultdict(list)
+
+    def spent(self, job: Job) -> int:
+        """How many probes have run for the job's cell, whatever became of them."""
+        return len(self._spent[cell_text(job.cell)])
+
+    def charge(self, job: Job, trial: Trial) -> None:
+        """Count a probe against the job's cell. What an earlier command stored is free."""
+        if not trial.outcome.cached:
+            self._spent[cell_text(job.cell)].add(trial.outcome.log or trial.probe)
 
     def every(self, job: Job, build: Build) -> list[Trial]:
         return self._runs.get((job, build), [])
 
     def trusted(self, job: Job, build: Build) -> list[Trial]:
         """The runs, without those of a kind that has been seen to change this job's verdict."""
+        if job not in self.cold_only and job not in self.crowded:
+            return list(self.every(job, build))
         return [
             trial
             for trial in self.every(job, build)
@@ -64,6 +78,7 @@ class RunLog:
             return
         runs.append(trial)
         self.count += 1
+        self.charge(probe.job, trial)
         ended_alone = any(
             t.probe.alone and t.outcome.status in ("pass", "fail") and not timed_out(t.outcome)
             for t in runs

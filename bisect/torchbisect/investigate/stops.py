@@ -30,5 +30,7 @@ def blocked(trials: Trials, jobs: Sequence[Job], indices: Iterable[int]) -> Stop
             if outcome.status == "skip":
                 reasons.append(f"{label} cannot be tested: {outcome.reason or 'exit 125'}")
         if why := trials.unavailable(index):
+            if trials.is_unreachable(index):
+                return Stop("errors", f"errors prevented an answer: {label}: {why}")
             reasons.append(f"{label} cannot be tested: {why}")
     return Stop("no_evidence", reasons[0] if reasons else "no other build gave evidence")

@@ -1,7 +1,7 @@
 """Visiting builds where no bisection leads: the first end that can be tested, and the inside."""
 
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import islice, pairwise
 
 from torchbisect.investigate import groups
 from torchbisect.investigate.targets import lacks_api
@@ -10,6 +10,7 @@ from torchbisect.model.plans import Job
 from torchbisect.search import order
 
 SAMPLE = 16  # nightlies or commits to look at, where a release history is looked at whole
+UNTESTABLE = 4  # builds between two that differ, after which the turn is given up
 TOO_OLD = 2  # builds that lack the repro's API, after which older ones are not tried
 
 
@@ -49,6 +50,31 @@ def inside(
                 old[-TOO_OLD] if len(old := too_old(trials, j)) >= TOO_OLD else 0 for j in jobs
             ]
             todo = [index for index in todo if index >= min(floors)]
+
+
+def turns(trials: Trials, jobs: Sequence[Job]) -> Iterator[list[int]]:
+    """Builds between two that behave unlike each other, halving: a third way often lies there."""
+    if trials.window.old_end_given:
+        trials.survey(jobs, 0)
+        yield [0]
+    for job in jobs:
+        while trials.can_run(job) and (index := _at_a_turn(trials, job)) is not None:
+            trials.survey(jobs, index)
+            yield [index]
+
+
+def _at_a_turn(trials: Trials, job: Job) -> int | None:
+    every = range(trials.size)
+    shown = {i: groups.shown(trials, job, i) for i in every if trials.has_verdict(job, i)}
+    bug = groups.bugs([signature for each in shown.values() for signature in each])
+    states = {index: {bug[s.id] for s in each} for index, each in shown.items()}
+    for old, new in pairwise(states):
+        free = [
+            i for i in range(old + 1, new) if not trials.runs(job, i) and not trials.unavailable(i)
+        ]
+        if free and states[old] != states[new] and new - old - len(free) <= UNTESTABLE:
+            return free[len(free) // 2]
+    return None
 
 
 def _unvisited(trials: Trials, jobs: Sequence[Job], strides: bool) -> Iterator[int]:

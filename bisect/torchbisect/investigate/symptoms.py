@@ -3,20 +3,20 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from torchbisect.investigate import stops
 from torchbisect.investigate.failure_search import FailureSearch, SearchResult
 from torchbisect.investigate.metric_search import MetricPolicy, MetricSearch
 from torchbisect.investigate.run_log import Trial
 from torchbisect.investigate.targets import FailureTarget, timed_out
 from torchbisect.investigate.trail import aside, trail_of
-from torchbisect.investigate.trials import Trials
+from torchbisect.investigate.trials import OutOfProbesError, Trials
 from torchbisect.model.errors import OutOfBudgetError
 from torchbisect.model.plans import Job
 from torchbisect.model.records import MetricValue, Signature, Stop
-from torchbisect.search.bisection import runs_to_clear
+from torchbisect.search.posterior import Count, is_bad
 from torchbisect.search.samples import difference, sample, threshold
 from torchbisect.search.steps import PAIR_RUNS, Jump
 
@@ -42,18 +42,28 @@ class Symptom(ABC):
     def locate(self, trials: Trials) -> Located | Stop:
         """Where in the window the change lies, with both ends checked and the pair run cold.
 
-        The window is added to the log's trail, however the search ends.
+        Raises if a budget ends first. The window is added to the log's trail in any case.
         """
 
-    def sides(self, trials: Trials, cold: bool) -> list[Side | None]:
+    def of(self, job: Job) -> "Symptom":
+        """The same change, in another cell."""
+        other = copy(self)
+        other.job = job
+        return other
+
+    def sides(self, trials: Trials, cold: bool, runs: int = 1) -> list[Side | None]:
         """Which end each of the window's builds behaves like. None is no evidence."""
         every = range(trials.size)
-        while todo := [index for index in every if self._needs_run(trials, index, cold)]:
+
+        def needs_run(index: int) -> bool:
+            few = len(trials.runs(self.job, index)) < runs and not trials.unavailable(index)
+            return few or self._needs_run(trials, index, cold)
+
+        while todo := list(filter(needs_run, every)):
+            trials.require_room(self.job)
             for index in todo:
                 self._start(trials, index, cold)
             trials.finish()
-            if trials.out_of_time:
-                raise OutOfBudgetError
         return [self._side(trials, index, cold) for index in every]
 
     @abstractmethod
@@ -69,21 +79,21 @@ class Symptom(ABC):
 class FailureSymptom(Symptom):
     def __init__(self, result: SearchResult, signatures: Sequence[Signature]) -> None:
         self.job, self.signatures, self.repeats = result.job, signatures, result.is_flaky
-        self._target, self._rival, self._bad_runs = result.target, result.rival, result.runs
+        self._target, self._rival, self._known = result.target, result.rival, result.runs
         self._forwards = result.span[0] <= result.span[-1]
 
     def locate(self, trials: Trials) -> Located | Stop:
         span = range(trials.size) if self._forwards else range(trials.size)[::-1]
         rivals = [self._rival] if self._rival else []
         search = FailureSearch(
-            trials, self.job, self._target, span, known=self._bad_runs, rivals=rivals
+            trials, self.job, self._target, span, known=self._known, rivals=rivals
         )
         try:
             result = search.run()
         finally:
             trials.log.trail += trail_of(trials, self.job, self._target)
         if not result.settled:
-            return _unsettled(trials)
+            raise OutOfBudgetError if trials.out_of_time else OutOfProbesError
         if result.good is None or result.bad is None:
             return Stop("no_evidence", _why_not(trials, result))
         old, new = sorted((result.good, result.bad))
@@ -91,12 +101,10 @@ class FailureSymptom(Symptom):
 
     def _needs_run(self, trials: Trials, index: int, cold: bool) -> bool:
         runs = self._counted(trials, index, cold)
-        if trials.unavailable(index) or self._fails(runs):
+        if trials.unavailable(index) or self._side(trials, index, cold):
             return False
-        if not runs:
-            return True
-        good = sum(map(self._is_good, runs))
-        return bool(good) and len(runs) - good <= 2 and good < self._runs_to_clear(trials)
+        clear = sum(self._count(runs))
+        return not runs or (bool(clear) and len(runs) - clear <= 2)
 
     def _start(self, trials: Trials, index: int, cold: bool) -> None:
         runs = trials.log.every(self.job, trials.build(index))
@@ -104,12 +112,11 @@ class FailureSymptom(Symptom):
         trials.start(self.job, index, cold=cold, alone=may_hang)
 
     def _side(self, trials: Trials, index: int, cold: bool) -> Side | None:
-        runs = self._counted(trials, index, cold)
-        if self._fails(runs):
-            return "after" if self._forwards else "before"
-        if sum(map(self._is_good, runs)) < self._runs_to_clear(trials):
-            return None
-        return "before" if self._forwards else "after"
+        count = self._count(self._counted(trials, index, cold))
+        bad = bool(count.fails) if any(count) else None
+        if self.repeats:
+            bad = is_bad(count, self._known, trials.context.options.confidence)
+        return None if bad is None else "after" if bad == self._forwards else "before"
 
     def _counted(self, trials: Trials, index: int, cold: bool) -> list[Trial]:
         """The runs that count. A timeout does only if the probe ran alone."""
@@ -119,17 +126,14 @@ class FailureSymptom(Symptom):
             if (trial.cold or not cold) and (trial.probe.alone or not timed_out(trial.outcome))
         ]
 
-    def _fails(self, runs: Sequence[Trial]) -> bool:
-        return any(self._target.find(trial.outcome) for trial in runs)
+    def _count(self, runs: Sequence[Trial]) -> Count:
+        others = [trial for trial in runs if not self._target.find(trial.outcome)]
+        return Count(len(runs) - len(others), sum(map(self._is_good, others)))
 
     def _is_good(self, trial: Trial) -> bool:
         if self._rival:
             return FailureTarget((self._rival,)).find(trial.outcome) is not None
         return self._target.passed(trial.outcome)
-
-    def _runs_to_clear(self, trials: Trials) -> int:
-        confidence = trials.context.options.confidence
-        return runs_to_clear(self._bad_runs, confidence) if self._bad_runs.passes else 1
 
 
 class MetricSymptom(Symptom):
@@ -147,7 +151,7 @@ class MetricSymptom(Symptom):
         finally:
             trials.log.trail += search.trail()
         if not core.settled:
-            return _unsettled(trials)
+            raise OutOfBudgetError if trials.out_of_time else OutOfProbesError
         jumps = [jump for jump in core.jumps if exact or jump.size * direction > 0]
         if not jumps:
             return Stop("no_evidence", f"{name} takes no such step in these builds")
@@ -159,7 +163,7 @@ class MetricSymptom(Symptom):
         values = self._readings(trials, index, cold)
         if trials.unavailable(index) or None in values or len(values) >= PAIR_RUNS:
             return False
-        return not values or (bool(self._jump.noise) and self._side(trials, index, cold) is None)
+        return not values or (self._varies and self._side(trials, index, cold) is None)
 
     def _start(self, trials: Trials, index: int, cold: bool) -> None:
         policy = self._policy
@@ -170,7 +174,10 @@ class MetricSymptom(Symptom):
         values = [value for value in self._readings(trials, index, cold) if value is not None]
         if not values:
             return None
-        level = sample(values).level
+        found = sample(values, jump.reach)
+        level = found.level
+        if len(values) - 2 * found.strays < jump.lead:
+            return None
         from_old, from_new = (abs(difference(end, level)) for end in (jump.old, jump.new))
         nearer: Side = "before" if from_old < from_new else "after"
         if math.isinf(jump.size) or (self._policy.metric.compare == "exact" and not jump.noise):
@@ -181,16 +188,14 @@ class MetricSymptom(Symptom):
         clear = max(from_old, from_new) > threshold(trials.context.options.confidence, 2) * error
         return nearer if clear and abs(from_old - from_new) > abs(jump.size) / 3 else None
 
+    @property
+    def _varies(self) -> bool:
+        return bool(self._jump.noise) or self._jump.lead > 1
+
     def _readings(self, trials: Trials, index: int, cold: bool) -> list[MetricValue | None]:
+        cold = cold or self.job in trials.log.cold_only
         policy = replace(self._policy, cold=cold or self._policy.cold)
         return [policy.value(trial) for trial in policy.usable(trials.runs(self.job, index))]
-
-
-def _unsettled(trials: Trials) -> Stop:
-    """The stop for a search that used up `--max-probes`. Raises if it was the time instead."""
-    if trials.out_of_time:
-        raise OutOfBudgetError
-    return stops.spent(trials)
 
 
 def _why_not(trials: Trials, result: SearchResult) -> str:

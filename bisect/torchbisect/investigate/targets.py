@@ -26,6 +26,7 @@ class FailureTarget:
     signatures: tuple[Signature, ...] = ()
     regex: str | None = None
     nan: str | None = None
+    one_subject: bool = False  # the same check about another thing is another failure
 
     @property
     def is_hang(self) -> bool:
@@ -38,8 +39,9 @@ class FailureTarget:
         shown = outcome.signatures if outcome.status == "fail" else ()
         if self.regex is not None:
             return next((s for s in shown if signatures.matches(self.regex, s)), None)
+        alike = signatures.same_subject if self.one_subject else signatures.same
         pairs = ((seen, wanted) for wanted in self.signatures for seen in shown)
-        return next((seen for seen, wanted in pairs if signatures.same(seen, wanted)), None)
+        return next((seen for seen, wanted in pairs if alike(seen, wanted)), None)
 
     def covers(self, signature: Signature) -> bool:
         return any(signatures.same(signature, wanted) for wanted in self.signatures)

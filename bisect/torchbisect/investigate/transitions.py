@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
-from torchbisect.investigate import groups, sweep
-from torchbisect.investigate.failure_search import FailureSearch
+from torchbisect.investigate import boundaries, groups, sweep
+from torchbisect.investigate.failure_search import FailureSearch, SearchResult
 from torchbisect.investigate.failure_survey import Searched
 from torchbisect.investigate.groups import Group
 from torchbisect.investigate.targets import FailureTarget
 from torchbisect.investigate.trials import Trials
 from torchbisect.model.plans import Job
 from torchbisect.model.records import Signature
-from torchbisect.search.posterior import Count, total
+from torchbisect.search.posterior import Count, Known, total
 
 State = frozenset[int]  # the bugs that a build shows; none is a pass
 NAMED, OTHER = frozenset({-1}), frozenset({-2})
@@ -52,6 +52,16 @@ class Turn(NamedTuple):
         return (*ends, self.edge, min(self.bad.state), min(good.state, default=-3))
 
 
+class TurnSearch(FailureSearch):
+    """Ends when a build of the good stretch fails, since the stretches are then others."""
+
+    good: Sequence[int] = ()
+
+    def is_moot(self) -> bool:
+        outcomes = (o for index in self.good for o in self.trials.outcomes(self.job, index))
+        return any(map(self.target.find, outcomes)) or super().is_moot()
+
+
 class Transitions:
     def __init__(self, trials: Trials, jobs: Sequence[Job], named: FailureTarget | None) -> None:
         self.trials, self.jobs, self.named = trials, jobs, named
@@ -66,7 +76,17 @@ class Transitions:
         if not searched and self.trials.window.old_end_given:  # an API's arrival is all there is
             self.keep_too_old = True
             searched = self._settle()
-        return searched
+        return searched if self.named else self._by_subject(searched)
+
+    def _by_subject(self, searched: Sequence[Searched]) -> list[Searched]:
+        """The searches, and those inside their stretches where one check names another thing."""
+        found: dict[object, Searched] = {}
+        for group, result in searched:
+            for part in boundaries.split(self.trials, result):
+                at = group.at if part is result or part.bad is None else part.bad
+                place = (group.jobs, frozenset((part.good, part.bad)))
+                found.setdefault(place, Searched(Group(group.jobs, part.target, at), part))
+        return sorted(found.values(), key=lambda one: _oldest(one.result))
 
     def _scan(self, jobs: Sequence[Job]) -> None:
         seen = min(sum(bool(self.trials.runs(j, i)) for i in range(self.trials.size)) for j in jobs)
@@ -105,8 +125,8 @@ class Transitions:
             if shown := sum(target.find(outcome) is not None for outcome in outcomes):
                 # One of its failures is the reason that this build is counted at all.
                 elsewhere.append(Count(shown - 1, sum(map(target.passed, outcomes))))
-        spent = sum(len(trials.runs(lead, i)) for i in range(trials.size) if i not in span)
-        search = FailureSearch(trials, lead, target, span, known=total(elsewhere), spent=spent)
+        search = TurnSearch(trials, lead, target, span, known=Known(total(elsewhere)))
+        search.good = turn.good.builds if turn.good else ()
         return Searched(Group(tuple(jobs), target, turn.edge), search.run())
 
     def _turns(self) -> list[tuple[Turn, list[Job]]]:
@@ -149,6 +169,10 @@ class Transitions:
     def _wordings(self, job: Job, state: State) -> tuple[Signature, ...]:
         found = {s.id: s for at in reversed(self._shown[job]) for s in at}
         return tuple(signature for signature in found.values() if self._bug[signature.id] in state)
+
+
+def _oldest(result: SearchResult) -> int:
+    return min((at for at in (result.good, result.bad) if at is not None), default=0)
 
 
 def _merged(states: Sequence[State]) -> dict[State, State]:

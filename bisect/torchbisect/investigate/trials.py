@@ -11,13 +11,21 @@ from packaging.version import InvalidVersion, Version
 from torchbisect.investigate.context import Context
 from torchbisect.investigate.run_log import RunLog, Trial
 from torchbisect.model.builds import Build, Window
-from torchbisect.model.errors import OutOfBudgetError
+from torchbisect.model.errors import InfraError, OutOfBudgetError
 from torchbisect.model.plans import Job, Probe
 from torchbisect.model.records import Outcome, PackageChanges, package_changes
 
 PATCH = 0.2  # a patch release's share of changes, beside 1 for a minor release
 IMPORT_SECONDS = 120
 _LAUNCHES = ((False, False), (True, False), (False, True), (True, True))  # cold, alone
+
+
+class LeftoverError(InfraError):
+    """A probe used another's file, so the probes of this repro cannot be compared."""
+
+
+class OutOfProbesError(Exception):
+    """`--max-probes` is spent before an experiment has its answer."""
 
 
 class Trials:
@@ -49,9 +57,18 @@ class Trials:
             self._prepared[index] = listed if listed.unavailable else self.window.prepare(listed)
         return self._prepared[index]
 
+    def after(self, index: int, last: int) -> tuple[Build, ...]:
+        """The builds after one and up to another, as far prepared as they are."""
+        return tuple(
+            self._prepared.get(i, self.window.builds[i]) for i in range(index + 1, last + 1)
+        )
+
     def unavailable(self, index: int) -> str | None:
         """Why the build cannot be tested, as far as is known without preparing it."""
         return self._prepared.get(index, self.window.builds[index]).unavailable
+
+    def is_unreachable(self, index: int) -> bool:
+        return self._prepared.get(index, self.window.builds[index]).unreachable
 
     def runs(self, job: Job, index: int) -> list[Trial]:
         """The job's trusted runs on the build."""
@@ -63,9 +80,20 @@ class Trials:
     def has_verdict(self, job: Job, index: int) -> bool:
         return any(outcome.status in ("pass", "fail") for outcome in self.outcomes(job, index))
 
-    def budget(self, runs: Iterable[Trial]) -> int:
-        """How many runs a search may have, these included. Those that were stored are free."""
-        return self.context.options.max_probes + sum(trial.outcome.cached for trial in runs)
+    def probes_left(self, job: Job) -> int:
+        """What `--max-probes` still allows the job's cell, the running ones included."""
+        return self.context.options.max_probes - self.log.spent(job)
+
+    def can_run(self, job: Job) -> bool:
+        running = sum(probe.job is job for probe in self.pending())
+        return not self.out_of_time and running < self.probes_left(job)
+
+    def require_room(self, job: Job) -> None:
+        """Raise if a budget allows the job no more probes."""
+        if self.out_of_time:
+            raise OutOfBudgetError
+        if not self.can_run(job):
+            raise OutOfProbesError
 
     def gaps(self, indices: Sequence[int]) -> tuple[float, ...]:
         """How likely a change is between each two neighbours."""
@@ -119,9 +147,9 @@ class Trials:
     def start(
         self, job: Job, index: int, *, cold: bool = False, alone: bool = False
     ) -> Probe | None:
-        """The probe that was submitted. None if the build is unavailable or the time is spent."""
+        """The probe that was submitted. None if the build is unavailable or a budget is spent."""
         probe = self.log.next_probe(job, self.build(index), cold=cold, alone=alone)
-        if probe.build.unavailable or not self._submit(probe):
+        if probe.build.unavailable or not self.can_run(job) or not self._submit(probe):
             return None
         self._installed[index] = True
         return probe
@@ -142,6 +170,10 @@ class Trials:
             for probe, outcome in arrived:
                 if probe in self.log.taken:
                     self.log.add(Trial(probe, outcome))
+            if spoiled := next((outcome for _, outcome in arrived if outcome.leftover), None):
+                for probe in self.pending():
+                    self.cancel(probe)
+                raise LeftoverError(f"on {spoiled.build.name} {spoiled.reason}")
 
     def finish(self) -> None:
         while self.pending():
@@ -199,7 +231,10 @@ class Trials:
         if build is None:
             listed = self.window.builds[index]
             published = self.window.level in ("release", "nightly") and listed.kind != "commit"
-            build = listed if published and (listed.wheel or listed.interpreter) else None
+            ready = (published and (listed.wheel or listed.interpreter)) or self.window.is_ready(
+                listed
+            )
+            build = listed if ready else None
         return None if build is None or build.unavailable else build
 
     # Any build, in the window or not
@@ -226,7 +261,13 @@ class Trials:
         repro = replace(job.repro, script=None, metrics=(), parity=None)
         command = ("python", "-c", "import torch")
         check = Job(repro, {}, max(job.timeout, IMPORT_SECONDS), commands=(command,), env=job.env)
-        return self._prober.run([Probe(check, build, cold=True)])[0].status == "pass"
+        if (job, build) not in self.log.imports:
+            self.require_room(job)
+            probe = Probe(check, build, cold=True)
+            [outcome] = self._prober.run([probe])
+            self.log.charge(job, Trial(probe, outcome))
+            self.log.imports[job, build] = outcome.status == "pass"
+        return self.log.imports[job, build]
 
 
 def _minor(build: Build) -> tuple[int, ...] | None:

@@ -65,5 +65,6 @@ def compared(result: Result, past: Sequence[Result], watched: Sequence[Metric]) 
     }
     # A build that is older than the one that failed has fixed nothing.
     is_news = new.status == "fail" or age(old.build) <= age(new.build)
-    change = change_between(old, new) if is_news else None
+    earlier = (each.outcome for each in not_after(new.build, past))
+    change = change_between(old, new, earlier) if is_news else None
     return replace(result, change=change, previous=old.build.label, moved=moved)

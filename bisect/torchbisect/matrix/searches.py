@@ -10,7 +10,16 @@ from torchbisect.matrix.result_grid import GridIndex, ResultGrid, SharedFailure,
 from torchbisect.model.builds import Build
 from torchbisect.model.errors import InfraError, OutOfBudgetError, UsageError
 from torchbisect.model.plans import Job, Probe
-from torchbisect.model.records import Finding, Outcome, PastSearch, Result, Stop, package_changes
+from torchbisect.model.records import (
+    LOCATED,
+    Finding,
+    Outcome,
+    PastSearch,
+    Result,
+    Signature,
+    Stop,
+    package_changes,
+)
 from torchbisect.store import Store
 from torchbisect_workers.types import digest_of
 
@@ -55,8 +64,10 @@ class Searches:
             self._note_no_start(group, title)
             return
         marks = frozenset(_mark(found[0]) for found in passes.values())
+        is_old = all(self._results[at].change == "still" for at in group.indices)
+        same = signatures.same if is_old else signatures.same_subject
         for index, old in enumerate(searched):
-            alike = (signatures.same(old.signature, each) for each in group.signatures)
+            alike = (same(old.signature, each) for each in group.signatures)
             if old.last_passes & marks and any(alike):
                 searched[index] = replace(old, last_passes=old.last_passes | marks)
                 self.notes.append(f"{title} was bisected in {old.answer}")
@@ -128,12 +139,12 @@ class Searches:
             cells=tuple(grid.plan.jobs[row].cell for each, row in group.indices if each == column),
         )
         then, good, now = self._run_again(job, passes[cheapest])
-        if now.status == "fail":
+        if self._fails_alike(job, good, now, signature):
             old, new = map(grid.context.prober.packages, (then.outcome, now))
             packages = package_changes(old, new) if old and new else {}  # a lock may be unknown
             return [other_causes.not_torch(finding, then, now, job_digest(job), packages)], False
         if good.label == bad.label:
-            why = f"{bad.label} failed, then passed again: it is flaky, so use `bisect start`"
+            why = f"{bad.label} did not repeat the failure: it is flaky, so use `bisect start`"
             return [replace(finding, stop=Stop("no_evidence", why))], False
         jobs = [grid.plan.jobs[row] for _, row in indices]
         found = investigate_failure(grid.context, grid.plan, jobs, signature, good, bad)
@@ -154,6 +165,15 @@ class Searches:
                 return then, good, now
             reasons[label] = f"{label}, which passed before, cannot be tested now: {now.reason}"
         raise InfraError(next(iter(reasons.values())))
+
+    def _fails_alike(self, job: Job, good: Build, now: Outcome, signature: Signature) -> bool:
+        """Whether the old build shows that very failure, twice. Nothing less clears torch."""
+
+        def shows(outcome: Outcome) -> bool:
+            return any(signatures.same_subject(signature, seen) for seen in outcome.signatures)
+
+        again = Probe(job, good, attempt=1, fresh=True, cold=True)
+        return shows(now) and shows(self._grid.context.prober.run([again])[0])
 
     def _cost(self, at: GridIndex) -> float:
         return self._grid.outcomes[at].seconds * (self._grid.plan.jobs[at[1]].ranks or 1)
@@ -180,12 +200,14 @@ def _level(build: Build) -> Literal["release", "nightly", "commit"]:
 
 def _was_prevented(finding: Finding) -> bool:
     errors = any("error" in step.probes for step in finding.trail)
-    return finding.kind == "inconclusive" and errors
+    return finding.stop.code == "errors" or (finding.kind == "inconclusive" and errors)
 
 
 def _answer(finding: Finding) -> str:
     if finding.culprit and finding.culprit.commit:
         return f"commit {finding.culprit.commit[:12]}"
-    if finding.before and finding.after and finding.before != finding.after:
+    if finding.kind not in LOCATED:
+        return ": ".join(filter(None, (finding.kind.replace("_", " "), finding.stop.text)))
+    if finding.before != finding.after:
         return f"between {finding.before} and {finding.after}"
-    return finding.stop.text or finding.kind
+    return finding.stop.text

@@ -26,6 +26,10 @@ class Build:
     extra_wheels: tuple[Wheel, ...] = ()  # the same, as wheels
     unavailable: str | None = None  # why it cannot be tested
     pins_index: str | None = None  # the `index` of the build that the pins were taken from
+    unreachable: bool = False  # it is unavailable because an index or repository did not answer
+
+    def __hash__(self) -> int:
+        return hash(self.label)  # a search looks builds up all the time, and overlays are large
 
     @property
     def name(self) -> str:
@@ -47,3 +51,4 @@ class Window:
     new_end_given: bool = True  # if not, the newest is only the latest that exists
     reversed: bool = False  # `--good` is newer than `--bad`, so a fix is wanted
     prepare: Prepare | None = None
+    is_ready: Callable[[Build], bool] = lambda build: False  # whether `prepare` has nothing to do

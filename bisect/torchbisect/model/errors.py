@@ -2,11 +2,15 @@
 
 from torchbisect_workers.errors import InfraError, UntestableError
 
-__all__ = ["InfraError", "OutOfBudgetError", "UntestableError", "UsageError"]
+__all__ = ["InfraError", "OutOfBudgetError", "SwitchedOffError", "UntestableError", "UsageError"]
 
 
 class UsageError(Exception):
     """Bad arguments or config: name the file, line or flag, the cause and the likely fix."""
+
+
+class SwitchedOffError(InfraError):
+    """An index or repository is needed, but there is none to try: that is no outage."""
 
 
 class OutOfBudgetError(Exception):

@@ -35,6 +35,8 @@ class Watcher(Protocol):
 
     def ran(self, probe: Probe, outcome: Outcome) -> None: ...
 
+    def say(self, text: str) -> None: ...
+
 
 class Prober(Protocol):
     """Answers probes, from the store when it can. Trouble with one build is an `error` outcome."""

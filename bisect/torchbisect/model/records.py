@@ -17,6 +17,11 @@ FindingKind = Literal[
 PackageChanges = dict[str, tuple[str | None, str | None]]  # None: the package is absent
 LOCATED: tuple[FindingKind, ...] = ("regression", "fix", "changed")
 EvidenceKind = Literal["published wheel", "overlay", "build"]
+Proof = Literal[
+    "build",  # real builds of it and its parent differ
+    "undo",  # undoing it alone restores the old result
+    "undo_and_redo",  # and adding it to the old build brings the new result
+]
 StopCode = Literal[
     "answered",  # there is nothing more to find
     "depth",  # `--depth` allows no more, as given or by default
@@ -81,6 +86,8 @@ class Outcome:
     project_commit: str | None = None
     finished: float = 0.0  # Unix time
     cached: bool = False  # stored by an earlier command
+    observed: str = ""  # the digest of what it was seen to depend on; empty if that is unknown
+    leftover: str = ""  # another probe's file that it used, which makes it an error
 
 
 @dataclass(frozen=True)
@@ -126,6 +133,7 @@ class Culprit:
     files: tuple[str, ...] = ()
     url: str | None = None  # of the PR, else the commit
     diff: str | None = None  # cut to the hunks that matter
+    proof: Proof | None = None  # of `commit`
 
 
 @dataclass(frozen=True)

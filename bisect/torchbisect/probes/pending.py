@@ -12,12 +12,17 @@ from torchbisect.model.records import Outcome, Status, cell_text
 from torchbisect.probes import requirements
 from torchbisect.probes.prefetcher import Stage
 from torchbisect.probes.repro_files import ReproFiles
+from torchbisect.probes.spoiling import Caution
 from torchbisect_workers.orders import Needs, ProbeOrder, ProbeReply, WarmPlan
 from torchbisect_workers.redact import redact
 from torchbisect_workers.types import EnvSpec
 
 # Two probes with the same slot are the same run, though their jobs may be different objects.
 Slot = tuple[str, Build, int, bool, float]
+
+
+def new_id() -> str:
+    return os.urandom(4).hex()
 
 
 @dataclass(eq=False)
@@ -28,8 +33,10 @@ class PendingProbe:
     passed: dict[str, str]
     warm: WarmPlan | None
     recipe: str
+    package: str | None = None
+    caution: Caution = Caution()  # noqa: RUF009 - it is immutable
     env: EnvSpec | None = None  # set once it has gone to the pool
-    id: str = field(default_factory=lambda: os.urandom(4).hex())
+    id: str = field(default_factory=new_id)  # of its latest launch
     askers: dict[Probe, None] = field(default_factory=dict)  # the probes that wait for it
 
     @property
@@ -51,7 +58,7 @@ class PendingProbe:
             id=self.id,
             session=session,
             env=env,
-            needs=self.needs,
+            needs=replace(self.needs, alone=self.needs.alone or self.caution.alone),
             timeout=job.timeout,
             torchrun=job.ranks is not None,
             workdir=self.files.workdir,
@@ -59,7 +66,8 @@ class PendingProbe:
             commands=job.commands,
             variables=job.env,
             passed=self.passed,
-            warm=self.warm,
+            warm=None if self.caution.cold else self.warm,
+            package=self.package,
             root=job.repro.inputs.root if same_machine else None,
             folder=self.folder(logs) if same_machine else None,
             bundle=None if same_machine else self.files.bundle,

@@ -17,16 +17,18 @@ from torchbisect.model.options import Settings
 from torchbisect.model.plans import Job, Probe, Repro
 from torchbisect.model.protocols import Catalog, Watcher
 from torchbisect.model.records import Outcome, Result, cell_text
+from torchbisect.probes import spoiling
 from torchbisect.probes.cluster import Cluster
 from torchbisect.probes.environments import Environments
 from torchbisect.probes.outcome_cache import OutcomeCache
 from torchbisect.probes.pending import PendingProbe, Slot
 from torchbisect.probes.prefetcher import Prefetcher, Stage, Staged
+from torchbisect.probes.spoiling import Caution, Retry
 from torchbisect.probes.waiting import WaitingList
 from torchbisect.store import Store
 from torchbisect_workers.orders import Needs, ProbeReply
 from torchbisect_workers.pool.messages import Call, Done, Down
-from torchbisect_workers.types import EnvSpec
+from torchbisect_workers.types import EnvSpec, Observed
 
 T = TypeVar("T")
 
@@ -41,11 +43,12 @@ class PoolProber:
         run_id: str,
         catalog_for: Callable[[Repro], Catalog],
         watcher: Watcher,
+        package: str | None = None,
     ) -> None:
         self._events: queue.SimpleQueue[Staged | Done | Down] = queue.SimpleQueue()
         self.cluster = Cluster(settings, store, self._events.put)
         self.environments = Environments(settings, store, catalog_for, watcher)
-        self.cache = OutcomeCache(settings, store, run_id, self.cluster, self.environments)
+        self.cache = OutcomeCache(settings, store, run_id, self.cluster, self.environments, package)
         self.used: dict[Slot, Result] = {}  # for `bisect logs`, stored ones included
         self._watcher, self._logs = watcher, settings.home / "logs" / run_id
         self._deadline = time.monotonic() + (settings.budget or float("inf"))
@@ -53,6 +56,8 @@ class PoolProber:
         self._prefetcher = Prefetcher(self.environments.stage, self._events.put, self.cluster.room)
         self._staged: dict[Stage, Staged] = {}  # while a run needs it
         self._untestable: dict[Stage, str] = {}
+        self._cautions: dict[Repro, Caution] = {}  # which all of a repro's probes now need
+        self._untold: dict[Slot, Probe] = {}  # runs that have ended, and wait for their baseline's
         self._returned: dict[str, object] = {}  # by `on_worker`'s calls
         self._lost: str | None = None
 
@@ -68,6 +73,8 @@ class PoolProber:
         if new:
             self._check_budget()
         self._waiting.add(probe, [run.slot for run in runs], new)
+        if self._waiting.is_answered(probe):
+            self._compare(probe)
         for run in new:
             self._start(run)
 
@@ -83,6 +90,8 @@ class PoolProber:
         return self._waiting.probes
 
     def cancel(self, probe: Probe) -> None:
+        if self._waiting.has(probe) and (slot := self._waiting.slot_of(probe)) in self._untold:
+            self._watcher.ran(self._untold.pop(slot), self._waiting.outcomes[slot])
         for run in self._waiting.remove(probe):
             if run.env:
                 self.cluster.pool.cancel(run.id)
@@ -105,6 +114,8 @@ class PoolProber:
         return _combined(probe.job, list(filter(None, found))) if all(found) else None
 
     def width(self, job: Job) -> int:
+        if self._cautions.get(job.repro, Caution()).alone:
+            return 1
         needs = self.cluster.needs(job, self.cluster.device(job.repro.target.device))
         placement = self.cluster.place(needs)
         return 1 if isinstance(placement, str) else placement.width
@@ -207,6 +218,7 @@ class PoolProber:
             self._end(run, known)
             return
         cluster, run.env = self.cluster, staged.result
+        run.caution = run.caution.plus(self._cautions.get(run.probe.job.repro, Caution()))
         order = run.order(run.env, cluster.session, self._logs, same_machine=cluster.is_local)
         if staged.environment:
             cluster.warm_up(order, staged.environment)
@@ -218,12 +230,36 @@ class PoolProber:
             return
         if self.cluster.is_local:
             run.files.check_unchanged()
-        self._keep(run, run.judged(reply, self._logs))
+        had = run.caution.plus(Caution(alone=run.probe.alone))
+        result = spoiling.verdict(run.judged(reply, self._logs), reply.end.leftover, had)
+        if isinstance(result, Retry):
+            self._retry(run, result)
+        else:
+            self._keep(run, result, reply.end.observed)
 
-    def _keep(self, run: PendingProbe, outcome: Outcome) -> None:
-        self.cache.keep(run, outcome)
+    def _retry(self, run: PendingProbe, retry: Retry) -> None:
+        repro, again = run.probe.job.repro, [run]
+        run.caution = run.caution.plus(retry.caution)
+        how = " and ".join(name for name, wanted in retry.caution._asdict().items() if wanted)
+        self._watcher.say(f"retry    {repro.name} runs {how}: {retry.why}")
+        if retry.lasting:
+            self._cautions[repro] = retry.caution.plus(self._cautions.get(repro, Caution()))
+            # Those that ran beside it may have met it in some other way.
+            launched = (other for other in self._waiting.of_repro(repro) if other.env)
+            again += [o for o in launched if o.caution.plus(retry.caution) != o.caution]
+        for each in again:
+            self.cluster.pool.cancel(each.id)
+            self._waiting.renumber(each)
+        for each in again:
+            self._dispatch(each, self._staged[each.stage])
+
+    def _keep(self, run: PendingProbe, outcome: Outcome, observed: Observed | None = None) -> None:
+        outcome = self.cache.keep(run, outcome, observed)
+        if run.probe.job.baseline and any(asker.job is run.probe.job for asker in run.askers):
+            self._untold[run.slot] = run.probe
+        else:
+            self._watcher.ran(run.probe, outcome)
         self._end(run, outcome)
-        self._watcher.ran(run.probe, outcome)
 
     def _end(self, run: PendingProbe, outcome: Outcome) -> None:
         self._settle(run, outcome)
@@ -233,6 +269,19 @@ class PoolProber:
         job = run.probe.job
         self.used[run.slot] = Result(job.repro.name, job.cell, outcome)
         self._waiting.settle(run.slot, outcome)
+        for probe in filter(self._waiting.is_answered, run.askers):
+            self._compare(probe)
+
+    def _compare(self, probe: Probe) -> None:
+        """Tell what an answered probe's baseline makes of it, if it has one."""
+        if probe.job.baseline is None:
+            return
+        slot, answer = self._waiting.slot_of(probe), self._answer(probe)
+        self.used[slot] = replace(self.used[slot], outcome=answer)
+        if ran := self._untold.pop(slot, None):
+            if answer is not self._waiting.outcomes[slot]:
+                self.cache.keep_compared(answer)
+            self._watcher.ran(ran, answer)
 
     def _release(self, stage: Stage) -> None:
         """Let the environment go, if the run that just left was the last to need it."""
@@ -259,6 +308,11 @@ def _combined(job: Job, outcomes: Sequence[Outcome]) -> Outcome:
         return own
     if parity.metric not in baseline.metrics or baseline.status != "pass":
         reason = f"its baseline ({cell_text(job.baseline.cell)}) gave no {parity.metric} to compare"
-        return replace(own, status="error" if baseline.status == "error" else "skip", reason=reason)
+        return replace(
+            own,
+            status="error" if baseline.status == "error" else "skip",
+            reason=reason,
+            leftover=baseline.leftover,
+        )
     failure = parity_failure(parity, own.metrics, baseline.metrics, job.baseline.cell)
     return replace(own, status="fail", signatures=(failure,)) if failure else own

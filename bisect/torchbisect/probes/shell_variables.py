@@ -5,15 +5,11 @@ from collections.abc import Iterable, Mapping
 
 from torchbisect_workers.inside import tuning
 from torchbisect_workers.redact import looks_secret
-from torchbisect_workers.variables import is_inherited
+from torchbisect_workers.variables import is_incidental, is_inherited
 
 _TUNING = (*tuning.PREFIXES, "GLOO_")  # gloo reads its own late, so they allow a warm launch
 # These describe one machine, so they count there and are never sent to another.
 _OF_THE_MACHINE = re.compile(r"LD_.*|MALLOC_.*|CC|CXX|.*_HOME|.*_SOCKET_IFNAME")
-_NEVER = re.compile(
-    r"PATH|HOME|USER|LOGNAME|SHELL|SHLVL|TERM|TMPDIR|HOSTNAME|COLUMNS|LINES|XDG_.*|SSH_.*"
-    r"|.*_VISIBLE_DEVICES"
-)
 _MENTION = re.compile(rb"""["'$]\{?([A-Z][A-Z0-9_]+)\b""")
 
 
@@ -30,7 +26,7 @@ def passed_on(
     """
     passed = {name: shell[name] for name in pass_env if name in shell}
     for name, value in shell.items():
-        if is_inherited(name, value) and not _NEVER.fullmatch(name):
+        if is_inherited(name, value) and not is_incidental(name):
             local = _OF_THE_MACHINE.fullmatch(name)
             if same_machine if local else name.startswith(_TUNING) or name in named:
                 passed[name] = value

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 
-from torchbisect.model.plans import Probe
+from torchbisect.model.plans import Probe, Repro
 from torchbisect.model.records import Outcome
-from torchbisect.probes.pending import PendingProbe, Slot
+from torchbisect.probes.pending import PendingProbe, Slot, new_id
 from torchbisect.probes.prefetcher import Stage
 
 
@@ -52,6 +52,15 @@ class WaitingList:
         """The runs that need this environment."""
         return list(self._by_stage.get(stage, {}).values())
 
+    def of_repro(self, repro: Repro) -> list[PendingProbe]:
+        return [run for run in self._runs.values() if run.probe.job.repro is repro]
+
+    def renumber(self, run: PendingProbe) -> None:
+        """Give the run a new ID, so that a reply to its earlier launch is not taken for its own."""
+        del self._by_id[run.id], self._by_stage[run.stage][run.id]
+        run.id = new_id()
+        self._by_id[run.id] = self._by_stage[run.stage][run.id] = run
+
     def needs_stage(self, stage: Stage) -> bool:
         return stage in self._by_stage
 
@@ -72,6 +81,10 @@ class WaitingList:
             self._forget(run)
             for probe in run.askers:
                 self._check(probe)
+
+    def slot_of(self, probe: Probe) -> Slot:
+        """The slot of the probe's own run."""
+        return self._needs[probe][0]
 
     def outcomes_of(self, probe: Probe) -> list[Outcome]:
         """An answered probe's own outcome, and then its baseline's if it has one."""

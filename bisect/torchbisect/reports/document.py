@@ -136,6 +136,7 @@ def _culprit(culprit: Culprit | None) -> Object | None:
         "files": culprit.files,
         "url": culprit.url,
         "diff": culprit.diff,
+        "proof": culprit.proof,
     }
 
 

@@ -35,6 +35,11 @@ _EVIDENCE = {
     "overlay": "overlay: changed Python files over one wheel's binaries",
     "build": "built from source",
 }
+_PROOFS = {
+    "build": "builds of it and of its parent differ",
+    "undo": "undoing it alone restores the old result",
+    "undo_and_redo": "undoing it alone restores the old result, and adding it alone brings the new",
+}
 _BULK = ("nvidia-", "cuda-", "rocm-", "intel-", "onemkl-")  # runtimes that move with every release
 
 # The way to an environment in the cache says nothing, and makes each frame too wide to read.
@@ -172,6 +177,8 @@ def _blame(finding: Finding) -> Iterator[Fact]:
     culprit = finding.culprit
     if culprit and culprit.commit:
         yield fact("fixed by" if finding.kind == "fix" else "culprit", *_commit(culprit))
+    if culprit and culprit.proof:
+        yield fact("proof", _PROOFS[culprit.proof])
     if culprit and culprit.files:
         yield Fact("files", capped([(Code(file),) for file in culprit.files], 10))
     if finding.candidates:

@@ -13,9 +13,14 @@ from itertools import pairwise
 
 from torchbisect.search import order
 from torchbisect.search.evidence import Ask, Evidence, Seen, Told
-from torchbisect.search.posterior import NO_RUNS, Count, Posterior, total
+from torchbisect.search.posterior import NO_RUNS, NOTHING_KNOWN, Count, Known, Posterior, total
 
 OUTSIDE = 0.25  # the prior of "every build fails" and of "none does", beside 1 for a change
+# The prior is a guess. Where runs disagree the answer leans on it, so its doubt counts this often:
+CAUTION = 2.5
+FAINT_CAUTION = 12  # and this often if good builds fail too, or bad ones seldom do
+SELDOM = 0.4
+AMPLE_HALVINGS = 6
 LIKELY = 0.7  # the chance of being in the final pair from which a build's run is made plain
 NEGLIGIBLE = 0.1  # of the best probe's information, under which one is not worth a worker
 
@@ -40,7 +45,7 @@ class Bisection:
     budget: int = 200
     open_ended: bool = False  # nothing says that the first build is good: step back towards it
     unavailable: frozenset[int] = frozenset()
-    known: Count = NO_RUNS  # of bad builds that are not among these
+    known: Known = NOTHING_KNOWN
     told: tuple[Told, ...] = ()
 
     def tell(self, outcomes: Iterable[Told]) -> "Bisection":
@@ -84,7 +89,7 @@ class Bisection:
     def answer(self) -> Answer:
         low, high = self._pair if self.settled else self._likely_range()
         before, after = (low if low >= 0 else None), (high if high < self.size else None)
-        return Answer(before, after, min(1.0, self._posterior.between(low, high)), self.settled)
+        return Answer(before, after, self._confidence_in(low, high), self.settled)
 
     @property
     def bracket(self) -> tuple[int, int] | None:
@@ -94,12 +99,14 @@ class Bisection:
         return (good[-1], first) if good else None
 
     @property
-    def bad_runs(self) -> Count:
-        """The runs from which the failure's rate is estimated."""
-        counts = [count for build, count in self._counts.items() if build >= self._pair[1]]
-        if not self.known.passes and not any(map(all, counts)):  # a build that only passes is fixed
-            counts = [count for count in counts if count.fails]
-        return total([self.known, *counts])
+    def learned(self) -> Known:
+        """The runs from which the two rates are estimated, the `known` ones included."""
+        low, high = self._pair
+        bad = [count for build, count in self._counts.items() if build >= high]
+        good = [count for build, count in self._counts.items() if build <= low]
+        if not self.evidence.flaky:  # a build that behaves like the other side is in an episode
+            bad, good = [c for c in bad if c.fails], [c for c in good if c.passes]
+        return Known(total([self.known.bad, *bad]), total([self.known.good, *good]))
 
     @cached_property
     def evidence(self) -> Evidence:
@@ -136,11 +143,24 @@ class Bisection:
         if not self._live or any(count.fails for count in self._counts.values()):
             return False
         last = self._counts.get(self._live[-1], NO_RUNS)
-        return last.passes >= runs_to_clear(self.known, self.confidence)
+        return last.passes >= runs_to_clear(self.known.bad, self.confidence)
 
     @property
     def _certain(self) -> bool:
-        return self._never_failed or self._posterior.between(*self._pair) >= self.confidence
+        return self._never_failed or self._confidence_in(*self._pair) >= self.confidence
+
+    def _confidence_in(self, low: int, high: int) -> float:
+        return float(min(1.0, self._posterior.between(low, high)) ** self._caution)
+
+    @cached_property
+    def _caution(self) -> float:
+        if not self.evidence.flaky:
+            # A short search has fewer runs that could have shown a failure to be flaky.
+            return min(2, max(1, AMPLE_HALVINGS / math.log2(self.size + 1)))
+        bad, good = self.learned
+        has_sides = any(good) and any(bad)
+        faint = has_sides and (good.fails or bad.fails < SELDOM * sum(bad))
+        return FAINT_CAUTION if faint else CAUTION
 
     @cached_property
     def _unconfirmed(self) -> list[Ask]:

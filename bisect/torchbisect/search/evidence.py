@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from torchbisect.search import order
-from torchbisect.search.posterior import Count, total
+from torchbisect.search.posterior import Count, Known, total
 
 # Neither of the last two is evidence. `unclear` may be chance, so it gets another try.
 Seen = Literal["fail", "pass", "skip", "unclear"]
@@ -26,7 +26,7 @@ class Told(NamedTuple):
 
 class Evidence:
     def __init__(
-        self, told: Iterable[Told], unavailable: frozenset[int], known: Count, confidence: float
+        self, told: Iterable[Told], unavailable: frozenset[int], known: Known, confidence: float
     ) -> None:
         self._tally = tally = Counter[tuple[int, Seen, bool]](told)
         self.run = sorted({build for build, _, _ in tally})
@@ -34,9 +34,7 @@ class Evidence:
         self.fast = {b: Count(tally[b, "fail", False], tally[b, "pass", False]) for b in self.run}
         self.untestable = {*filter(self._is_hopeless, self.run), *unavailable}
         self.dead = self.untestable | order.bands(self.run, self.untestable)
-        self.flaky = bool(known.passes) or any(
-            map(all, (*self.plain.values(), *self.fast.values()))
-        )
+        self.flaky = known.flaky or any(map(all, (*self.plain.values(), *self.fast.values())))
         self._disputed = list(filter(self._is_disputed, self.run))
         self.distrusts_fast = self._is_dispute_beyond_chance(confidence)
         counts = {

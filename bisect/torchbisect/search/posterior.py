@@ -1,18 +1,23 @@
-"""Where a failure begins, and how often it shows: a posterior over both.
+"""Where a failure begins, and how often good and bad builds show it: a posterior over all three.
 
-Position `k` says that builds `k` and later are bad: 0 is all of them, and `size` is none.
+Position `k` says that builds `k` and later are bad: 0 is all of them, and `size` is none. So
+position 0 is also "no change", at any rate of failure.
 """
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-STEADY = 0.7  # the prior that a bad build fails every time
-FLAKY = {0.85: 0.15, 0.7: 0.2, 0.55: 0.3, 0.4: 0.22, 0.25: 0.1, 0.1: 0.03}  # rate: its share
-STRAY = 0.02  # the prior that good builds show the failure too, at a tenth of the rate
-RETURN = 0.05  # the prior that the failure had come and gone once before
+# Each rate of failure, with its prior. They are tuned so that, at the cost of five repeats, no pair
+# of rates misleads much more often than another: see benchmarks/search.py.
+BAD = {1.0: 0.76, 0.85: 0.027, 0.7: 0.053, 0.55: 0.098, 0.4: 0.044, 0.25: 0.014, 0.1: 0.004}
+GOOD_IF_STEADY = {0: 0.785, 0.05: 0.02, 0.12: 0.01, 0.22: 0.035, 0.35: 0.03, 0.5: 0.1, 0.65: 0.02}
+GOOD_IF_FLAKY = {0: 0.48, 0.05: 0.3, 0.12: 0.05, 0.22: 0.13, 0.35: 0.02, 0.5: 0.015, 0.65: 0.005}
+UNCHANGED = {1.0: 0.5, **dict.fromkeys((0.85, 0.7, 0.5, 0.35, 0.2, 0.1, 0.04), 0.5 / 7)}
+LEAST_STEP = 0.15  # between the rate of good builds that fail too, and that of bad ones
+RETURN = 0.05  # the prior that a steady failure had come and gone once before
 
 
 class Count(NamedTuple):
@@ -27,49 +32,66 @@ def total(counts: Sequence[Count]) -> Count:
     return Count(sum(c.fails for c in counts), sum(c.passes for c in counts))
 
 
-@dataclass(frozen=True)
-class Model:
+class Model(NamedTuple):
     prior: float
     bad: float  # the chance that one run of a bad build shows the failure
     good: float
 
 
-_RATES = [(STEADY, 1.0), *(((1 - STEADY) * share, rate) for rate, share in FLAKY.items())]
-MODELS = [
-    model
-    for prior, rate in _RATES
-    for model in (Model(prior * (1 - STRAY), rate, 0.0), Model(prior * STRAY, rate, rate / 10))
-]
+_CHANGES = tuple(
+    Model(prior * BAD[bad], bad, good)
+    for bad in BAD
+    for good, prior in (GOOD_IF_STEADY if bad == 1 else GOOD_IF_FLAKY).items()
+    if not good or bad - good >= LEAST_STEP
+)
+_MODELS = {
+    "a change": _CHANGES,
+    "all bad": tuple(Model(prior, rate, 0.0) for rate, prior in UNCHANGED.items()),
+    "none bad": tuple(model for model in _CHANGES if not model.good),
+}
+
+
+class Fit(NamedTuple):
+    """How well one position explains the runs, and the rates that are expected if it is right."""
+
+    log: float
+    bad: float
+    good: float
+
+
+class Known(NamedTuple):
+    """The runs of other builds, whose side is settled."""
+
+    bad: Count = NO_RUNS
+    good: Count = NO_RUNS
+
+    @property
+    def flaky(self) -> bool:
+        return bool(self.bad.passes or self.good.fails)
+
+
+NOTHING_KNOWN = Known()
 
 
 class Posterior:
-    def __init__(self, prior: Sequence[float], counts: Mapping[int, Count], known: Count) -> None:
-        """Weigh each position by how well it explains the counts.
-
-        `prior` has one weight a position. `known` counts runs of other bad builds.
-        """
-        self.mass = [0.0] * len(prior)
-        self._bad = [0.0] * len(prior)  # the expected rates, given each position
-        self._good = [0.0] * len(prior)
+    def __init__(self, prior: Sequence[float], counts: Mapping[int, Count], known: Known) -> None:
+        """Weigh each position by how well it explains the counts. `prior` has a weight for each."""
         stretches = list(_stretches(len(prior), counts, known))
-        top = max(log for _, fits in stretches for log, _ in fits)
-        for positions, fits in stretches:
-            weights = [(math.exp(log - top), model) for log, model in fits]
-            weight = sum(w for w, _ in weights)
-            if weight > 0:
-                bad = sum(w * model.bad for w, model in weights) / weight
-                good = sum(w * model.good for w, model in weights) / weight
-                for k in positions:
-                    self.mass[k] = weight * prior[k]
-                    self._bad[k], self._good[k] = bad, good
-        scale = sum(self.mass)
-        self.mass = [mass / scale for mass in self.mass]
-        self._mass = self._sums([1.0] * len(prior))
-        self._shows = self._sums(self._bad), self._sums(self._good)
-        self._noise = (
-            self._sums([_entropy(p) for p in self._bad]),
-            self._sums([_entropy(p) for p in self._good]),
+        top = max(fit.log for _, fit in stretches)
+        rows = [
+            (math.exp(fit.log - top), fit.bad, fit.good, _entropy(fit.bad), _entropy(fit.good))
+            for _, fit in stretches
+        ]
+        weight, bad, good, bad_noise, good_noise = zip(
+            *(row for (size, _), row in zip(stretches, rows, strict=True) for _ in range(size)),
+            strict=True,
         )
+        mass = [w * p for w, p in zip(weight, prior, strict=True)]
+        scale = sum(mass)
+        self.mass = [each / scale for each in mass]
+        self._mass = [0.0, *accumulate(self.mass)]
+        self._shows = self._sums(bad), self._sums(good)
+        self._noise = self._sums(bad_noise), self._sums(good_noise)
 
     def between(self, low: int, high: int) -> float:
         """The chance that build `low` is good and build `high` is bad."""
@@ -91,26 +113,66 @@ class Posterior:
         return [0.0, *accumulate(m * v for m, v in zip(self.mass, values, strict=True))]
 
 
-def _stretches(
-    positions: int, counts: Mapping[int, Count], known: Count
-) -> Iterator[tuple[range, list[tuple[float, Model]]]]:
-    """Each stretch of positions between two probed builds, with each model's log fit there.
+def is_bad(runs: Count, known: Known, confidence: float) -> bool | None:
+    """Whether one more build is bad, by its runs. None while they leave too much doubt."""
+    if_bad = _fit("a change", known.good, total([known.bad, runs])).log
+    if_good = _fit("a change", total([known.good, runs]), known.bad).log
+    sure = abs(if_bad - if_good) >= math.log(confidence / (1 - confidence))
+    return if_bad > if_good if sure else None
 
-    A stretch's positions explain the runs equally well, so it is fitted once.
-    """
+
+def _stretches(
+    positions: int, counts: Mapping[int, Count], known: Known
+) -> Iterator[tuple[int, Fit]]:
+    """The length and the fit of each stretch of positions that explain the runs equally well."""
     probed = sorted(build for build, count in counts.items() if any(count))
-    steady = not known.passes and not any(all(count) for count in counts.values())
-    for cut, (low, high) in enumerate(pairwise([-1, *probed, positions - 1])):
-        older = [counts[build] for build in probed[:cut]]
-        good, bad = total(older), total([known, *(counts[build] for build in probed[cut:])])
-        fits = [
-            (math.log(m.prior) + _log_chance(m.bad, bad) + _log_chance(m.good, good), m)
-            for m in MODELS
+    steady = not known.flaky and not any(all(count) for count in counts.values())
+    good, bad = known.good, total([known.bad, *counts.values()])
+    returns, last = 0, NO_RUNS
+    # Without other builds to go by, the two outer positions say that nothing changed.
+    edges = sorted({-1, 0, *probed, positions - 2, positions - 1})
+    for low, high in pairwise(edges):
+        if any(count := counts.get(low, NO_RUNS)):
+            good = total([good, count])
+            bad = Count(bad.fails - count.fails, bad.passes - count.passes)
+            returns, last = returns + bool(last.fails and count.passes), count
+        kind = "a change"
+        if low == -1 and not any(known.good):
+            kind = "all bad"
+        elif high == positions - 1 and not known.good.fails:
+            kind = "none bad"
+        fit = _fit(kind, good, bad)
+        if steady and returns and last.passes and not bad.passes:
+            returned = Fit(math.log(_CHANGES[0].prior) + returns * math.log(RETURN), 1.0, 0.0)
+            fit = _mixture([fit, returned])
+        yield high - low, fit
+
+
+@lru_cache(maxsize=1 << 14)
+def _fit(kind: str, good: Count, bad: Count) -> Fit:
+    on_good, on_bad = _log_chances(good), _log_chances(bad)
+    return _mixture(
+        [
+            Fit(math.log(m.prior) + on_good[m.good] + on_bad[m.bad], m.bad, m.good)
+            for m in _MODELS[kind]
         ]
-        if steady and good.fails and older[-1].passes and not bad.passes:
-            returns = sum(1 for a, b in pairwise(older) if a.fails and b.passes)
-            fits.append((math.log(STEADY) + returns * math.log(RETURN), MODELS[0]))
-        yield range(low + 1, high + 1), fits
+    )
+
+
+def _mixture(fits: Sequence[Fit]) -> Fit:
+    top = max(fit.log for fit in fits)
+    if top == -math.inf:
+        return fits[0]
+    weights = [math.exp(fit.log - top) for fit in fits]
+    weight = sum(weights)
+    bad = sum(w * fit.bad for w, fit in zip(weights, fits, strict=True))
+    good = sum(w * fit.good for w, fit in zip(weights, fits, strict=True))
+    return Fit(top + math.log(weight), bad / weight, good / weight)
+
+
+@lru_cache(maxsize=1 << 12)
+def _log_chances(count: Count) -> dict[float, float]:
+    return {rate: _log_chance(rate, count) for rate in {*GOOD_IF_FLAKY, *BAD, *UNCHANGED}}
 
 
 def _log_chance(rate: float, count: Count) -> float:

@@ -1,20 +1,32 @@
 """The ask/tell core for a number. What it asks is a function of the set of readings told."""
 
+import math
 from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, pairwise, product
+from itertools import accumulate, pairwise, product, takewhile
 from typing import NamedTuple
 
 from torchbisect.model.records import MetricValue
 from torchbisect.search import order
-from torchbisect.search.samples import Sample, difference, pooled, sample, score, threshold
+from torchbisect.search.samples import (
+    NEAR,
+    Sample,
+    difference,
+    lead_needed,
+    pooled,
+    reach,
+    sample,
+    score,
+    threshold,
+)
 
 NOISE_RUNS = 3  # on a build, before its level is believed
 END_RUNS = 15  # on each end, before they are said to be within the noise
 PAIR_RUNS = 30  # on each side of a step
 SHARE = 0.05  # of the whole range of values, under which a step is not worth a search
+MINOR = 0.25  # of that range, under which it needs twice the evidence
 
 
 class Reading(NamedTuple):
@@ -28,6 +40,8 @@ class Jump(NamedTuple):
     old: MetricValue
     new: MetricValue
     noise: float
+    reach: float  # beyond which a reading was disturbed
+    lead: int  # by which a build's other readings must outnumber those
 
     @property
     def size(self) -> float:
@@ -64,12 +78,25 @@ class StepFinder:
                 a, b = min(apart, key=lambda pair: pair[1] - pair[0])
                 old, new = self.samples[a], self.samples[b]
                 noise = max(self.noise, pooled([old, new]).noise)
-                jumps.append(Jump(a, b, old.level, new.level, noise))
+                lead = self._lead if self._everything.strays else 1
+                jumps.append(Jump(a, b, old.level, new.level, noise, self._reach, lead))
         return jumps
+
+    def level_until(self, jump: Jump) -> int:
+        """The last measured build up to which the level stays as this step leaves it."""
+
+        def stays(build: int) -> bool:
+            gap = abs(difference(jump.new, self.samples[build].level))
+            return (
+                gap <= (0 if self.exact and not jump.noise else abs(jump.size) / 3)
+                and gap < math.inf
+            )
+
+        return max(takewhile(stays, (b for b in self.samples if b >= jump.after)))
 
     @cached_property
     def samples(self) -> dict[int, Sample]:
-        return {build: sample(values) for build, values in self._values.items()}
+        return {build: sample(values, self._reach) for build, values in self._values.items()}
 
     @property
     def noise(self) -> float:
@@ -92,6 +119,22 @@ class StepFinder:
             if value is not None:
                 values.setdefault(build, []).append(value)
         return values
+
+    @cached_property
+    def _reach(self) -> float:
+        return reach(self._values.values())
+
+    @cached_property
+    def _lead(self) -> int:
+        if not self.noise and not self._everything.strays:
+            return 2
+        readings = sum(map(len, self._values.values()))
+        return max(NOISE_RUNS, lead_needed(self._everything.strays, readings, self.confidence))
+
+    def _in_doubt(self, builds: Iterable[int], most: int) -> list[int]:
+        """The runs that these builds lack before their levels cannot be a disturbance's."""
+        leads = {b: len(self._values[b]) - 2 * self.samples[b].strays for b in builds}
+        return [b for b, lead in leads.items() if lead < self._lead and self._runs[b] < most]
 
     @cached_property
     def _runs(self) -> Counter[int]:
@@ -122,6 +165,8 @@ class StepFinder:
         least = max(self._floor, self.rtol * scale)
         # Each look at a growing sample is one more chance to be fooled.
         needed = threshold(self.confidence, 2 + len(self.samples))
+        # A small step beside a large one is met by the way, where there is more room for luck.
+        needed *= 2 if gap < MINOR * self._floor / SHARE else 1
         sure = score(old, new, self._everything) / needed
         return min(sure, gap / least) if least else sure
 
@@ -151,7 +196,9 @@ class StepFinder:
         if asks := self._step_back(cheap):
             return asks
         if not self._cuts:
-            return self._top_up(self._outermost, END_RUNS, once=True) if self._may_differ else []
+            if self._may_differ:
+                return self._top_up(self._outermost, END_RUNS, once=True)
+            return self._in_doubt(self._outermost, END_RUNS) if self._everything.strays else []
         share = max(1, width // len(self._cuts))
         return [b for old, new in self._cuts for b in self._refine(old[-1], new[0], share, cheap)]
 
@@ -197,6 +244,12 @@ class StepFinder:
         new, old = (self.samples[build] for build in self._outermost)
         if isinstance(old.level, str):
             return False
+        # So many runs may have been disturbed that they pass for noise, until there are more.
+        readings = (value for build in self._outermost for value in self._values[build])
+        near = max(NEAR, self.rtol) * min(abs(v) for v in readings if not isinstance(v, str))
+        tight = (sample(self._values[build], near).level for build in self._outermost)
+        if abs(difference(*tight)) > near:
+            return True
         if abs(difference(old.level, new.level)) + 3 * self.noise < self.rtol * abs(old.level):
             return False
         early = min(self._runs[build] for build in self._outermost) < 2 * NOISE_RUNS
@@ -206,10 +259,11 @@ class StepFinder:
         """The next runs for one step: its two sides first, since a repeat needs no install."""
         if not self._separate(before, after):
             fewest = min(self._runs[before], self._runs[after])
-            return self._top_up((before, after), min(fewest + 1, PAIR_RUNS)) if self.noise else []
+            varies = self.noise or self._everything.strays
+            return self._top_up((before, after), min(fewest + 1, PAIR_RUNS)) if varies else []
         if between := [build for build in self._untried if before < build < after]:
             return self._middles(before, after, between, width, cheap)
-        return self._top_up((before, after), NOISE_RUNS if self.noise else 2)
+        return self._in_doubt((before, after), PAIR_RUNS)
 
     def _middles(
         self, before: int, after: int, between: list[int], count: int, cheap: Collection[int]

@@ -19,6 +19,8 @@ Value = float | str
 NoteKind = Literal[
     "probes used",  # by run ID: UsedProbe's
     "searched",  # by a digest of the scope, repro and channel: PastSearch's
+    "observed",  # by its digest: what probes were seen to depend on
+    "parity",  # by run ID and log folder: the outcome of a run that its baseline made fail
     "machine",  # by cluster and device: the kind of machine in use
     "lock",  # by its digest: the text
     "held",  # by a digest of a repro's needs: the pins that all its builds share
@@ -55,6 +57,7 @@ class Build(Struct):
     extra_wheels: tuple[Wheel, ...] = ()
     unavailable: str | None = None
     pins_index: str | None = None
+    unreachable: bool = False
 
 
 class Frame(Struct):
@@ -93,6 +96,8 @@ class Outcome(Struct):
     project_commit: str | None = None
     finished: float = 0.0
     cached: bool = False
+    observed: str = ""
+    leftover: str = ""
 
 
 class Result(Struct):
@@ -129,6 +134,7 @@ class Culprit(Struct):
     files: tuple[str, ...] = ()
     url: str | None = None
     diff: str | None = None
+    proof: str | None = None
 
 
 class Finding(Struct):

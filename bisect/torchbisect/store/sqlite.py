@@ -1,5 +1,6 @@
 """The SQLite file, which several commands may share."""
 
+import json
 import sqlite3
 import threading
 import time
@@ -14,6 +15,7 @@ from torchbisect.model.errors import InfraError, UsageError
 from torchbisect.model.records import Cell, Outcome, PastSearch, Result, Run, Signature, UsedProbe
 from torchbisect.store import forms
 from torchbisect.store.forms import NoteKind
+from torchbisect_workers.types import Observed, digest_of
 
 T = TypeVar("T")
 
@@ -108,14 +110,38 @@ class Store:
         return [(run, self._decode(data, Outcome)) for run, data in rows]
 
     def outcomes_of(self, run_id: str) -> list[Result]:
-        """The outcomes of the probes that a run itself ran, in order of arrival."""
+        """The outcomes of the probes that a run itself ran, in order of arrival.
+
+        Each is as its cell reported it, so after any comparison with a baseline.
+        """
         rows = self._read(
             "SELECT repro, cell, data FROM outcomes WHERE run = ? ORDER BY seq", run_id
         )
-        return [
-            Result(repro, self._decode(cell, Cell), self._decode(data, Outcome))
-            for repro, cell, data in rows
-        ]
+        notes = self._read(
+            "SELECT value FROM notes WHERE kind = 'parity' AND instr(key, ?) = 1", f"{run_id} "
+        )
+        compared = {one.log: one for one in (self._decode(data, Outcome) for (data,) in notes)}
+        own = ((repro, cell, self._decode(data, Outcome)) for repro, cell, data in rows)
+        return [Result(r, self._decode(cell, Cell), compared.get(o.log, o)) for r, cell, o in own]
+
+    def save_compared(self, run_id: str, outcome: Outcome) -> None:
+        """Note what a comparison with its baseline made of an outcome, which itself stays."""
+        data = forms.encode(outcome, Outcome).decode()
+        self.remember("parity", f"{run_id} {outcome.log}", data)
+
+    def save_observed(self, observed: Observed) -> str:
+        """Keep it, once for all the probes that share it, and return its digest."""
+        text = json.dumps(vars(observed))  # msgspec refuses a file name that is not UTF-8
+        digest = digest_of(text)[:20]
+        self._write("INSERT OR IGNORE INTO notes VALUES ('observed', ?, ?)", [(digest, text)])
+        return digest
+
+    def observed(self, digest: str) -> Observed | None:
+        if text := self.recall("observed", digest):
+            stored = json.loads(text)
+            states = tuple(map(tuple, stored["states"]))
+            return Observed(states, tuple(stored["modules"]), stored["memory_limit"])
+        return None
 
     def count_outcomes(self, run_id: str) -> int:
         return int(self._read("SELECT count(*) FROM outcomes WHERE run = ?", run_id)[0][0])

@@ -13,9 +13,12 @@ import time
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 
-from torchbisect_workers.envs import bytecode, downloads, usage
+from msgspec import structs
+
+from torchbisect_workers.envs import bytecode, damage, downloads, usage
 from torchbisect_workers.envs.environment import (
     READY,
     SCRATCH,
@@ -74,6 +77,24 @@ class Cache:
                 _touch(using)
             stack.callback(_touch, using)
             yield ready.environment()
+
+    def retire_if_damaged(self, spec: EnvSpec, workdir: Path) -> str | None:
+        """A file that the environment has lost, if any. Its next use then makes it again."""
+        folder = self._envs / _key(spec, workdir)
+        ready = read_ready(folder)
+        if ready is None or spec.interpreter:  # a user's own is not ours to judge or mend
+            return None
+        site, laid = Path(ready.site_packages), dict(spec.overlay.files if spec.overlay else ())
+        needed = [*(name for name, blob in laid.items() if blob), "torch"]
+        absent = (name for name in needed if not (site / name).exists())
+        lost = next(
+            (f for f in chain(absent, damage.flaws(site, laid)) if f not in ready.flaws), None
+        )
+        if lost:
+            (folder / READY).unlink(missing_ok=True)
+            if spec.overlay:
+                self.retire_if_damaged(replace(spec, overlay=None), workdir)
+        return lost
 
     def entries(self) -> list[CachedEnvironment]:
         """The finished environments, the most recently used first."""
@@ -148,6 +169,8 @@ class Cache:
             plain = replace(spec, overlay=None, label=spec.torch_version.partition("+")[0])
             with self.use(plain, maker.workdir, maker.variables) as base:
                 ready = maker.overlay(base)
+                inherited = read_ready(base.ready.parent)
+                ready = structs.replace(ready, flaws=inherited.flaws if inherited else ())
             self._give_bytecode(ready, maker)
             return ready
         if spec.interpreter:
@@ -155,14 +178,30 @@ class Cache:
         else:
             with downloads.turn(self.root, spec):
                 self._make_room(spec)
-                ready = maker.install()
+                ready = self._install(maker)
             self._give_bytecode(ready, maker)
         if maker.installs_project or spec.setup:
             # They write into the working folder, so environments take turns.
             turn = self._lock(digest_of(str(maker.workdir))[:20], "workdir")
             with locked(turn) as held:
                 replace(maker, holding=(*maker.holding, held)).finish(ready)
+            ready = _with_flaws(ready) if not spec.interpreter else ready
         return ready
+
+    def _install(self, maker: Maker) -> Manifest:
+        """Install, and once more if the unpacked wheels that it links to have lost files."""
+        ready = _with_flaws(maker.install())
+        if not ready.flaws:
+            return ready
+        with locked(self.root / INSTALLING):
+            wanted = usage.wanted(maker.spec)
+            ours = (one for one in usage.archives(self.root) if one.package in wanted)
+            damaged = [one for one in ours if any(damage.flaws(one.path))]
+            usage.discard(self.root, damaged)
+        if not damaged:
+            return ready
+        self._clear(maker.folder)
+        return _with_flaws(maker.install())
 
     def _give_bytecode(self, ready: Manifest, maker: Maker) -> None:
         """Give a new environment the bytecode of the most similar one.
@@ -302,6 +341,10 @@ class Cache:
 
     def _log(self, key: str) -> Path:
         return self.root / "env-logs" / f"{key}.log"
+
+
+def _with_flaws(ready: Manifest) -> Manifest:
+    return structs.replace(ready, flaws=tuple(damage.flaws(Path(ready.site_packages))))
 
 
 def _touch(descriptor: int) -> None:

@@ -39,6 +39,7 @@ class Manifest(msgspec.Struct, frozen=True):
     site_packages: str
     torch_version: str
     commit: str | None
+    flaws: tuple[str, ...] = ()  # where it differed from its packages' own lists when it was new
 
     def environment(self) -> Environment:
         folder, python = Path(self.folder), Path(self.python)

@@ -4,7 +4,6 @@ uv unpacks a wheel once and every environment links to those files. So a package
 inode of its METADATA, and counted once however many environments have it.
 """
 
-import csv
 import os
 import re
 import stat
@@ -17,6 +16,7 @@ from pathlib import Path
 import msgspec
 
 from torchbisect_workers.envs import lockfile
+from torchbisect_workers.envs.damage import recorded_files
 from torchbisect_workers.envs.environment import write_whole
 from torchbisect_workers.envs.files import bytes_of, children, remove, size_of, walk
 from torchbisect_workers.envs.installers import INSTALLING, PIP_CACHE, UV_CACHE
@@ -83,9 +83,9 @@ def footprint(folder: Path, changed: float) -> Footprint:
 def _owners(folder: Path) -> dict[str, int]:
     owners: dict[str, int] = {}
     for info in folder.glob("lib/*/site-packages/*.dist-info"):
-        with suppress(OSError), open(info / "RECORD", errors="replace", newline="") as record:
+        with suppress(OSError):
             inode, site = (info / "METADATA").stat().st_ino, str(info.parent)
-            owners.update((f"{site}/{row[0]}", inode) for row in csv.reader(record) if row)
+            owners.update((f"{site}/{name}", inode) for name in recorded_files(info))
     return owners
 
 

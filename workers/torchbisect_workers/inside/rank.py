@@ -9,6 +9,8 @@ import builtins
 import os
 import sys
 
+from torchbisect_workers.inside import watching
+
 # Dropping the first main module would clear the globals of code that is still running.
 _KEPT = [sys.modules["__main__"]]
 
@@ -39,6 +41,9 @@ def run_script(scratch: str, rank: int, script: str, args: list[str]) -> None:
     sys.modules["__main__"] = module
     sys.argv[:] = [script, *args]
     sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
+    with open(os.path.join(scratch, "watch"), "rb") as file:
+        settings = os.environ[watching.VARIABLE] = os.fsdecode(file.read())
+    watching.install().begin(settings)
     pid = os.getpid()
     try:
         exec(compile(loader.get_data(script), script, "exec", dont_inherit=True), module.__dict__)

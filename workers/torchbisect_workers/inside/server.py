@@ -15,7 +15,7 @@ import socket
 import sys
 from typing import Any
 
-from torchbisect_workers.inside import processes, rank, supervisor
+from torchbisect_workers.inside import processes, rank, supervisor, watching
 from torchbisect_workers.inside.preload import Preloaded
 
 IMPORT_SECONDS = 600
@@ -150,6 +150,7 @@ def main(descriptor: str, plan_json: str) -> None:
     listener.set_inheritable(False)
     path, bound = listener.getsockname(), _identity(listener.getsockname())
     processes.adopt_orphans()
+    watching.install()  # before the imports, which keep references to what it replaces
     signal.alarm(IMPORT_SECONDS)
     torch = Preloaded(plan["groups"])
     signal.alarm(0)

@@ -6,6 +6,7 @@ the probe has died or lost interest, and everything is killed.
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import resource
@@ -182,6 +183,9 @@ class Supervisor:
                 stack = stacks.take(self.pids[number], self.logs[f"rank{number}"].drain)
                 self.stacks.append((number, stack))
         processes.kill_descendants()
+        # Its time says until when the probe could write, even if the worker never reads it.
+        with contextlib.suppress(OSError):
+            os.utime(self.order["events"])
         for log in self.logs.values():
             log.save()
         return {

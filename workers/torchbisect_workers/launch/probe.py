@@ -5,14 +5,17 @@ import shutil
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from torchbisect_workers import variables as rules
 from torchbisect_workers.envs import Environment
 from torchbisect_workers.errors import InfraError
+from torchbisect_workers.inside import watching
 from torchbisect_workers.launch import cold, warm
 from torchbisect_workers.launch.channel import Channel, Message
-from torchbisect_workers.machine import size_setting
+from torchbisect_workers.launch.watch import Watch
+from torchbisect_workers.machine import memory_limit
 from torchbisect_workers.orders import Host, NodeShare, ProbeOrder, WarmPlan
 from torchbisect_workers.redact import looks_secret, redact
 from torchbisect_workers.types import OUT_MARK, ProbeEnd, RankEnd, digest_of
@@ -43,6 +46,10 @@ class ProbeLaunch:
     def scratch(self) -> Path:
         return self.work / f"{self.order.id}-{self.span.position if self.span else 0}"
 
+    @cached_property
+    def watch(self) -> Watch:
+        return Watch(self.order, self.host, self.env, self.root, self.folder, self.scratch.name)
+
     def base_variables(self) -> dict[str, str]:
         env, shell = self.env, self.host.variables
         return {
@@ -63,11 +70,13 @@ class ProbeLaunch:
         try:
             why_cold = ""
             if self.order.warm and not self.span:
-                end = self._run_warm(self.order.warm)
+                with self.watch.running():
+                    end = self._run_warm(self.order.warm)
                 if isinstance(end, ProbeEnd):
                     return end
                 why_cold = end
-            end = self._run_cold()
+            with self.watch.running():
+                end = self._run_cold()
             if why_cold:
                 (self.folder / "cold.txt").write_text(f"Launched cold: {self._masked(why_cold)}\n")
             return end
@@ -129,9 +138,22 @@ class ProbeLaunch:
         each = order.needs.ranks // (self.span.nodes if self.span else 1)
         first = each * self.span.position if self.span else 0
         workdir = os.path.normpath(self.root / order.workdir)
+        variables = {
+            **self.base_variables(),
+            **rules.cache_variables(self.scratch),
+            **{name: text.replace(OUT_MARK, str(out)) for name, text in order.variables.items()},
+            "BISECT_DEVICE": order.needs.device,
+            "BISECT_OUT": str(out),
+            "PWD": workdir,
+        }
+        if order.script:  # its ranks start the watching, and their launcher needs none
+            (self.scratch / "watch").write_bytes(os.fsencode(self.watch.settings(variables)))
+        else:
+            variables[watching.VARIABLE] = self.watch.settings(variables)
         return {
             "scratch": str(self.scratch),
             "workdir": workdir,
+            "events": str(self.watch.log),
             "script": order.script and str(self.root / order.script),
             "args": commands[0] if order.script and commands else [],
             "steps": [] if order.script else commands,
@@ -140,17 +162,8 @@ class ProbeLaunch:
             "torchrun": order.torchrun,
             "spans": self.span is not None,
             "timeout": order.timeout,
-            "memory": size_setting(self.host.variables, "TORCHBISECT_MEMORY_LIMIT", 0),
-            "variables": {
-                **self.base_variables(),
-                **rules.cache_variables(self.scratch),
-                **{
-                    name: text.replace(OUT_MARK, str(out)) for name, text in order.variables.items()
-                },
-                "BISECT_DEVICE": order.needs.device,
-                "BISECT_OUT": str(out),
-                "PWD": workdir,
-            },
+            "memory": memory_limit(self.host.variables),
+            "variables": variables,
         }
 
     def _end(self, message: Message, report: Message) -> ProbeEnd:
@@ -172,9 +185,10 @@ class ProbeLaunch:
                 (self.folder / path.name).write_text(self._text(path.name), encoding="utf-8")
         with suppress(OSError):
             (self.folder / "out").rmdir()
-        return ProbeEnd(
-            report["ending"], tuple(ranks), report["seconds"], report["peak_kib"] / 1024
-        )
+        end = ProbeEnd(report["ending"], tuple(ranks), report["seconds"], report["peak_kib"] / 1024)
+        failed = [rank for rank in ranks if rank.code != 0]
+        complaint = "\n".join(self._text(rank.log)[-20_000:] for rank in failed) if failed else None
+        return self.watch.finished(end, complaint)
 
     def _script_ranks(self, message: Message, report: Message) -> list[RankEnd]:
         codes, stacks, ranks = dict(report["codes"]), dict(report["stacks"]), []

@@ -16,6 +16,7 @@ from torchbisect_workers.cores import cores
 from torchbisect_workers.envs import Cache, Environment
 from torchbisect_workers.errors import InfraError
 from torchbisect_workers.launch.cold import free_port
+from torchbisect_workers.launch.intact import run_if_intact
 from torchbisect_workers.launch.probe import ProbeLaunch
 from torchbisect_workers.orders import Host, NodeShare, ProbeOrder, ProbeReply
 from torchbisect_workers.pool.connect import resource_of
@@ -113,9 +114,8 @@ def _probe(order: ProbeOrder, host: Host, span: NodeShare | None) -> ProbeReply:
     marker = _stop_marker(order, host)
     try:
         with cores(host.cache, alone=order.needs.alone), _environment(order, host) as (env, root):
-            end = ProbeLaunch(
-                order, host, env, root, folder, accelerators, span, marker.exists
-            ).run()
+            launch = ProbeLaunch(order, host, env, root, folder, accelerators, span, marker.exists)
+            end = run_if_intact(launch)
         archives = () if order.folder else (transfer.pack_folder(folder),)
         return ProbeReply(end, env.torch_version, env.commit, env.variant, _node_name(), archives)
     finally:

@@ -36,6 +36,17 @@ def same(a: Signature, b: Signature) -> bool:
     return a.type == b.type and _same_crash_site(a, b) and _same_last_words(traits(a), traits(b))
 
 
+def same_subject(a: Signature, b: Signature) -> bool:
+    """Whether they are the same, and not just one check of the user's about two things.
+
+    `same` allows that, since the thing may vary from run to run. Only history can tell.
+    """
+    if a.id == b.id or not same(a, b):
+        return a.id == b.id
+    x, y = traits(a), traits(b)
+    return not (x.own_check and y.own_check) or x.headline == y.headline
+
+
 def group(signatures: Sequence[Signature]) -> list[list[int]]:
     """The signatures' indices, grouped by bug.
 

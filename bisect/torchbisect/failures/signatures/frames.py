@@ -16,7 +16,9 @@ _TORCH_CHECKOUT = re.compile(
 )
 _STDLIB = re.compile(r".*/(?:lib(?:64)?/python\d\.\d+t?|Lib)/(.+)")
 _GENERATED = re.compile(r"<eval_with_key>|.*/c[a-z0-9]{51}\.py$")
-_OURS = re.compile(r"(?:^|/)torchbisect_workers/inside/|(?:^|/)runpy\.py$|<frozen runpy>")
+_OURS = re.compile(
+    r"(?:^|/)torchbisect_workers/inside/|(?:^|/)runpy\.py$|<frozen runpy>|: torchbisect>"
+)
 
 # Frames that any call passes through, or that raise on behalf of any caller.
 _GENERIC_FILES = re.compile(

@@ -3,12 +3,25 @@
 Each level is a function from a bracket to a narrower one, or to a `Stop`.
 """
 
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from torchbisect.investigate.bracket import Bracket
-from torchbisect.investigate.levels import cause, commit, file, history, nightly, package
-from torchbisect.investigate.levels.narrowing import CUT_SHORT, Narrow, apply
-from torchbisect.investigate.trials import Trials
+from torchbisect.investigate.levels import (
+    blame,
+    cause,
+    commit,
+    file,
+    history,
+    nightly,
+    package,
+    reopening,
+)
+from torchbisect.investigate.levels.narrowing import CUT_SHORT, Narrow, Narrowing, apply
+from torchbisect.investigate.trials import OutOfProbesError, Trials
+from torchbisect.model.errors import InfraError, OutOfBudgetError
+from torchbisect.model.plans import Job
 
 OF_TORCH: tuple[Narrow, ...] = (
     history.compare_wheels,
@@ -24,13 +37,37 @@ OF_A_PACKAGE: tuple[Narrow, ...] = (package.blame_package, package.find_commit)
 def narrow(first: Bracket, trials: Trials) -> Bracket:
     """The narrowest bracket that the options and the evidence allow, with why it is the last."""
     bracket = replace(first, stop=None)
-    for level in OF_A_PACKAGE if trials.context.options.package else OF_TORCH:
-        bracket = apply(level, bracket, trials)
-        if bracket.stop:
-            break
-    if first.stop and bracket.level == first.level:
+    levels = OF_A_PACKAGE if trials.context.options.package else OF_TORCH
+    todo = list(levels)
+    while todo and not bracket.stop:
+        bracket = apply(todo.pop(0), bracket, trials)
+        if bracket.unexplained:
+            todo = [reopening.reopen, *levels]
+    bracket = replace(bracket, notes=tuple(dict.fromkeys([*first.notes, *bracket.notes])))
+    if first.stop and bracket.level == first.level and bracket.after == first.after:
         bracket = bracket.noting(first.stop.text)  # what the search said of its pair still holds
-    return _with_reasons(bracket)
+    return _with_reasons(_with_doubts(bracket))
+
+
+def unexplained_cells(bracket: Bracket, trials: Trials, jobs: Sequence[Job]) -> list[Job]:
+    """The other cells that still show the change once the culprit is undone."""
+    witness, strangers = bracket.witness, []
+    with suppress(OutOfBudgetError, OutOfProbesError, InfraError):  # the culprit stands for its own
+        for job in (job for job in jobs if job.cell != bracket.symptom.job.cell):
+            theirs = Narrowing(replace(bracket, symptom=bracket.symptom.of(job)), trials)
+            if witness and theirs.side(witness) == "after":
+                strangers.append(job)
+    return strangers
+
+
+def _with_doubts(bracket: Bracket) -> Bracket:
+    """The bracket, with what was not shown about the far end."""
+    if bracket.stop and bracket.stop.code in (*CUT_SHORT, "max_probes"):
+        bracket = bracket.noting(*blame.episodes(bracket.undone))
+    if bracket.later and bracket.culprit and not bracket.culprit.commit and not bracket.python_step:
+        ends = f"{bracket.after.build.name}, and not on {bracket.later[-1].name}"
+        return bracket.noting(f"these files were tried on {ends}")
+    return bracket
 
 
 def _with_reasons(bracket: Bracket) -> Bracket:

@@ -1,12 +1,14 @@
-"""Commits without a build: cross the two ends, then search on one end's binaries."""
+"""Leads without a build: where a change of Python flips the result, on one end's binaries."""
 
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
 
 from torchbisect.investigate.bracket import SIDES, other
 from torchbisect.investigate.levels.commit_builds import CommitBuilds
-from torchbisect.investigate.levels.spans import Span, lasting
+from torchbisect.investigate.levels.spans import Span
 from torchbisect.investigate.symptoms import Side
+from torchbisect.model.builds import Build
 from torchbisect.search.reach import turn_within_reach
 
 # Beyond this many steps an overlay reaches so small a part that it is tried only on request.
@@ -14,109 +16,115 @@ FAR = 500
 
 
 @dataclass(frozen=True)
-class Crossing:
-    """How each end's binaries behave under the other end's Python."""
+class Flip:
+    """Where the result changes. It is only a lead, unless both sides of it are exact builds."""
 
-    sides: dict[Side, Side | None]
+    span: Span
+    suspects: list[int]
+    binaries: Side
+    exact: bool
 
-    def flips(self, binaries: Side) -> bool:
-        return self.sides[binaries] == other(binaries)
 
-    def stays(self, binaries: Side) -> bool:
-        return self.sides[binaries] == binaries
+class Overlays:
+    def __init__(self, builds: CommitBuilds) -> None:
+        self.builds, self.narrowing = builds, builds.narrowing
+
+    def flips(self) -> Iterator[Flip]:
+        """Each lead, the most trustworthy first. The next is searched for only if it is wanted."""
+        builds = self.builds
+        if whole := self._differing("after"):
+            yield from self._on("after", whole)
+        if self._pure_python == "before":
+            pure = [k for k in builds.python if k not in builds.binary]
+            span = builds.locate(Span(0, builds.last), pure, self._without_python_after)
+            stayed = builds.without_python_after(span.low)[1]
+            if suspects := [k for k in pure if span.low < k <= span.high and k not in stayed]:
+                yield from () if span.trouble else [Flip(span, suspects, "after", exact=False)]
+        if whole := self._differing("before"):
+            for flip in self._on("before", whole):
+                # Python that needs newer binaries fails only on the older ones.
+                if self.narrowing.side(builds.over("after", flip.span.high)) == "before":
+                    yield from self._on("after", flip.span.anew(flip.span.high, builds.last))
+                else:
+                    yield flip
+
+    def binary_suspects(self) -> list[int] | None:
+        """The steps that are left, if the newer binaries show the change with the older Python."""
+        builds = self.builds
+        if self._has_mixed_steps:
+            stayed = builds.without_python_after(0)[1] if self._pure_python == "after" else None
+            return None if stayed is None else sorted([*builds.binary, *stayed])
+        return builds.binary if self._crossed["after"] == "after" else None
+
+    def shows_on_older_binaries(self, flip: Flip) -> bool:
+        """Whether the older binaries flip there too, so that no later native step is needed."""
+        if flip.binaries == "before":
+            return True
+        builds, pair = self.builds, (flip.suspects[0] - 1, flip.suspects[-1])
+        if self.narrowing.sides([builds.over("before", k) for k in pair]) == list(SIDES):
+            return True
+        if not self._has_mixed_steps:
+            return False
+        pure = [k for k in builds.python if k not in builds.binary]
+        tries = [builds.with_only(builds.steps(k for k in pure if k <= at)) for at in pair]
+        return self.narrowing.sides(list(filter(None, tries))) == list(SIDES)
+
+    @cached_property
+    def _crossed(self) -> dict[Side, Side | None]:
+        """How each end's binaries behave under the other end's Python."""
+        builds = self.builds
+        if not builds.python:
+            return {"before": "before", "after": "after"}
+        if builds.one_wheel:
+            return {"before": "after", "after": "before"}
+        names = " and ".join(end.name for end in builds.ends.values())
+        self.narrowing.say(f"crossing the Python and the binaries of {names}")
+        if builds.last <= FAR:
+            changes = (c for step in builds.route.steps for c in step.changes if c.python)
+            builds.repository.fetch_blobs(blob for c in changes for blob in (c.old, c.new) if blob)
+        mixes = [builds.over("before", builds.python[-1]), builds.over("after", 0)]
+        return dict(zip(SIDES, self.narrowing.sides(mixes), strict=True))
 
     @property
-    def follows_binaries(self) -> bool:
-        """Whether the newer binaries show the change with the older Python, and not the reverse."""
-        return self.stays("after") and not self.flips("before")
+    def _has_mixed_steps(self) -> bool:
+        return self.builds.last <= FAR and any(k in self.builds.binary for k in self.builds.python)
 
+    @cached_property
+    def _pure_python(self) -> Side | None:
+        """How `after` behaves without the steps that are only Python, if some others are mixed.
 
-@dataclass(frozen=True)
-class Flip:
-    """Where the result changes on one end's binaries, and the steps that may be why."""
+        A mixed step's old Python may fail on its new binaries, just as the bug does.
+        """
+        return self.narrowing.side(self._without_python_after(0)) if self._has_mixed_steps else None
 
-    binaries: Side
-    low: int
-    high: int
-    suspects: list[int]
+    def _without_python_after(self, position: int) -> Build:
+        return self.builds.without_python_after(position)[0]
 
+    def _differing(self, binaries: Side) -> Span | None:
+        """Two positions that behave differently on these binaries."""
+        builds, crossed = self.builds, self._crossed
+        positions = [0, *builds.python]
+        if crossed[binaries] == other(binaries):
+            return Span(0, positions[-1])
+        too_far = builds.last > FAR and self.narrowing.trials.context.options.depth is None
+        if crossed[binaries] or too_far or builds.ends[binaries].interpreter:
+            return None
+        # The far end gave no evidence. Nearer steps may, so look for the reach of these binaries.
+        outward = positions if binaries == "before" else positions[::-1]
 
-def cross(builds: CommitBuilds) -> Crossing:
-    before, after = builds.ends.values()
-    if not builds.python:
-        return Crossing({"before": "before", "after": "after"})
-    if before.wheel and before.wheel == after.wheel:
-        return Crossing({"before": "after", "after": "before"})
-    builds.narrowing.say(f"crossing the Python and the binaries of {before.name} and {after.name}")
-    if builds.last <= FAR:
-        changes = (c for step in builds.route.steps for c in step.changes if c.python)
-        builds.repository.fetch_blobs(blob for c in changes for blob in (c.old, c.new) if blob)
-    mixes = [builds.over("before", builds.python[-1]), builds.over("after", 0)]
-    return Crossing(dict(zip(SIDES, builds.narrowing.sides(mixes), strict=True)))
+        def differs(at: int) -> bool | None:
+            side = self.narrowing.side(builds.over(binaries, outward[at]))
+            return side and side != binaries
 
+        turn = turn_within_reach(len(outward), differs)
+        return turn and Span(min(outward[at] for at in turn), max(outward[at] for at in turn))
 
-def find_flip(builds: CommitBuilds, crossing: Crossing) -> tuple[Flip | None, Span]:
-    """The shortest flip on either end's binaries, and the last search with what all left open.
-
-    There is no flip when no change of Python alone changes the result.
-    """
-    best, span = None, Span(0, builds.last)
-    for binaries in sorted(SIDES, key=lambda side: not crossing.flips(side)):
-        if not (pair := _differing(builds, crossing, binaries)):
-            continue
-        span = _search(builds, binaries, span.anew(*pair))
+    def _on(self, binaries: Side, whole: Span) -> Iterator[Flip]:
+        builds = self.builds
+        span = builds.locate(whole, builds.python, partial(builds.over, binaries))
         suspects = [k for k in builds.python if span.low < k <= span.high]
-        if not span.trouble and (best is None or len(suspects) < len(best.suspects)):
-            best = Flip(binaries, span.low, span.high, suspects)
-        # Steps that do not import on these binaries may do so on the others.
-        if best and (len(best.suspects) == 1 or not builds.native):
-            break
-    return best, span
-
-
-def rivals(builds: CommitBuilds, crossing: Crossing, flip: Flip) -> list[int]:
-    """Native steps that stay suspect because the other binaries do not flip at the same place.
-
-    If older binaries do not show the change with this Python, it may begin only at a later native
-    step. If newer ones show it without this Python, it may have begun at an earlier one.
-    """
-    others = other(flip.binaries)
-    if flip.binaries == "after":
-        native, position = builds.route.native(flip.suspects[0], builds.last), flip.high
-    else:
-        native, position = builds.route.native(0, flip.high - 1), flip.low
-    if not native or crossing.flips(others):
-        return []
-    if crossing.stays(others) or builds.narrowing.side(builds.over(others, position)) == others:
-        return native
-    return []
-
-
-def _differing(builds: CommitBuilds, crossing: Crossing, binaries: Side) -> list[int] | None:
-    """Two positions, in order, that behave differently on these binaries."""
-    positions = [0, *builds.python]
-    if crossing.flips(binaries):
-        return [0, positions[-1]]
-    too_far = builds.last > FAR and builds.narrowing.trials.context.options.depth is None
-    if crossing.stays(binaries) or crossing.follows_binaries or too_far:
-        return None
-    if builds.ends[binaries].interpreter:
-        return None
-    # The far end gave no evidence. Nearer steps may, so look for the reach of these binaries.
-    outward = positions if binaries == "before" else positions[::-1]
-
-    def differs(at: int) -> bool | None:
-        side = builds.narrowing.side(builds.over(binaries, outward[at]))
-        return side and side != binaries
-
-    turn = turn_within_reach(len(outward), differs)
-    return turn and sorted(outward[at] for at in turn)
-
-
-def _search(builds: CommitBuilds, binaries: Side, whole: Span) -> Span:
-    make = partial(builds.over, binaries)
-
-    def search(span: Span) -> Span:
-        return builds.locate(replace(span, low=max(span.low, whole.low)), builds.python, make)
-
-    return lasting(builds.narrowing, builds.route, whole, search, make)
+        if suspects and not span.trouble:
+            # Other steps leave the Python as it is, so the flip is that of the suspects alone.
+            pair = (suspects[0] - 1, suspects[-1])
+            exact = not builds.binary or all(builds.published(k) == binaries for k in pair)
+            yield Flip(span, suspects, binaries, exact)

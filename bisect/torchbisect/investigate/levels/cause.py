@@ -3,34 +3,22 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from packaging.requirements import Requirement
-from packaging.utils import canonicalize_name
-
-from torchbisect.investigate.bracket import SIDES, Bracket, other
-from torchbisect.investigate.levels.narrowing import Narrowing, apply
+from torchbisect.builds.overlays import with_pins
+from torchbisect.investigate.bracket import SIDES, Bracket, Unexplained, other
+from torchbisect.investigate.levels.narrowing import Narrowing
 from torchbisect.investigate.symptoms import Side
 from torchbisect.investigate.trials import Trials
 from torchbisect.model.builds import Build
 from torchbisect.model.records import Stop
 from torchbisect.search.delta import smallest
 
-# Gigabytes to install, and idle on a CPU.
-_GPU_RUNTIMES = ("nvidia-", "cuda-", "rocm-")
-
 
 def find_cause(bracket: Bracket, trials: Trials) -> Bracket:
     """The bracket with what the change follows. It is stopped if that is another package."""
-    idle = _GPU_RUNTIMES if bracket.after.build.device == "cpu" else ()
-    suspects = tuple(p for p in sorted(bracket.package_changes) if not p.startswith(idle))
-    if not suspects:
+    if not bracket.uncrossed:
         return bracket
-    unknown = replace(bracket, cause="unknown", uncrossed=suspects)
     if any(end.interpreter for end in bracket.ends.values()):
-        return unknown.noting("an interpreter is used as it is, so its packages cannot be crossed")
-    return apply(_rule_out, unknown, trials)
-
-
-def _rule_out(bracket: Bracket, trials: Trials) -> Bracket:
+        return bracket.noting("an interpreter is used as it is, so its packages cannot be crossed")
     narrowing, suspects = Narrowing(bracket, trials), bracket.uncrossed
     # A package that is built against one torch often fails to import on the other.
     tied = {need.name for need in bracket.symptom.job.repro.requires if need.follows_torch}
@@ -46,28 +34,28 @@ def _rule_out(bracket: Bracket, trials: Trials) -> Bracket:
     if cleared:
         swapped = ", ".join(cleared)
         bracket = bracket.noting(f"swapping the versions of {swapped} does not change the result")
-    if left := tuple(package for package in suspects if package not in cleared):
-        unsettled = f"crossing torch with {', '.join(left)} gave no evidence"
-        return replace(bracket, uncrossed=left).noting(unsettled)
-    return replace(bracket, cause="torch", uncrossed=())
+    bracket = replace(bracket, cleared=cleared)
+    if left := ", ".join(bracket.uncrossed):
+        return bracket.noting(f"crossing torch with {left} gave no evidence")
+    return bracket
 
 
 def _version(bracket: Bracket, package: str, side: Side) -> str | None:
     return bracket.package_changes[package][SIDES.index(side)]
 
 
-def _mixed(bracket: Bracket, torch: Side, packages: Sequence[str]) -> Build | None:
+def _mixed(narrowing: Narrowing, torch: Side, packages: Sequence[str]) -> Build | None:
     """One end's torch, with these packages as the other end has them."""
-    base = bracket.ends[torch]
+    bracket = narrowing.bracket
+    base = narrowing.mended(bracket.ends[torch])
     versions = {p: version for p in packages if (version := _version(bracket, p, other(torch)))}
     if not versions:
         return None
     pins = [f"{package}=={version}" for package, version in versions.items()]
-    kept = [pin for pin in base.pins if canonicalize_name(Requirement(pin).name) not in versions]
     more = f" and {len(pins) - 2} more" if len(pins) > 2 else ""
     label = f"{base.name} with {', '.join(pins[:2])}{more}"
     index = bracket.ends[other(torch)].index  # a nightly's triton is nowhere else
-    return replace(base, label=label, pins=(*kept, *pins), pins_index=index)
+    return replace(with_pins(base, pins, index), label=label)
 
 
 def _cross(narrowing: Narrowing, packages: Sequence[str]) -> dict[Side, Side | None]:
@@ -77,9 +65,9 @@ def _cross(narrowing: Narrowing, packages: Sequence[str]) -> dict[Side, Side | N
     sides: dict[Side, Side | None] = dict.fromkeys(SIDES)
     # A pin can add a package but cannot take one away.
     added = any(_version(bracket, package, "before") is None for package in packages)
-    if build := _mixed(bracket, "after", packages):
+    if build := _mixed(narrowing, "after", packages):
         sides["after"] = narrowing.side(build)
-    if (added or sides["after"] != "after") and (build := _mixed(bracket, "before", packages)):
+    if (added or sides["after"] != "after") and (build := _mixed(narrowing, "before", packages)):
         sides["before"] = narrowing.side(build)
     return sides
 
@@ -92,11 +80,14 @@ def _blame(
     torch: Side = "before" if sides["before"] == "after" else "after"
 
     def ask(subsets: list[tuple[str, ...]]) -> list[bool | None]:
-        builds = [_mixed(bracket, torch, subset) or bracket.ends[torch] for subset in subsets]
+        builds = [
+            _mixed(narrowing, torch, subset) or narrowing.mended(bracket.ends[torch])
+            for subset in subsets
+        ]
         return [side and side != torch for side in narrowing.sides(builds)]
 
     found = smallest(packages, ask, width=narrowing.width).items
-    names, build = ", ".join(found), _mixed(bracket, torch, found)
+    names, build = ", ".join(found), _mixed(narrowing, torch, found)
     if build is None or narrowing.side(build, cold=True) != other(torch):
         return bracket.noting(f"a cold launch did not confirm that the change follows {names}")
     moves = ", ".join(
@@ -104,7 +95,13 @@ def _blame(
     )
     if sides["before"] == "before":
         both = f"the change needs both the newer torch and {moves}"
-        return replace(bracket, package=names, uncrossed=()).noting(both)
+        return replace(bracket.in_torch(), cause="unknown", package=names).noting(both)
+    if (held := _mixed(narrowing, "after", found)) and bracket.later:
+        onward, end = replace(bracket, held=held), bracket.later[-1]
+        if narrowing.side(Narrowing(onward, narrowing.trials).mended(end)) == "after":
+            note = f"the same change followed {moves} earlier, but that does not explain {end.name}"
+            unexplained = Unexplained(end, start=bracket.after.build)
+            return replace(onward, episodes=(*bracket.episodes, note), unexplained=unexplained)
     hint = f"--package {found[0]} --torch {bracket.ends[torch].name}"
     why = f"the change follows {moves}, not torch; `{hint}` searches its releases"
     return replace(bracket, cause="package", package=names, stop=Stop("not_torch", why))

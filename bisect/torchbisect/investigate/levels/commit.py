@@ -2,130 +2,187 @@
 
 from dataclasses import replace
 
-from torchbisect.investigate.bracket import Bracket, History, PythonStep
-from torchbisect.investigate.levels import blame, by_build, by_overlay
+from torchbisect.git.commits import uncancelled
+from torchbisect.investigate.bracket import Bracket, History, Undone
+from torchbisect.investigate.levels import blame, by_build, leads, reopening
+from torchbisect.investigate.levels.by_overlay import Flip, Overlays
 from torchbisect.investigate.levels.commit_builds import CommitBuilds
+from torchbisect.investigate.levels.leads import Narrowed
 from torchbisect.investigate.levels.narrowing import Narrowing, allows, apply, at_depth
 from torchbisect.investigate.levels.spans import Span
 from torchbisect.investigate.trials import Trials
 from torchbisect.model.records import Stop
 from torchbisect.model.words import count
 
+_NO_EVIDENCE = "overlays gave no evidence"
+
 
 def find_commit(bracket: Bracket, trials: Trials) -> Bracket | Stop:
-    """The bracket of one commit, or of the candidates. It is left open only for files to follow."""
+    """The bracket of one commit or of the candidates, or one that must be searched again.
+
+    It is left open only for files to follow.
+    """
     history = bracket.history
     if history is None or not allows(trials, "commit"):
         return at_depth(trials)
     if not isinstance(history, History):
         return bracket.passing_over("commit", history.text) if allows(trials, "file") else history
+    overlays = Overlays(CommitBuilds(Narrowing(bracket, trials), history))
     if not history.route.steps:
         why = "no commit between them can change the wheel, so they differ in how they were built"
-        return replace(bracket, cause="unknown", stop=Stop("not_torch", why))
-    builds = CommitBuilds(Narrowing(bracket, trials), history)
-    crossing = by_overlay.cross(builds)
-    if crossing.follows_binaries:
-        return _native(bracket, builds)
-    flip, searched = by_overlay.find_flip(builds, crossing)
-    bracket = searched.qualify(bracket)
-    if flip is None:
-        everything = history.route.between(0, builds.last)
-        return _by_build(bracket, builds, everything, "overlays gave no evidence", narrowed=False)
-    bracket = replace(bracket, evidence="overlay", cause="torch", uncrossed=())
-    return apply(lambda so_far, _: _python(so_far, builds, crossing, flip), bracket, trials)
+        return _not_torch(bracket, overlays, why)
+    found = _search(bracket, overlays)
+    if not found.python_step or not found.stop or trials.context.options.depth != "file":
+        return found
+    reason = "" if found.culprit else found.stop.text
+    return replace(found.passing_over("commit", reason), stop=None)
 
 
-def _python(
-    bracket: Bracket, builds: CommitBuilds, crossing: by_overlay.Crossing, flip: by_overlay.Flip
-) -> Bracket:
-    """The answer when a change of Python alone flips the result."""
-    if rivals := by_overlay.rivals(builds, crossing, flip):
-        suspects = sorted({*flip.suspects, *rivals})
-        return _by_build(bracket, builds, suspects, "both the Python and the binaries matter")
-    steps = [builds.route.step(position) for position in flip.suspects]
-    if len(steps) > 1 and builds.native:
-        return _by_build(bracket, builds, flip.suspects, "some overlays gave no evidence")
-    bracket = blame.conclude(bracket, builds.repository, steps, proven=len(steps) == 1)
-    silent = "the commits between the candidates gave no evidence; run the repro on each by hand"
-    wants_files = builds.narrowing.trials.context.options.depth == "file"
-    if not wants_files or not (bracket.culprit or bracket.candidates):
-        return bracket.stopped(bracket.stop or Stop("no_evidence", silent))
-    if bracket.candidates:
-        bracket = bracket.passing_over("commit", silent)
-    old, new = map(builds.route.sources, (flip.low, flip.high))
-    step = PythonStep(builds.over(flip.binaries, flip.low), old, new)
-    return replace(bracket, python_step=step, stop=None)
-
-
-def _native(bracket: Bracket, builds: CommitBuilds) -> Bracket:
-    """The answer when the change follows the binaries."""
-    if not builds.native:
+def _search(bracket: Bracket, overlays: Overlays) -> Bracket:
+    builds = overlays.builds
+    narrowed: list[Narrowed] = []
+    idle: list[int] = []  # of leads that showed nothing
+    for flip in overlays.flips():
+        bracket = flip.span.qualify(bracket)
+        result = leads.follow(bracket, overlays, flip)
+        if isinstance(result, Bracket):
+            return result
+        if result is None:
+            idle += flip.suspects
+            continue
+        narrowed.append(result)
+        if len(flip.suspects) == 1 or flip.exact:  # else other binaries may run those between
+            break
+    if narrowed:
+        best = min(narrowed, key=lambda each: len(each.suspects))
+        bracket = replace(bracket.in_torch(), evidence="overlay", python_step=best.undo.step)
+        return _by_build(bracket, overlays, best.suspects, best.why, anchored=True)
+    suspects = overlays.binary_suspects()
+    if suspects is None:
+        return _by_build(bracket, overlays, builds.route.between(0, builds.last), _NO_EVIDENCE)
+    if not suspects:
         before, after = (end.name for end in bracket.ends.values())
         why = (
             f"the change follows the binaries, yet no commit from {before} to {after} touches"
             " native code, so the two differ in how they were built or in another package"
         )
-        return replace(bracket, cause="unknown", stop=Stop("not_torch", why))
+        return _not_torch(bracket, overlays, why)
     if builds.python:
         bracket = replace(bracket, evidence="overlay")
-    return _by_build(bracket, builds, builds.native, "the change follows the binaries")
+    return _by_build(
+        bracket, overlays, sorted({*suspects, *idle}), "the change follows the binaries"
+    )
+
+
+def _not_torch(bracket: Bracket, overlays: Overlays, why: str) -> Bracket:
+    if ended := reopening.if_it_went_away(bracket, overlays.builds.by_overlay, ()):
+        return ended
+    if any(not each.until for each in bracket.undone):
+        bracket = blame.leave_open(bracket, overlays.builds.repository, ())
+    return replace(bracket, cause="unknown", stop=Stop("not_torch", why))
 
 
 def _by_build(
-    bracket: Bracket, builds: CommitBuilds, suspects: list[int], why: str, *, narrowed: bool = True
+    bracket: Bracket, overlays: Overlays, suspects: list[int], why: str, *, anchored: bool = False
 ) -> Bracket:
-    """The answer of exact builds. If they are cut short, the suspects are the candidates."""
-    steps = [builds.route.step(position) for position in suspects]
-    so_far = blame.conclude(bracket, builds.repository, steps, proven=False)
-    if not narrowed:
-        so_far = replace(so_far, level=bracket.level)
+    """The answer of exact builds. If they are cut short, the suspects are the candidates.
+
+    `anchored` says that an undo has tied the suspects to the far end.
+    """
+    builds = overlays.builds
+    steps = uncancelled(builds.steps(suspects))
+    # Before hours are spent on it, see whether this is the change that the far end shows.
+    if not anchored and (ended := reopening.if_it_went_away(bracket, builds.by_overlay, steps)):
+        return ended
+    so_far = _open(bracket, builds, suspects, why)
     trials = builds.narrowing.trials
-    return apply(lambda *_: _settled(bracket, builds, suspects, why, narrowed), so_far, trials)
+    return apply(lambda *_: _settled(bracket, overlays, suspects, why), so_far, trials)
 
 
-def _settled(
-    bracket: Bracket, builds: CommitBuilds, suspects: list[int], why: str, narrowed: bool
-) -> Bracket:
-    span, built = by_build.settle(builds, suspects)
+def _settled(bracket: Bracket, overlays: Overlays, suspects: list[int], why: str) -> Bracket:
+    builds = overlays.builds
+    by_build.seek_leave(builds, suspects)
+    span = by_build.settle(builds, suspects)
+    bracket = span.qualify(bracket).qualified(1, builds.uncompiled)
     inside = builds.route.between(span.low, span.high)
-    left = [position for position in suspects if position in inside] or inside
-    ends = [builds.exact(span.low), builds.exact(span.high)]
-    own, wheels_differ = list(map(builds.builder.made, ends)), ends[0].wheel != ends[1].wheel
-    # Between two different published wheels, a package that changed too is a rival.
-    rivalled = bool(bracket.uncrossed) and wheels_differ and not all(own)
-    found = blame.conclude(
-        replace(span, untested=(*span.untested, *builds.uncompiled)).qualify(bracket),
-        builds.repository,
-        [builds.route.step(position) for position in left],
-        proven=len(left) == 1 and not span.trouble and not rivalled,
+    left = [k for k in suspects if k in inside] or inside
+    # Until an undo says otherwise, the change may have gone away after the span and come back.
+    onward = sorted({*left, *(k for k in suspects if k > span.low)})
+    built = builds.builder.can_make(*builds.to_build(span.high))
+    trouble = span.trouble
+    if not trouble and not any(k in builds.binary for k in inside):
+        lead = leads.follow(bracket, overlays, Flip(span, inside, "after", exact=True))
+        if isinstance(lead, Bracket):
+            return lead
+        onward = lead.suspects if isinstance(lead, Narrowed) else onward
+    elif not trouble and built and (builds.builder.may_build or len(inside) == 1):
+        if trouble := by_build.like_with_like(builds, span):
+            onward = sorted({*suspects, *onward})
+        elif isinstance(proven := _undo_built(bracket, builds, span, left), Bracket):
+            return proven
+        else:
+            bracket = replace(bracket.in_torch(), evidence="build")
+            onward = left if proven else onward
+            if len(inside) == 1:
+                unsure = "its undo gave no evidence, and it may have been mended since"
+                begins = f"it begins at {builds.route.step(span.high).sha[:12]}"
+                trouble = Stop("no_evidence", f"{begins}, but {unsure}")
+    found = _open(bracket, builds, onward, why)
+    return found.stopped(_what_settles(found, builds, onward, trouble).after(why, ", and "))
+
+
+def _undo_built(
+    bracket: Bracket, builds: CommitBuilds, span: Span, left: list[int]
+) -> Bracket | bool:
+    """The answer of a build of the far end without these steps, else whether they are its cause."""
+    undoer, steps = builds.by_build, builds.steps(left)
+    alone = span.high - span.low == 1
+    undo = (
+        undoer.alone(steps[0])
+        if alone
+        else undoer.together([Undone(step, alone=False) for step in steps])
     )
-    if any(own) and wheels_differ:
-        found = replace(found, evidence="build")
-    elif any(end.overlay for end in ends):
-        found = replace(found, evidence="overlay")
-    if found.stop:
-        return replace(found, cause="torch")
-    if not narrowed and (span.low, span.high) == (0, builds.last):
-        found = replace(found, level=bracket.level)
-    return found.stopped(_what_settles(found, builds, span, left, built).after(why, ", and "))
+    if undo.result in ("persists", "gone"):
+        return blame.set_aside(bracket, undoer, undo) or False
+    # A build script may have broken the far end, where a build of our own would pass anyway.
+    way = builds.repository.route(builds.route.start, undo.at.sha).steps
+    scripts = any(step.binary and not step.native for step in way)
+    if scripts and builds.narrowing.side(builds.builder.torch(undo.at.sha)) == "before":
+        gone = replace(undo, undone=tuple(Undone(step, (), undo.at.sha, alone) for step in steps))
+        return blame.set_aside(bracket, undoer, gone) or False
+    if not alone or undo.result == "untried":
+        return undo.result == "mends"
+    found = blame.name(bracket.in_torch(), builds.repository, steps[0], "build", undo)
+    return replace(found, evidence="build", python_step=None)
+
+
+def _open(bracket: Bracket, builds: CommitBuilds, suspects: list[int], why: str) -> Bracket:
+    steps = reopening.as_landed(builds.by_overlay, builds.steps(suspects))
+    found = blame.leave_open(bracket, builds.repository, steps)
+    nothing_learned = why == _NO_EVIDENCE and len(suspects) == builds.last > 1
+    return replace(found, level=bracket.level) if nothing_learned else found
 
 
 def _what_settles(
-    bracket: Bracket, builds: CommitBuilds, span: Span, left: list[int], built: bool
+    bracket: Bracket, builds: CommitBuilds, left: list[int], trouble: Stop | None
 ) -> Stop:
     remain = f"{count(len(bracket.candidates), 'commit')} may be the cause"
-    if span.trouble:
-        return span.trouble.after(remain, ": ")
-    if len(left) == 1:
-        packages = ", ".join(bracket.uncrossed)
-        return Stop("no_evidence", f"{remain}, or else {packages}, which changed too")
-    if not built and (needed := by_build.builds_needed(builds, left)):
+    if bracket.uncrossed:
+        remain += f", or else {', '.join(bracket.uncrossed)}, which changed too"
+    if not builds.builder.may_build and (needed := by_build.builds_needed(builds, left)):
         about = count(needed, "source build")
         return Stop(
             "needs_build", f"{remain}; `--from-source always` settles it with about {about}"
         )
-    return Stop(
-        "no_evidence",
-        f"{remain}: those between them do not build or run."
-        " A --source-command that gets past that would settle it",
-    )
+    if trouble:
+        return trouble.after(remain, ": ")
+    if builds.builder.may_build:
+        return Stop(
+            "no_evidence",
+            f"{remain}: those between them do not build or run."
+            " A --source-command that gets past that would settle it",
+        )
+    if any(k in builds.binary for k in left):
+        scripts = "a --source-command that runs the release's build scripts would settle it"
+        return Stop("needs_build", f"{remain}; {scripts}")
+    return Stop("no_evidence", f"{remain}; run the repro on each by hand")

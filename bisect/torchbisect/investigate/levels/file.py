@@ -10,8 +10,7 @@ from typing import TypeVar
 from torchbisect.builds.differences import python_differences
 from torchbisect.builds.overlays import with_files
 from torchbisect.git.hunks import FileDiff
-from torchbisect.git.repository import Repository
-from torchbisect.investigate.bracket import SIDES, Bracket, History, PythonStep, other
+from torchbisect.investigate.bracket import SIDES, Bracket, other
 from torchbisect.investigate.levels.narrowing import Narrowing, apply
 from torchbisect.investigate.levels.nightly import same_series
 from torchbisect.investigate.symptoms import Side
@@ -55,17 +54,9 @@ class Mix:
 
 def find_files(bracket: Bracket, trials: Trials) -> Bracket | Stop:
     """The bracket of the fewest hunks: of the commit, if one was found, else of the wheels."""
-    if bracket.python_step and isinstance(bracket.history, History):
-        mix = _of_commits(bracket.history.repository, bracket.python_step)
-        return _fewest_files(bracket, trials, mix)
+    if step := bracket.python_step:
+        return _fewest_files(bracket, trials, Mix(step.base, "before", step.diffs, step.donor))
     return _between_wheels(bracket, trials)
-
-
-def _of_commits(repository: Repository, step: PythonStep) -> Mix:
-    changes = [change for change in repository.changes(step.old, step.new) if change.python]
-    content = repository.blobs(blob for c in changes for blob in (c.old, c.new) if blob)
-    diffs = [FileDiff(c.path, content.get(c.old or ""), content.get(c.new or "")) for c in changes]
-    return Mix(step.base, "before", diffs, step.new[:12])
 
 
 def _between_wheels(bracket: Bracket, trials: Trials) -> Bracket | Stop:
@@ -156,7 +147,7 @@ def _smallest(
         sides = narrowing.sides([make(subset) for subset in subsets])
         return [side and side != mix.side for side in sides]
 
-    limit = narrowing.trials.context.options.max_probes
+    limit = narrowing.trials.probes_left(narrowing.bracket.symptom.job) - 1  # one confirms
     return smallest(items, ask, weight=weight, width=narrowing.width, limit=limit)
 
 
@@ -181,4 +172,4 @@ def _with_hunks(bracket: Bracket, hunks: Sequence[Hunk]) -> Bracket:
         files=tuple(diff.path for diff in grouped),
         diff="".join(diff.text(chosen) for diff, chosen in grouped.items()),
     )
-    return replace(bracket, level="file", evidence="overlay", cause="torch", culprit=culprit)
+    return replace(bracket.in_torch(), level="file", evidence="overlay", culprit=culprit)

@@ -4,9 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import get_args
 
-from torchbisect.investigate.bracket import Bracket
+from torchbisect.builds import published
+from torchbisect.investigate import stops
+from torchbisect.investigate.bracket import Bracket, End
+from torchbisect.investigate.levels import undoing
 from torchbisect.investigate.symptoms import Located, Side
-from torchbisect.investigate.trials import Trials
+from torchbisect.investigate.trials import OutOfProbesError, Trials
 from torchbisect.model.builds import Build, Prepare, Window
 from torchbisect.model.errors import InfraError, OutOfBudgetError
 from torchbisect.model.options import Level
@@ -25,6 +28,8 @@ def apply(level: Narrow, bracket: Bracket, trials: Trials) -> Bracket:
         result = level(bracket, trials)
     except OutOfBudgetError:
         result = Stop("budget", "the time budget ran out; `bisect resume` goes on from here")
+    except OutOfProbesError:
+        result = stops.spent(trials)
     except InfraError as error:
         result = Stop("errors", str(error))
     return bracket.stopped(result) if isinstance(result, Stop) else result
@@ -54,17 +59,19 @@ class Narrowing:
     def say(self, text: str) -> None:
         self.trials.context.progress.say(text)
 
-    def sides(self, builds: Sequence[Build], *, cold: bool = False) -> list[Side | None]:
-        """Which end each build behaves like. None is no evidence."""
+    def sides(
+        self, builds: Sequence[Build], *, cold: bool = False, runs: int = 1
+    ) -> list[Side | None]:
+        """Which end each build behaves like, in at least so many runs. None is no evidence."""
         symptom, screened = self.bracket.symptom, list(map(self._screened, builds))
         # One process on a build used once gains nothing from a warm start, which needs a check.
         cold = cold or (not symptom.repeats and (symptom.job.ranks or 1) == 1)
         distinct = tuple(dict.fromkeys(screened))
-        sides = symptom.sides(self.trials.over(Window(distinct)), cold)
+        sides = symptom.sides(self.trials.over(Window(distinct)), cold, runs)
         return [sides[distinct.index(build)] for build in screened]
 
-    def side(self, build: Build, *, cold: bool = False) -> Side | None:
-        return self.sides([build], cold=cold)[0]
+    def side(self, build: Build, *, cold: bool = False, runs: int = 1) -> Side | None:
+        return self.sides([build], cold=cold, runs=runs)[0]
 
     def locate(self, builds: Sequence[Build], level: Level, prepare: Prepare) -> Located | Stop:
         """Where among the builds the change lies. Each is prepared only if it is probed."""
@@ -72,6 +79,56 @@ class Narrowing:
             return Stop("no_evidence", "there are not two builds to compare")
         window = Window(tuple(builds), level, prepare=lambda b: self._screened(prepare(b)))
         return self.bracket.symptom.locate(self.trials.over(window))
+
+    def moved(self, builds: Sequence[Build], located: Located, prepare: Prepare) -> Bracket:
+        """The bracket of the pair that `locate` found among these builds."""
+        old, new = prepare(builds[located.before]), prepare(builds[located.after])
+        silent = tuple(build.label for build in builds[located.before + 1 : located.after])
+        return replace(self.between(old, new, builds[located.after + 1 :]), untested=silent)
+
+    def between(self, old: Build, new: Build, later: Sequence[Build]) -> Bracket:
+        """The bracket of two other builds that have run."""
+        job = self.bracket.symptom.job
+        ran = [self.trials.first_outcome(job, self.mended(build)) for build in (old, new)]
+        before, after = (
+            End(
+                build.label,
+                build,
+                replace(outcome.build, overlay=build.overlay) if outcome else build,
+            )
+            for build, outcome in zip((old, new), ran, strict=True)
+        )
+        return replace(
+            self.bracket,
+            before=before,
+            after=after,
+            later=tuple(later),
+            package_changes=self.trials.package_changes(*ran),
+            cleared=(),
+        )
+
+    def sources(self, build: Build) -> str | None:
+        """The commit of PyTorch's repository that the build was made from, if that is known."""
+        context = self.trials.context
+        try:
+            return published.sources(context.catalog, context.repositories.torch(), build)
+        except InfraError:
+            return None
+
+    def mended(self, build: Build) -> Build:
+        """The build without the Python commits, and the packages, that the search has set aside."""
+        build = self.bracket.holding(build)
+        undone, context = self.bracket.undone, self.trials.context
+        if (
+            not undone
+            or context.options.package
+            or not build.wheel
+            or not (sha := self.sources(build))
+        ):
+            return build
+        repository = context.repositories.torch()
+        commits = [c for c in undoing.present(repository, undone, sha) if not c.binary]
+        return undoing.python_undone(context.settings.cache, repository, build, sha, commits)
 
     def _screened(self, build: Build) -> Build:
         """The build, or marked unavailable if it is a mix of the ends that does not import.

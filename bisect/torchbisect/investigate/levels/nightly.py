@@ -1,12 +1,15 @@
 """From a pair of releases to a pair of nightlies."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
+from itertools import pairwise
 
 from packaging.version import Version
 
 from torchbisect.builds import published
-from torchbisect.investigate.bracket import Bracket, End
+from torchbisect.investigate.bracket import Bracket
 from torchbisect.investigate.levels.history import compare_wheels, torch_history
 from torchbisect.investigate.levels.narrowing import Narrowing, allows
 from torchbisect.investigate.trials import Trials
@@ -20,7 +23,7 @@ def find_nightlies(bracket: Bracket, trials: Trials) -> Bracket:
     """The bracket of two nightlies. If they give none, the levels below go on without them."""
     before, after = bracket.ends.values()
     kinds = {before.kind, after.kind}
-    if not allows(trials, "nightly") or kinds & {"wheel", "interpreter"}:
+    if not allows(trials, "nightly") or kinds & {"wheel", "interpreter"} or bracket.widened:
         return bracket
     if kinds == {"nightly"}:
         return replace(bracket, level="nightly")
@@ -54,7 +57,7 @@ def _search(bracket: Bracket, trials: Trials, nightlies: list[Build]) -> Bracket
     # The known ends stay in: the change may lie outside the nightlies that can still be had.
     builds = [before, *nightlies, after]
     prepare = cache(trials.context.catalog.prepare)
-    located = narrowing.locate(builds, "nightly", prepare)
+    located = narrowing.locate(builds, "nightly", lambda build: narrowing.mended(prepare(build)))
     if isinstance(located, Stop):
         return _passed_over(bracket, f"the nightlies located nothing: {located.text}")
     bracket = bracket.qualified(located.confidence)
@@ -68,16 +71,26 @@ def _search(bracket: Bracket, trials: Trials, nightlies: list[Build]) -> Bracket
             f"{release.label} behaves unlike {nightly.label}, next to its branch point, so the"
             " change lies on its release branch or in how it was built",
         )
-    first, last = (trials.first_outcome(bracket.symptom.job, build) for build in (old, new))
+    moved = narrowing.moved(builds, located, prepare).qualified(located.confidence)
+    # Nightlies from after a release's branch point do not lead up to it.
+    later = [build for build in moved.later if not _is_backwards(build, after)]
     moved = replace(
-        bracket,
-        level="nightly",
-        before=End(old.label, old, first.build if first else old),
-        after=End(new.label, new, last.build if last else new),
-        package_changes=trials.package_changes(first, last),
-        untested=tuple(build.label for build in builds[located.before + 1 : located.after]),
-    ).noting(f"narrowed from {before.name} to {after.name}", located.note)
+        moved, level="nightly", later=(*later, *_with_nightlies(trials, after, bracket.later))
+    )
+    moved = moved.noting(f"narrowed from {before.name} to {after.name}", located.note)
     return compare_wheels(moved, trials)
+
+
+def _with_nightlies(trials: Trials, first: Build, later: Sequence[Build]) -> Iterator[Build]:
+    """The later releases, each after the nightlies that led up to it."""
+    for old, new in pairwise([first, *later]):
+        if old.kind == new.kind == "release" and not same_series(old, new):
+            with suppress(InfraError):  # they are only places to look
+                between = trials.context.catalog.nightlies_between(old, new)
+                yield from (
+                    b for b in between if not _is_backwards(old, b) and not _is_backwards(b, new)
+                )
+        yield new
 
 
 def _passed_over(bracket: Bracket, reason: str) -> Bracket:

@@ -22,18 +22,14 @@ class Span:
     # From the searches that led here
     confidence: float = 1.0
     untested: tuple[str, ...] = ()
-    notes: tuple[str, ...] = ()
 
     def anew(self, low: int, high: int) -> "Span":
         """Another span to search, which keeps what the searches so far have left open."""
         return replace(self, low=low, high=high, trouble=None)
 
-    def noting(self, note: str) -> "Span":
-        return replace(self, notes=(*self.notes, note))
-
     def qualify(self, bracket: Bracket) -> Bracket:
         """The bracket, with what the searches that led here have left open."""
-        return bracket.qualified(self.confidence, self.untested).noting(*self.notes)
+        return bracket.qualified(self.confidence, self.untested)
 
 
 def locate(
@@ -54,20 +50,3 @@ def locate(
         confidence=min(span.confidence, located.confidence),
         untested=(*span.untested, *silent),
     )
-
-
-def lasting(
-    narrowing: Narrowing, route: Route, whole: Span, search: Callable[[Span], Span], make: Make
-) -> Span:
-    """What `search` makes of the span, past any change that was taken back.
-
-    Such a change cannot be why the ends differ, so the search begins again after its revert.
-    """
-    span = search(whole)
-    while not span.trouble and (revert := route.undone_at(span.high)) and revert < whole.high:
-        if narrowing.side(make(revert)) != "before":
-            break
-        first, second = (route.step(position).sha[:12] for position in (span.high, revert))
-        span = span.noting(f"the same change showed earlier, from {first} until {second}")
-        span = search(span.anew(revert, whole.high))
-    return span

@@ -1,7 +1,9 @@
 """The window of `--package`: another package's releases or commits, with torch held still."""
 
 import difflib
+import re
 from dataclasses import replace
+from datetime import date
 
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
@@ -25,6 +27,8 @@ def package_window(context: Context, repro: Repro, good: str | None, bad: str | 
         if not options.package_repo or not package.replace("-", "").isalnum():
             raise
         versions = []
+    if not options.package_repo:
+        good, bad = (_release_by(context, repro, end) for end in (good, bad))
     given = [end for end in (good, bad) if end]
     unknown = [end for end in given if _position(versions, end) is None]
     if options.package_repo and (unknown or len(versions) < 2):
@@ -68,6 +72,28 @@ def _held_torch(context: Context) -> Build:
     return torch
 
 
+def _day(spec: str | None) -> date | None:
+    if not spec or not re.fullmatch(r"\d{4}-\d\d-\d\d", spec):
+        return None
+    try:
+        return date.fromisoformat(spec)
+    except ValueError as error:
+        raise UsageError(f"{spec} is not a date: {error}.") from None
+
+
+def _release_by(context: Context, repro: Repro, spec: str | None) -> str | None:
+    """The spec, or for a date the newest release that was out by the end of that day."""
+    if not (day := _day(spec)):
+        return spec
+    package = canonicalize_name(context.options.package or "")
+    if not (versions := package_releases(package, context.settings, repro.target, day)):
+        raise UsageError(
+            f"The index lists no release of {package} as uploaded by {day}. Give a later date or a"
+            " version, or search its commits with --package-repo."
+        )
+    return versions[-1]
+
+
 def _position(versions: list[str], spec: str) -> int | None:
     if spec == "latest" and versions:
         return len(versions) - 1
@@ -83,6 +109,10 @@ def _commits(
     repository = builder.repository
 
     def commit_of(spec: str) -> str:
+        if day := _day(spec):
+            if sha := repository.as_of(day, repository.main() or "HEAD"):
+                return sha
+            raise UsageError(f"{repository.name} has no commit by {day}. Give a later date.")
         position = _position(versions, spec)
         tag = tagged(repository, builder.package, spec if position is None else versions[position])
         return repository.sources_of(tag or resolve(repository, spec), spec)
@@ -95,10 +125,15 @@ def _commits(
     route = repository.route(*((last, first) if backwards else (first, last)))
     shas = [route.start, *(commit.result for commit in route.commits)]
     return Window(
-        tuple(replace(builder.like, label=sha) for sha in shas),
+        # A wheel that is kept costs nothing to prepare, and may have stored outcomes.
+        tuple(
+            builder.with_package(s) if builder.kept(s) else replace(builder.like, label=s)
+            for s in shas
+        ),
         "commit",
         bool(good),
         bool(bad),
         backwards,
         lambda build: builder.with_package(build.label),
+        lambda build: bool(build.extra_wheels),
     )

@@ -1,0 +1,120 @@
+"""Commits' changes, made or taken back in the files of another commit."""
+
+import tempfile
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from torchbisect.git.commits import Change, Commit
+from torchbisect.git.hunks import FileDiff
+from torchbisect.git.repository import Repository
+
+Content = bytes | None  # None: the file is absent
+
+
+@dataclass(frozen=True)
+class Patch:
+    diffs: tuple[FileDiff, ...]  # from the commit's files to the patched ones
+    clashes: frozenset[Change]  # their lines had been changed by others
+    submodules: dict[str, str | None]  # the commit that each is moved to
+
+    @property
+    def files(self) -> dict[str, Content]:
+        return {diff.path: diff.new for diff in self.diffs}
+
+    @property
+    def sources(self) -> dict[str, Content | str]:
+        """All that a source build must replace."""
+        return {**self.files, **self.submodules}
+
+
+class Rewrite(NamedTuple):
+    commit: Commit
+    takes_back: bool  # nothing of the earlier change is left
+
+
+def backwards(commits: Sequence[Commit]) -> list[Change]:
+    """The changes that undo these commits, which are given oldest first."""
+    return [change.inverse() for commit in reversed(commits) for change in commit.changes]
+
+
+def patched(
+    repository: Repository, sha: str, changes: Iterable[Change], *, force: bool = True
+) -> Patch:
+    """The files of `sha` after these changes in turn. One that clashes wins, or is left out."""
+    changes = list(changes)
+    clashes = {change for change in changes if not change.plain and not change.submodule}
+    submodules = {change.path: change.new for change in changes if change.submodule}
+    changes = [change for change in changes if change.plain]
+    content = _Texts(repository, changes)
+    original = repository.files(sha, (change.path for change in changes))
+    files = dict(original)
+    for change in changes:
+        merged, clean = _merged(repository, files[change.path], *content(change))
+        if not clean:
+            clashes.add(change)
+        if clean or force:
+            files[change.path] = merged
+    diffs = (FileDiff(p, original[p], new) for p, new in files.items() if new != original[p])
+    return Patch(tuple(diffs), frozenset(clashes), submodules)
+
+
+def rewrites(
+    repository: Repository, changes: Sequence[Change], later: Iterable[Commit]
+) -> Iterator[Rewrite]:
+    """The later commits that alter the lines of these changes, up to one that leaves none."""
+    own = {change.path: change for change in changes}
+    touching = [(k, same) for k in later if (same := [c for c in k.changes if c.path in own])]
+    every = [*changes, *(change for _, same in touching for change in same)]
+    content = _Texts(repository, [change for change in every if change.plain])
+
+    def left(now: Change) -> object:
+        """What undoing would alter in a file, which is the same wherever other lines move it."""
+        first = own[now.path]
+        if not (now.plain and first.plain):
+            return now.new != first.old and now.new
+        (old, new), present = content(first), content(now)[1]
+        undone = _merged(repository, present, new, old)[0]
+        here, there = (Counter((text or b"").splitlines()) for text in (present, undone))
+        return present != undone and (here - there, there - here)
+
+    state = {path: left(change) for path, change in own.items()} if touching else {}
+    for commit, same in touching:
+        before, state = state, state | {change.path: left(change) for change in same}
+        if state != before:
+            gone = all(each is False for each in state.values())
+            yield Rewrite(commit, gone)
+            if gone:
+                return
+
+
+class _Texts:
+    """The old and new text of each change, fetched at once."""
+
+    def __init__(self, repository: Repository, changes: Sequence[Change]) -> None:
+        self._blobs = repository.blobs(b for c in changes for b in (c.old, c.new) if b)
+
+    def __call__(self, change: Change) -> tuple[Content, Content]:
+        return self._blobs.get(change.old or ""), self._blobs.get(change.new or "")
+
+
+def _merged(
+    repository: Repository, ours: Content, base: Content, theirs: Content
+) -> tuple[Content, bool]:
+    """`ours` with the change from `base` to `theirs`, and whether it did not have to be forced."""
+    if ours in (base, theirs):
+        return theirs, True
+    if ours is None or base is None or theirs is None or b"\0" in ours + base + theirs:
+        return theirs, False
+    with tempfile.TemporaryDirectory(prefix="torchbisect-") as folder:
+        paths = [Path(folder, name) for name in ("ours", "base", "theirs")]
+        for path, text in zip(paths, (ours, base, theirs), strict=True):
+            path.write_bytes(text)
+        # git's exit code counts the clashes, unless it is told which side wins them.
+        forced, kept = (
+            repository.git.run("merge-file", "--stdout", side, *map(str, paths))
+            for side in ("--theirs", "--ours")
+        )
+    return forced, forced == kept

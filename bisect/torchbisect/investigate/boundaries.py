@@ -1,0 +1,92 @@
+"""One search's answer as several, where a failure turned into another on the way."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import combinations
+
+from torchbisect.failures.signatures import same, same_subject
+from torchbisect.investigate import groups
+from torchbisect.investigate.failure_search import FailureSearch, SearchResult
+from torchbisect.investigate.targets import FailureTarget
+from torchbisect.investigate.trials import Trials
+from torchbisect.model.plans import Job
+from torchbisect.model.records import Signature
+
+STEADY_RUNS = 3  # in which a build names one thing, before that is taken for its own
+
+
+def split(trials: Trials, result: SearchResult) -> list[SearchResult]:
+    """Each boundary from the result's good side to the end of its span, in that order."""
+    if not result.settled or result.bad is None:
+        return [result]
+    last = _after_another_failure(trials, result) or _after_another_subject(trials, result)
+    if last is None:
+        return [result]
+    if not last.settled:  # a budget ran out, and the end's own failure must still be reported
+        return [result, last]
+    if last.rival is None or last.good is None:  # the other failure was chance
+        return [last]
+    span = _part(result.span, result.span[0] if result.good is None else result.good, last.good)
+    earlier = FailureSearch(trials, result.job, FailureTarget((last.rival,)), span).run()
+    parts = [part for part in split(trials, earlier) if part.located or not part.settled]
+    return [*parts, replace(last, hidden=last.span[0] < last.span[-1])]
+
+
+def keeps_subject(trials: Trials, job: Job, target: FailureTarget, *indices: int) -> bool:
+    """Whether the failure is about the same thing on these builds, as far as they show it."""
+    shown = filter(None, (_subjects(trials, job, target, index) for index in indices))
+    return all(
+        any(same_subject(a, b) or not same(a, b) for a in one for b in another)
+        for one, another in combinations(shown, 2)
+    )
+
+
+def _after_another_failure(trials: Trials, result: SearchResult) -> SearchResult | None:
+    """Where the target began, if the builds just before it fail in another way."""
+    if result.good is None or result.bad is None:
+        return None
+    for index in reversed(_part(result.span, result.good, result.bad)[1:-1]):
+        if shown := groups.shown(trials, result.job, index):
+            return _from(trials, result, index, result.target, shown)
+    return None
+
+
+def _after_another_subject(trials: Trials, result: SearchResult) -> SearchResult | None:
+    """Where the end's own failure began, if the first bad build's names another thing."""
+    job, target, first, end = result.job, result.target, result.bad, result.span[-1]
+    if first is None or result.is_flaky or keeps_subject(trials, job, target, first, end):
+        return None
+    for index in (first, end):
+        for _ in range(STEADY_RUNS - len(trials.runs(job, index))):
+            trials.start(job, index)
+    trials.finish()
+    if any(_wavers(trials, job, target, index) for index in result.span):
+        return None
+    own = FailureTarget(tuple(_subjects(trials, job, target, end)), one_subject=True)
+    found = _from(trials, result, first, own, _subjects(trials, job, target, first))
+    return found if found and not found.is_flaky and (found.rival or not found.settled) else None
+
+
+def _from(
+    trials: Trials,
+    result: SearchResult,
+    start: int,
+    target: FailureTarget,
+    rivals: Sequence[Signature],
+) -> SearchResult | None:
+    span = _part(result.span, start, result.span[-1])
+    found = FailureSearch(trials, result.job, target, span, rivals=rivals).run()
+    return found if found.located or not found.settled else None
+
+
+def _subjects(trials: Trials, job: Job, target: FailureTarget, index: int) -> list[Signature]:
+    return list(filter(None, map(target.find, trials.outcomes(job, index))))
+
+
+def _wavers(trials: Trials, job: Job, target: FailureTarget, index: int) -> bool:
+    shown = _subjects(trials, job, target, index)
+    return not all(same_subject(shown[0], signature) for signature in shown)
+
+
+def _part(span: Sequence[int], first: int, last: int) -> Sequence[int]:
+    return span[span.index(first) : span.index(last) + 1]

@@ -1,0 +1,32 @@
+"""A probe's end counts only if its environment was whole."""
+
+from torchbisect_workers.envs import Cache
+from torchbisect_workers.errors import InfraError
+from torchbisect_workers.inside.watching import stamp
+from torchbisect_workers.launch.probe import ProbeLaunch
+from torchbisect_workers.types import ProbeEnd
+
+
+def run_if_intact(launch: ProbeLaunch) -> ProbeEnd:
+    """How the probe ended. Raises InfraError on damage, which another try then mends."""
+    made, checked = stamp(str(launch.env.ready)), launch.work / f"intact-{launch.env.key}"
+    try:
+        end = launch.run()
+    except InfraError:
+        _check(launch, made)
+        raise
+    # A lost file rarely makes a probe pass, so passes share one check for each command.
+    if any(rank.code != 0 for rank in end.ranks) or not checked.exists():
+        _check(launch, made)
+        checked.touch()
+    return end
+
+
+def _check(launch: ProbeLaunch, made: str) -> None:
+    spec, cache = launch.order.env, Cache(launch.host.cache, launch.host.cache_size)
+    if stamp(str(launch.env.ready)) != made:
+        raise InfraError(f"the environment of {spec.label} was made again while the probe ran")
+    if lost := cache.retire_if_damaged(spec, launch.root / launch.order.workdir):
+        raise InfraError(
+            f"the environment of {spec.label} is damaged: {lost} is missing or changed"
+        )
