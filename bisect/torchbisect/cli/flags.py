@@ -85,7 +85,7 @@ class ProbeFlags:
 class DepthFlags:
     depth: Annotated[Level | None, flag(None, "Default: as deep as it can go by itself.")] = None
     confidence: Annotated[float, flag("P", "How sure an answer must be. Default: 0.99.")] = 0.99
-    max_probes: Annotated[int, flag("N", "For each search. Default: 200.", min=2)] = 200
+    max_probes: Annotated[int, flag("N", "For each cell. Default: 200.", min=2)] = 200
     torch_repo: Annotated[
         str | None, flag("PATH_OR_URL", "PyTorch's git repository; or none, or auto.")
     ] = None

@@ -59,16 +59,17 @@ class Trials:
 
     def after(self, index: int, last: int) -> tuple[Build, ...]:
         """The builds after one and up to another, as far prepared as they are."""
-        return tuple(
-            self._prepared.get(i, self.window.builds[i]) for i in range(index + 1, last + 1)
-        )
+        return tuple(map(self._as_known, range(index + 1, last + 1)))
+
+    def _as_known(self, index: int) -> Build:
+        return self._prepared.get(index, self.window.builds[index])
 
     def unavailable(self, index: int) -> str | None:
         """Why the build cannot be tested, as far as is known without preparing it."""
-        return self._prepared.get(index, self.window.builds[index]).unavailable
+        return self._as_known(index).unavailable
 
     def is_unreachable(self, index: int) -> bool:
-        return self._prepared.get(index, self.window.builds[index]).unreachable
+        return self._as_known(index).unreachable
 
     def runs(self, job: Job, index: int) -> list[Trial]:
         """The job's trusted runs on the build."""

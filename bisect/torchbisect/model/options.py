@@ -64,7 +64,7 @@ class SearchOptions:
     like: str | None = field(default=None, repr=False)  # the log's path
     metric: str | None = None
     confidence: float = 0.99
-    max_probes: int = 200  # for one search
+    max_probes: int = 200  # for one cell, at all levels together
     from_source: Literal["never", "ask", "always"] = "ask"
     source_command: str | None = None
     source_timeout: float = 4 * 3600

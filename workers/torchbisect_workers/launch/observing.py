@@ -16,12 +16,8 @@ _WORD = re.compile(r"[\w.+/-]*[./][\w.+/-]*\w")  # what may be a file's name
 MOST_FILES = 2000  # beyond which checking them would take longer than a stored run may
 # What a library reads there belongs to the machine, whose kind is in the outcome's key.
 _SYSTEM = ("/bin/", "/etc/", "/lib", "/run/", "/sbin/", "/usr/bin/", "/usr/lib", "/usr/share/")
-_SHARED = (
-    *_SYSTEM,
-    "/opt/",
-    "/usr/",
-    "/var/",
-)  # libraries look for tools there, beside users' data
+# Libraries also look for tools in these, but what they read there may be the user's data.
+_SHARED = (*_SYSTEM, "/opt/", "/usr/", "/var/")
 
 
 class UnknownError(Exception):
@@ -91,14 +87,11 @@ class Observer:
             return not CACHE_FOLDER.search(os.path.relpath(path, self.around.workdir))
         if event.is_use and event.detail == "folder":  # as on the way to any other path
             return event.own and not is_under(str(self.around.workdir), path)
-        theirs = (
-            ()
-            if event.own or event.kind == "modules"
-            else _SYSTEM
-            if event.kind == "read"
-            else _SHARED
-        )
-        return "/__pycache__" not in path and not path.startswith(theirs)
+        if "/__pycache__" in path:
+            return False
+        if event.own or event.kind == "modules":
+            return True
+        return not path.startswith(_SYSTEM if event.kind == "read" else _SHARED)
 
     def _variables(self, events: Sequence[Event]) -> Iterator[tuple[InputKind, str, str]]:
         for event in events:
