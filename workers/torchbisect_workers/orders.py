@@ -1,9 +1,9 @@
 """A probe as it travels to a node, and what comes back."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from torchbisect_workers.types import EnvSpec, ProbeEnd, Words
+from torchbisect_workers.types import EnvSpec, ProbeEnd, Recorded, Words
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,16 @@ class ProbeOrder:
     root: Path | None = None  # on the controller's own machine: the files in place...
     folder: Path | None = None  # ...and where logs go
     bundle: str | None = None  # elsewhere: the blob that holds the files
+    record: Recorded | None = None
+    swap: str | None = None  # the plan of edits that each rank makes in its memory
+
+    @property
+    def in_memory(self) -> "ProbeOrder | None":
+        """The same probe without making its overlay, if a warm rank may be able to do without."""
+        swap = self.env.overlay and self.env.overlay.swap
+        if not swap or not self.warm:
+            return None
+        return replace(self, env=replace(self.env, overlay=swap.under), swap=swap.plan)
 
     @property
     def blobs(self) -> tuple[str, ...]:

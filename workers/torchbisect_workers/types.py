@@ -10,6 +10,9 @@ import msgspec
 Installer = Literal["uv", "pip-tools"]
 InputKind = Literal["file", "listing", "modules", "variable", "variables"]
 Words = tuple[str, ...]
+Recorded = Literal["lines", "operators"]
+
+RECORDING = "recording*.gz"  # in the folder of a probe that recorded; one for each node
 
 # Stands for the probe's output folder, which only the node knows. No user's text holds a NUL.
 OUT_MARK = "\0out\0"
@@ -32,6 +35,13 @@ class Overlay:
     """Files laid over an environment: a path in site-packages, and its blob or None to delete."""
 
     files: tuple[tuple[str, str | None], ...]
+    swap: "Swap | None" = None  # how a warm rank can make the same changes in its memory
+
+
+@dataclass(frozen=True)
+class Swap:
+    under: Overlay | None  # what the warm process has imported
+    plan: str  # JSON, as inside/swapping.py reads it
 
 
 @dataclass(frozen=True)

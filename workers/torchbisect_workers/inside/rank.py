@@ -9,7 +9,7 @@ import builtins
 import os
 import sys
 
-from torchbisect_workers.inside import watching
+from torchbisect_workers.inside import recorders, watching
 
 # Dropping the first main module would clear the globals of code that is still running.
 _KEPT = [sys.modules["__main__"]]
@@ -41,9 +41,10 @@ def run_script(scratch: str, rank: int, script: str, args: list[str]) -> None:
     sys.modules["__main__"] = module
     sys.argv[:] = [script, *args]
     sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
-    with open(os.path.join(scratch, "watch"), "rb") as file:
-        settings = os.environ[watching.VARIABLE] = os.fsdecode(file.read())
-    watching.install().begin(settings)
+    is_recorded = os.path.exists(os.path.join(scratch, recorders.VARIABLE))
+    watching.install().begin(_settings(scratch, watching.VARIABLE))
+    if is_recorded:
+        recorders.start(_settings(scratch, recorders.VARIABLE), "rank")
     pid = os.getpid()
     try:
         exec(compile(loader.get_data(script), script, "exec", dont_inherit=True), module.__dict__)
@@ -56,6 +57,13 @@ def run_script(scratch: str, rank: int, script: str, args: list[str]) -> None:
         sys.excepthook(type(error), error, error.__traceback__)
         raise SystemExit(1) from None
     raise SystemExit(0)
+
+
+def _settings(scratch: str, variable: str) -> str:
+    """The variable's value, which is now set for child Pythons too."""
+    with open(os.path.join(scratch, variable), "rb") as file:
+        settings = os.environ[variable] = os.fsdecode(file.read())
+    return settings
 
 
 def _record(scratch: str, rank: int, error: BaseException) -> None:

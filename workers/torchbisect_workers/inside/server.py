@@ -15,7 +15,7 @@ import socket
 import sys
 from typing import Any
 
-from torchbisect_workers.inside import processes, rank, supervisor, watching
+from torchbisect_workers.inside import processes, rank, supervisor, swapping, watching
 from torchbisect_workers.inside.preload import Preloaded
 
 IMPORT_SECONDS = 600
@@ -77,10 +77,20 @@ def _start_ranks(watcher: supervisor.Supervisor, torch: Preloaded) -> None:
             if order["torchrun"]:
                 variables.update(rank_variables(number, len(watcher.ranks), port, hosted))
             torch.become(variables, give_up)
+            if order["swap"]:
+                _swap(order, scratch)
             rank.run_script(scratch, number, order["script"], order["args"])
         watcher.pids[number] = pid
     if hosted:
         _host_store(listener)
+
+
+def _swap(order: dict[str, Any], scratch: str) -> None:
+    try:
+        swapping.swap(order["swap"], order["site"])
+    except Exception:  # a real overlay will show whether the edits or the swap are at fault
+        rank.tell(scratch, "unswappable", 0)
+        os._exit(1)
 
 
 class Server:
@@ -108,13 +118,15 @@ class Server:
         line = client.detach()
         try:
             order = supervisor.receive(line)
-            objection = order and self.torch.objection(order)
+            objection = order and (self.torch.objection(order) or swapping.objection(order["swap"]))
             if order:
                 verdict = {"ending": "refused", "reason": objection} if objection else {}
                 supervisor.answer(line, verdict)
         except OSError:
             order = None
         if order and not objection:
+            if order["swap"]:
+                swapping.live_functions()
             pid = os.fork()
             if pid == 0:
                 for other in (self.listener, *self.clients):

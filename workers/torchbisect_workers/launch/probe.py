@@ -1,5 +1,6 @@
 """One probe from its order to its end: variables, launch, and the logs that are kept."""
 
+import json
 import os
 import shutil
 from collections.abc import Callable, Sequence
@@ -9,10 +10,11 @@ from functools import cached_property
 from pathlib import Path
 
 from torchbisect_workers import variables as rules
+from torchbisect_workers.blobs import Blobs
 from torchbisect_workers.envs import Environment
 from torchbisect_workers.errors import InfraError
-from torchbisect_workers.inside import watching
-from torchbisect_workers.launch import cold, warm
+from torchbisect_workers.inside import recorders, watching
+from torchbisect_workers.launch import cold, recordings, warm
 from torchbisect_workers.launch.channel import Channel, Message
 from torchbisect_workers.launch.watch import Watch
 from torchbisect_workers.machine import memory_limit
@@ -25,6 +27,10 @@ IMPORT_SECONDS = 600
 KEPT_TEXT = 200_000  # of one traceback
 NEARLY_FULL = 4 << 20
 SETS_VARIABLE = "the script sets a variable that imports read"
+
+
+class NeedsOverlayError(Exception):
+    """The order's edits cannot be made in a warm rank's memory."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +80,8 @@ class ProbeLaunch:
                     end = self._run_warm(self.order.warm)
                 if isinstance(end, ProbeEnd):
                     return end
+                if self.order.swap:
+                    raise NeedsOverlayError(end)
                 why_cold = end
             with self.watch.running():
                 end = self._run_cold()
@@ -85,7 +93,7 @@ class ProbeLaunch:
 
     def _run_warm(self, plan: WarmPlan) -> ProbeEnd | str:
         """How the probe ended when launched warm, or else the reason to launch it cold."""
-        message = {**self._fresh_message(), "unimported": plan.unimported}
+        message = {**self._fresh_message(), "unimported": plan.unimported, **self._swap()}
         # A script that gave up midway once would pay for its own imports twice in every cell.
         gave_up = self.work / f"cold-{digest_of(ascii(message['script']), self.env.key)[:16]}"
         if gave_up.exists():
@@ -106,11 +114,18 @@ class ProbeLaunch:
             if "reason" not in report:
                 gave_up.touch()
             return str(report.get("reason", SETS_VARIABLE))
+        if report["ending"] == "unswappable":
+            return "its edits failed in memory"
         if any(code < 0 for _, code in report["codes"]) and report["ending"] == "exited":
             return "a rank crashed, and a fork can be the cause of that"
         for log in self.scratch.glob("rank*.log"):
             log.write_bytes(warm.without_leak_reports(log.read_bytes()))
         return replace(self._end(message, report), launcher="warm")
+
+    def _swap(self) -> Message:
+        blobs, plan = Blobs(self.host.cache), json.loads(self.order.swap or "[]")
+        files = [{**file, "blob": str(blobs.path(file["blob"]))} for file in plan]
+        return {"swap": files, "site": str(self.env.site_packages)}
 
     def _run_cold(self) -> ProbeEnd:
         for _ in range(PORT_TRIES):
@@ -146,10 +161,15 @@ class ProbeLaunch:
             "BISECT_OUT": str(out),
             "PWD": workdir,
         }
-        if order.script:  # its ranks start the watching, and their launcher needs none
-            (self.scratch / "watch").write_bytes(os.fsencode(self.watch.settings(variables)))
+        hooks = {watching.VARIABLE: self.watch.settings(variables)}
+        if order.record:
+            site = self.env.site_packages
+            hooks[recorders.VARIABLE] = recordings.settings(order.record, self.scratch, site)
+        if order.script:  # its ranks start them, and their launcher needs none
+            for name, settings in hooks.items():
+                (self.scratch / name).write_bytes(os.fsencode(settings))
         else:
-            variables[watching.VARIABLE] = self.watch.settings(variables)
+            variables.update(hooks)
         return {
             "scratch": str(self.scratch),
             "workdir": workdir,
@@ -185,6 +205,8 @@ class ProbeLaunch:
                 (self.folder / path.name).write_text(self._text(path.name), encoding="utf-8")
         with suppress(OSError):
             (self.folder / "out").rmdir()
+        if self.order.record:
+            recordings.keep(self.scratch, self.folder, self.span.position if self.span else 0)
         end = ProbeEnd(report["ending"], tuple(ranks), report["seconds"], report["peak_kib"] / 1024)
         failed = [rank for rank in ranks if rank.code != 0]
         complaint = "\n".join(self._text(rank.log)[-20_000:] for rank in failed) if failed else None

@@ -12,7 +12,7 @@ from torchbisect_workers.envs.damage import recorded_files
 from torchbisect_workers.envs.pythons import site_packages
 from torchbisect_workers.errors import UntestableError
 from torchbisect_workers.inputs import Surroundings
-from torchbisect_workers.inside import watching
+from torchbisect_workers.inside import recorders, watching
 from torchbisect_workers.launch.events import Event, is_under, read_events
 from torchbisect_workers.launch.ledger import Ledger
 from torchbisect_workers.launch.observing import Observer, named_files
@@ -23,10 +23,11 @@ from torchbisect_workers.types import ProbeEnd, digest_of
 from torchbisect_workers.variables import VISIBLE_DEVICES
 
 # Each Python of the environment runs this as it starts.
-_HOOK = (
-    f"import os, sys; file = os.environ.get({watching.VARIABLE!r}, '').partition('\\n')[0];"
-    " file and exec(sys.modules['_frozen_importlib_external'].SourceFileLoader('watching', file)"
-    f".get_code('watching'), {{'__name__': {watching.STARTED_BY_SITE!r}}})\n"
+_HOOK = "".join(
+    f"import os, sys; file = os.environ.get({module.VARIABLE!r}, '').partition('\\n')[0];"
+    " file and exec(sys.modules['_frozen_importlib_external'].SourceFileLoader('hook', file)"
+    f".get_code('hook'), {{'__name__': {module.STARTED_BY_SITE!r}}})\n"
+    for module in (recorders, watching)
 )
 _DOWNLOAD_CACHES = ("XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME")
 

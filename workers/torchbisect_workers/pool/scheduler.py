@@ -143,7 +143,9 @@ class Scheduler:
 
 
 def _key_of(work: Work) -> str:
-    return work.env.key if isinstance(work, ProbeOrder) else work.function.__name__
+    if isinstance(work, ProbeOrder):
+        return (work.in_memory or work).env.key
+    return work.function.__name__
 
 
 def _gist(error: Exception) -> str:

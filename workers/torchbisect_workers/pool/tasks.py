@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from torchbisect_workers.envs import Cache, Environment
 from torchbisect_workers.errors import InfraError
 from torchbisect_workers.launch.cold import free_port
 from torchbisect_workers.launch.intact import run_if_intact
-from torchbisect_workers.launch.probe import ProbeLaunch
+from torchbisect_workers.launch.probe import NeedsOverlayError, ProbeLaunch
 from torchbisect_workers.orders import Host, NodeShare, ProbeOrder, ProbeReply
 from torchbisect_workers.pool.connect import resource_of
 from torchbisect_workers.pool.messages import Call, Work
@@ -108,6 +108,15 @@ def _call(call: Call, host: Host) -> object:
 
 
 def _probe(order: ProbeOrder, host: Host, span: NodeShare | None) -> ProbeReply:
+    if not span and (in_memory := order.in_memory):
+        with suppress(NeedsOverlayError):
+            return _launch(in_memory, host, span)
+        # One process on an overlay that is used once gains nothing from a warm start.
+        order = replace(order, warm=order.warm if order.needs.ranks > 1 else None)
+    return _launch(order, host, span)
+
+
+def _launch(order: ProbeOrder, host: Host, span: NodeShare | None) -> ProbeReply:
     folder = order.folder or host.cache / "work" / order.session / f"{order.id}-returned"
     assigned = ray.get_runtime_context().get_accelerator_ids()
     accelerators = [str(id) for id in assigned.get(resource_of(order.needs.device), [])]
