@@ -11,7 +11,7 @@ from standins.simulated import FAILURE, World
 from torchbisect.git import paths
 from torchbisect.git.hunks import FileDiff
 from torchbisect.model.records import Frame
-from torchbisect.search.delta import smallest
+from torchbisect.search.delta import pared, smallest
 
 quick = settings(derandomize=True, max_examples=150, deadline=None)
 items = st.integers(0, 39)
@@ -52,6 +52,15 @@ def test_many_hunks_that_need_each_other_cost_a_few_probes_each(needed):
 
     assert set(smallest(range(14), ask).items) == needed
     assert len(asked) <= 3 * 14
+
+
+@quick
+@given(st.sets(items, min_size=1, max_size=15), st.integers(1, 4))
+def test_paring_keeps_just_the_items_that_need_each_other(needed, width):
+    def ask(subsets):
+        return [needed <= set(subset) or None for subset in subsets]
+
+    assert set(pared(range(40), ask, width=width)) == needed
 
 
 def test_spent_tests_leave_a_set_that_flips():

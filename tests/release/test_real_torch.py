@@ -51,6 +51,8 @@ def test_the_installed_wheel_finds_the_regression_of_2_9_from_any_folder(install
     ]
     assert (regression["cell"]["compile"], regression["cell"]["dispatch"]) == ("aot_eager", "mode")
     assert "differs from the reference" in regression["signature"]["message"]
+    places = [place["function"] for place in regression["culprit"]["locations"]]
+    assert places == ["TorchHigherOrderOperatorVariable.call_function"]
     commits = {regression[side]["commit"] for side in ("before_build", "after_build")}
     assert [len(commit) for commit in commits] == [40, 40]
     assert (eager["kind"], eager["cell"]["compile"]) == ("always_failing", "none")

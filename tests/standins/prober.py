@@ -1,6 +1,7 @@
 """A prober that runs nothing: a function says what each probe does, and the clock is simulated."""
 
 from collections import Counter
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -92,6 +93,8 @@ class SimulatedProber:
 
     def run(self, probes):
         """What else arrives meanwhile is left for `wait`."""
+        if any(probe.job.record for probe in probes) and not self.can_record():
+            return [replace(outcome_of(probe, "pass"), cached=True) for probe in probes]
         for probe in probes:
             self.submit(probe)
         outcomes = {}
@@ -99,6 +102,15 @@ class SimulatedProber:
             outcomes.update(self.wait())
         self._ready += [pair for pair in outcomes.items() if pair[0] not in probes]
         return [outcomes[probe] for probe in probes]
+
+    def can_record(self):
+        return False
+
+    def within(self, seconds):
+        return nullcontext()
+
+    def is_late(self):
+        return True  # asked only once the budget has run out
 
     def stored(self, probe):
         return self.store.get(_key(probe))
@@ -140,6 +152,7 @@ def _key(probe):
         cell,
         probe.job.commands,
         probe.job.timeout,
+        probe.job.record,
         probe.build,
         probe.attempt,
         probe.cold,

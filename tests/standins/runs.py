@@ -10,7 +10,9 @@ from torchbisect.model.records import (
     Finding,
     Frame,
     LeftOut,
+    Location,
     Outcome,
+    Parting,
     Result,
     Run,
     Signature,
@@ -139,13 +141,16 @@ def saying(text):
     """A run with this text in every place that holds a user's or a repro's words."""
     failure = replace(signature(text, text), traceback=text)
     cell = {"axis": text, text: "1"}
-    commit = Culprit(sha("c"), text, None, (text,), text, text)
+    place = Location(text, text, 1, text)
+    commit = Culprit(sha("c"), text, None, (text,), text, text, None, (place,), text, text, text)
     finding = regression(
         repro=text,
         cell=cell,
         signature=failure,
         before=text,
         culprit=commit,
+        suspects=(place,),
+        parting=Parting("line", text, text, text),
         untested=(text,),
         package_changes={text: (text, None)},
         fails_when=text,

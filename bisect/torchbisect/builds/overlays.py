@@ -1,5 +1,6 @@
 """Builds that are another build with some of its files or packages changed."""
 
+import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -11,7 +12,7 @@ from packaging.utils import canonicalize_name
 from torchbisect.git.repository import Repository
 from torchbisect.model.builds import Build
 from torchbisect_workers.blobs import Blobs
-from torchbisect_workers.types import Overlay
+from torchbisect_workers.types import Overlay, Swap
 
 
 def with_files(cache: Path, base: Build, label: str, files: Mapping[str, bytes | None]) -> Build:
@@ -23,6 +24,17 @@ def with_files(cache: Path, base: Build, label: str, files: Mapping[str, bytes |
         os.utime(blobs.path(blob))  # the cache sweeps blobs that look unused
     overlay = Overlay(tuple(sorted(laid.items()))) if laid else None
     return replace(base, label=label, overlay=overlay)
+
+
+def with_swap(base: Build, edited: Build, steps: Mapping[str, object]) -> Build:
+    """`edited`, with the steps for each file by which a warm rank of `base` can do without it."""
+    if edited.overlay is None or not all(path.endswith(".py") for path in steps):
+        return edited
+    blobs = dict(edited.overlay.files)
+    if not all(map(blobs.get, steps)):  # a file is deleted
+        return edited
+    plan = json.dumps([{"path": p, "blob": blobs[p], "steps": each} for p, each in steps.items()])
+    return replace(edited, overlay=replace(edited.overlay, swap=Swap(base.overlay, plan)))
 
 
 def with_pins(base: Build, pins: Sequence[str], index: str | None) -> Build:

@@ -11,7 +11,17 @@ from torchbisect.git.repository import Repository
 from torchbisect.investigate.symptoms import Side, Symptom
 from torchbisect.model.builds import Build
 from torchbisect.model.options import Level
-from torchbisect.model.records import Cause, Culprit, EvidenceKind, Finding, PackageChanges, Stop
+from torchbisect.model.plans import Job
+from torchbisect.model.records import (
+    Cause,
+    Culprit,
+    EvidenceKind,
+    Finding,
+    Location,
+    PackageChanges,
+    Parting,
+    Stop,
+)
 
 SIDES: tuple[Side, Side] = ("before", "after")
 # Gigabytes to install, and idle on a CPU.
@@ -74,6 +84,7 @@ class Bracket:
     untested: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     stop: Stop | None = None  # set once no level may follow
+    controls: tuple[Job, ...] = ()  # the cells that pass where this one fails, the nearest first
     # Up to the far end, which a culprit must explain too
     later: tuple[Build, ...] = ()  # the listed builds after `after`, oldest first
     undone: tuple[Undone, ...] = ()
@@ -93,10 +104,13 @@ class Bracket:
     commits: tuple[Culprit, ...] = ()
     candidates: tuple[str, ...] = ()
     culprit: Culprit | None = None
+    suspects: tuple[Location, ...] = ()
+    parting: Parting | None = None
     # What one level leaves for the next
     history: History | Stop | None = None  # a Stop says why there is none
     python_step: PythonStep | None = None
     witness: Build | None = None  # the far end without the culprit, which gave the old result
+    lines_tried: bool = False
     passed_over: dict[Level, str] = field(default_factory=dict)  # why a level gave no answer
 
     @property
@@ -135,7 +149,7 @@ class Bracket:
         """The finding that says what changed, with where it changed filled in."""
         return replace(
             finding,
-            level=self.level,
+            level="line" if self.culprit and self.culprit.locations else self.level,
             before=self.before.label,
             after=self.after.label,
             before_build=self.before.seen,
@@ -153,6 +167,8 @@ class Bracket:
             commits=self.commits,
             candidates=self.candidates,
             culprit=self.culprit,
+            suspects=self.suspects,
+            parting=self.parting,
         )
 
 

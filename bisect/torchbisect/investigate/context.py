@@ -1,6 +1,7 @@
 """What a command works with, for one repro."""
 
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field
 
 from torchbisect.builds.from_source import SourceBuilds
 from torchbisect.git.open_repository import Repositories
@@ -20,6 +21,7 @@ class Context:
     progress: Progress
     repositories: Repositories
     source_builds: SourceBuilds
+    began: float = field(default_factory=time.monotonic)
 
     def runnable(self, build: Build, *, may_build: bool = True) -> Build:
         """The same build with something to install, or marked unavailable."""

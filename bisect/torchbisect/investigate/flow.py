@@ -214,7 +214,9 @@ def _narrowed(trials: Trials, found: Sequence[Found]) -> Investigation:
             continue
         earlier = len(trials.log.trail)
         first = one.bracket.qualified(one.finding.confidence or 1.0).noting(*one.finding.notes)
-        last = levels.narrow(first, trials)
+        passing = (job for job, seen in one.others if seen == "pass")
+        nearest = sorted(passing, key=lambda job: rules.distance(one.finding.cell, job.cell))
+        last = levels.narrow(replace(first, controls=tuple(nearest)), trials)
         if strangers := levels.unexplained_cells(last, trials, one.jobs):
             one, theirs = one.parted(strangers)
             queue.insert(0, theirs)

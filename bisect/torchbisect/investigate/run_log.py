@@ -30,6 +30,7 @@ class RunLog:
         self.out_of_time = False
         self.may_wait_longer: set[Job] = set()  # their search ends if it needs a longer limit
         self.count = 0
+        self.line_seconds = 0.0  # spent on lines that were not asked for
         self.taken: set[Probe] = set()  # submitted, and not cancelled
         self.cold_only: set[Job] = set()  # a warm launch changed their verdict
         self.crowded: set[Job] = set()  # they timed out under load, and not alone
@@ -46,6 +47,12 @@ class RunLog:
         """Count a probe against the job's cell. What an earlier command stored is free."""
         if not trial.outcome.cached:
             self._spent[cell_text(job.cell)].add(trial.outcome.log or trial.probe)
+
+    def alike(self, job: Job, other: Job) -> Job:
+        """The other job, whose runs are now doubted in the same ways as this one's."""
+        for doubted in (self.cold_only, self.crowded):
+            doubted.update([other] if job in doubted else [])
+        return other
 
     def every(self, job: Job, build: Build) -> list[Trial]:
         return self._runs.get((job, build), [])

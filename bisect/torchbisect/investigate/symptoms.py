@@ -37,6 +37,8 @@ class Symptom(ABC):
     job: Job
     signatures: Sequence[Signature] = ()  # of both ends
     repeats: bool  # whether one run of a build may not be enough
+    is_fix = False
+    subject: str  # tells this change from another of the same cell and builds
 
     @abstractmethod
     def locate(self, trials: Trials) -> Located | Stop:
@@ -81,6 +83,8 @@ class FailureSymptom(Symptom):
         self.job, self.signatures, self.repeats = result.job, signatures, result.is_flaky
         self._target, self._rival, self._known = result.target, result.rival, result.runs
         self._forwards = result.span[0] <= result.span[-1]
+        self.is_fix = result.kind == "fix"
+        self.subject = " ".join(signature.id for signature in signatures)
 
     def locate(self, trials: Trials) -> Located | Stop:
         span = range(trials.size) if self._forwards else range(trials.size)[::-1]
@@ -141,6 +145,7 @@ class MetricSymptom(Symptom):
 
     def __init__(self, job: Job, policy: MetricPolicy, jump: Jump) -> None:
         self.job, self._policy, self._jump = job, policy, jump
+        self.subject = policy.metric.name
 
     def locate(self, trials: Trials) -> Located | Stop:
         exact, name = self._policy.metric.compare == "exact", self._policy.metric.name

@@ -1,7 +1,7 @@
 """A window's builds and what each job did on them. It alone submits a search's probes."""
 
-from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from itertools import pairwise, product
 from pathlib import Path
@@ -26,6 +26,10 @@ class LeftoverError(InfraError):
 
 class OutOfProbesError(Exception):
     """`--max-probes` is spent before an experiment has its answer."""
+
+
+class OutOfTurnError(Exception):
+    """A step's own share of the time is spent."""
 
 
 class Trials:
@@ -254,8 +258,36 @@ class Trials:
         moved = package_changes(self.packages(old), self.packages(new))
         return {name: change for name, change in moved.items() if name != "torch"}
 
+    def has_environment(self, job: Job, build: Build) -> bool:
+        return self._prober.is_installed(job.repro, build)
+
     def site_packages(self, job: Job, build: Build) -> AbstractContextManager[Path]:
         return self._prober.site_packages(job.repro, build)
+
+    def aside(
+        self, payer: Job, wanted: Sequence[tuple[Job, Build]], attempt: int = 0, fresh: bool = False
+    ) -> list[Outcome]:
+        """The outcomes of runs that are no evidence about the payer, and count against its cell."""
+        self.require_room(payer)
+        cold = payer in self.log.cold_only
+        probes = [Probe(job, build, attempt, cold, fresh=fresh) for job, build in wanted]
+        outcomes = self._prober.run(probes)
+        for trial in map(Trial, probes, outcomes):
+            self.log.charge(payer, trial)
+        return outcomes
+
+    @contextmanager
+    def within(self, seconds: float) -> Iterator[None]:
+        """Raise OutOfTurnError if the block's probes take longer, and leave `--budget` as it is."""
+        was_out = self.log.out_of_time
+        try:
+            with self._prober.within(seconds):
+                yield
+        except OutOfBudgetError:
+            if was_out or self._prober.is_late():
+                raise
+            self.log.out_of_time = False
+            raise OutOfTurnError from None
 
     def imports_torch(self, job: Job, build: Build) -> bool:
         """Whether `import torch` works in the job's environment. This is no run of the job."""

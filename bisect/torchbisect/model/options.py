@@ -6,7 +6,7 @@ from typing import Literal
 
 from torchbisect_workers.types import Installer
 
-Level = Literal["release", "nightly", "commit", "file"]
+Level = Literal["release", "nightly", "commit", "file", "line"]
 Find = Literal["regression", "fix", "all"]
 
 

@@ -7,7 +7,7 @@ from typing import Literal
 from torchbisect.model.builds import Build
 from torchbisect.model.options import Target
 from torchbisect.model.records import Cell
-from torchbisect_workers.types import ProjectSpec, Words
+from torchbisect_workers.types import ProjectSpec, Recorded, Words
 
 
 @dataclass(frozen=True)
@@ -82,6 +82,7 @@ class Job:
     commands: tuple[Words, ...] = ()  # empty for a script; `{out}` has become OUT_MARK
     env: dict[str, str] = field(default_factory=dict)  # the config's `env` and each BISECT_<AXIS>
     baseline: "Job | None" = None  # the cell that `parity` compares this one with
+    record: Recorded | None = None  # what its probes write down as they run
 
 
 @dataclass(frozen=True)

@@ -59,6 +59,12 @@ class Prober(Protocol):
     def run(self, probes: Sequence[Probe]) -> list[Outcome]:
         """Their outcomes, in order. Other probes stay pending."""
 
+    def within(self, seconds: float) -> AbstractContextManager[None]:
+        """Inside the block, the time is spent after so long at the latest."""
+
+    def is_late(self) -> bool:
+        """Whether the time is spent."""
+
     def stored(self, probe: Probe) -> Outcome | None:
         """What `submit` would answer without running anything."""
 

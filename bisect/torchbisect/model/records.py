@@ -126,6 +126,26 @@ class MetricStep:
 
 
 @dataclass(frozen=True)
+class Location:
+    """A place in the `after` build's Python."""
+
+    file: str
+    function: str | None = None  # or a value's name; None for the file, or its top level
+    line: int | None = None
+    why: str = ""  # of a suspect
+
+
+@dataclass(frozen=True)
+class Parting:
+    """Where two runs first do different things."""
+
+    kind: Literal["operator", "values", "line"]
+    where: str
+    before: str
+    after: str
+
+
+@dataclass(frozen=True)
 class Culprit:
     commit: str | None = None
     subject: str | None = None
@@ -133,7 +153,11 @@ class Culprit:
     files: tuple[str, ...] = ()
     url: str | None = None  # of the PR, else the commit
     diff: str | None = None  # cut to the hunks that matter
-    proof: Proof | None = None  # of `commit`
+    proof: Proof | None = None  # of `commit`, or else of `locations`
+    locations: tuple[Location, ...] = ()
+    context: str | None = None  # their lines, numbered, among those around them
+    applies_to: str | None = None  # the label of the build that `diff` patches, at the line level
+    blame_url: str | None = None  # of the first location
 
 
 @dataclass(frozen=True)
@@ -181,6 +205,8 @@ class Finding:
     trail: tuple[Step, ...] = ()  # each level's builds, in history's order
     notes: tuple[str, ...] = ()
     repeat: str = ""  # the command that repeats the result
+    suspects: tuple[Location, ...] = ()  # the likeliest first, when no line is proven
+    parting: Parting | None = None  # when no Python difference matters
 
 
 @dataclass(frozen=True)

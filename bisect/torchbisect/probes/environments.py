@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
 from torchbisect.model.builds import Build
 from torchbisect.model.options import Settings
@@ -45,7 +46,10 @@ class Environments:
             return Staged(stage, spec)
         if only_if_room and not self._cache.has_room_for(spec):
             return None
-        return Staged(stage, spec, stack.enter_context(self.environment(*stage)))
+        repro, build = stage
+        if swap := build.overlay and build.overlay.swap:  # the worker makes it, if it is needed
+            build = replace(build, label=build.version.partition("+")[0], overlay=swap.under)
+        return Staged(stage, spec, stack.enter_context(self.environment(repro, build)))
 
     @contextmanager
     def environment(self, repro: Repro, build: Build) -> Iterator[Environment]:

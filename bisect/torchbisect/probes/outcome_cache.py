@@ -142,6 +142,7 @@ def recipe_of(probe: Probe, passed: Mapping[str, str], machine: str, warm: bool)
         [(metric.name, metric.regex) for metric in repro.metrics],
         (job.ranks, probe.build.device, machine),
         (warm, probe.cold, probe.alone),
+        *filter(None, [job.record]),
     )
 
 

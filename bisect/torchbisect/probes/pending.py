@@ -68,6 +68,7 @@ class PendingProbe:
             passed=self.passed,
             warm=None if self.caution.cold else self.warm,
             package=self.package,
+            record=job.record,
             root=job.repro.inputs.root if same_machine else None,
             folder=self.folder(logs) if same_machine else None,
             bundle=None if same_machine else self.files.bundle,

@@ -108,6 +108,18 @@ class PoolProber:
             for probe in probes:
                 self.cancel(probe)
 
+    @contextmanager
+    def within(self, seconds: float) -> Iterator[None]:
+        whole = self._deadline
+        self._deadline = min(whole, time.monotonic() + seconds)
+        try:
+            yield
+        finally:
+            self._deadline = whole
+
+    def is_late(self) -> bool:
+        return time.monotonic() >= self._deadline
+
     def stored(self, probe: Probe) -> Outcome | None:
         ended = self._waiting.outcomes
         found = [ended.get(run.slot) or self.cache.known(run) for run in self._runs_for(probe)]
@@ -180,7 +192,7 @@ class PoolProber:
         try:
             event = self._events.get(timeout=min(max(self._deadline - time.monotonic(), 0), 1))
         except queue.Empty:
-            if self._is_late():
+            if self.is_late():
                 for probe in self.pending():
                     if not self._waiting.is_answered(probe):
                         self.cancel(probe)
@@ -293,11 +305,8 @@ class PoolProber:
     def _answer(self, probe: Probe) -> Outcome:
         return _combined(probe.job, self._waiting.outcomes_of(probe))
 
-    def _is_late(self) -> bool:
-        return time.monotonic() >= self._deadline
-
     def _check_budget(self) -> None:
-        if self._is_late():
+        if self.is_late():
             raise OutOfBudgetError("--budget is spent")
 
 

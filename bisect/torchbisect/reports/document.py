@@ -3,7 +3,7 @@
 from datetime import datetime, timezone
 
 from torchbisect.model.builds import Build
-from torchbisect.model.records import Culprit, Finding, Result, Run, Signature
+from torchbisect.model.records import Culprit, Finding, Location, Result, Run, Signature
 from torchbisect.reports.json_text import dumps
 
 Object = dict[str, object]
@@ -81,7 +81,7 @@ def _result(result: Result) -> Object:
 
 
 def _finding(finding: Finding) -> Object:
-    metric = finding.metric
+    metric, parting = finding.metric, finding.parting
     return {
         "repro": finding.repro,
         "cell": finding.cell,
@@ -102,6 +102,14 @@ def _finding(finding: Finding) -> Object:
         "compare_url": finding.compare_url,
         "culprit": _culprit(finding.culprit),
         "candidates": finding.candidates,
+        "suspects": [{**_location(place), "why": place.why} for place in finding.suspects],
+        "parting": parting
+        and {
+            "kind": parting.kind,
+            "where": parting.where,
+            "before": parting.before,
+            "after": parting.after,
+        },
         "evidence": finding.evidence,
         "fails_when": finding.fails_when,
         "workaround": finding.workaround,
@@ -137,7 +145,15 @@ def _culprit(culprit: Culprit | None) -> Object | None:
         "url": culprit.url,
         "diff": culprit.diff,
         "proof": culprit.proof,
+        "locations": list(map(_location, culprit.locations)),
+        "context": culprit.context,
+        "applies_to": culprit.applies_to,
+        "blame_url": culprit.blame_url,
     }
+
+
+def _location(place: Location) -> Object:
+    return {"file": place.file, "function": place.function, "line": place.line}
 
 
 def _against(run: Run, base: Run) -> Object:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from torchbisect.model.builds import Build
 from torchbisect.model.records import LOCATED, Culprit, Finding, Signature, cell_text
 from torchbisect.model.words import count, short
+from torchbisect.reports import places
 from torchbisect.reports.outline import (
     Code,
     CodeBlock,
@@ -40,6 +41,10 @@ _PROOFS = {
     "undo": "undoing it alone restores the old result",
     "undo_and_redo": "undoing it alone restores the old result, and adding it alone brings the new",
 }
+_LINE_PROOFS = {
+    "undo": "undoing these lines restores the old result",
+    "undo_and_redo": "undoing these lines restores the old result, and adding them brings the new",
+}
 _BULK = ("nvidia-", "cuda-", "rocm-", "intel-", "onemkl-")  # runtimes that move with every release
 
 # The way to an environment in the cache says nothing, and makes each frame too wide to read.
@@ -48,16 +53,25 @@ _ENVIRONMENT = re.compile(r'(?<=File ")[^"\n]{0,1000}/envs/[0-9a-f]{20}/lib/pyth
 
 def finding_entry(finding: Finding) -> Entry:
     facts = [*_symptom(finding), *_place(finding), *_blame(finding), *_caveats(finding)]
-    diff = finding.culprit.diff if finding.culprit else None
-    narrowed = bool(finding.candidates or (finding.culprit and finding.culprit.commit))
+    culprit = finding.culprit or Culprit()
+    narrowed = bool(finding.candidates or culprit.commit)
     return Entry(
         title=(Code(finding.repro), ": ", *claim(finding)),
         facts=facts,
+        place=list(places.proven(finding)),
+        context=CodeBlock("Lines", culprit.context) if culprit.context else None,
         traceback=traceback_of(finding.signature or finding.signature_before),
-        diff=CodeBlock("Diff", diff, "diff") if diff else None,
+        diff=CodeBlock("Diff", culprit.diff, "diff") if culprit.diff else None,
         commits=() if narrowed else [_commit(commit) for commit in finding.commits],
         repeat=finding.repeat,
     )
+
+
+def brief_entry(finding: Finding) -> Entry:
+    """Only what fails and when, for a failure that no change explains."""
+    when = (", when ", Code(finding.fails_when)) if finding.fails_when else ()
+    said = [fact("failure", Code(headline(finding.signature, 100)))] if finding.signature else []
+    return Entry(title=(Code(finding.repro), ": ", *claim(finding), *when), facts=said)
 
 
 def traceback_of(signature: Signature | None) -> CodeBlock | None:
@@ -97,7 +111,7 @@ def _located_claim(finding: Finding, ends: Phrase) -> Phrase:
     if finding.culprit and finding.culprit.commit:
         place += (", at commit " if ends else " at commit ", Code(short(finding.culprit.commit)))
     if finding.cause != "package":
-        return (noun, *place)
+        return (noun, *places.in_place(finding), *place)
     package = Code(finding.package) if finding.package else "another package"
     if _torch_is_held(finding):
         return (f"{noun} in ", package, *place)
@@ -178,13 +192,19 @@ def _blame(finding: Finding) -> Iterator[Fact]:
     if culprit and culprit.commit:
         yield fact("fixed by" if finding.kind == "fix" else "culprit", *_commit(culprit))
     if culprit and culprit.proof:
-        yield fact("proof", _PROOFS[culprit.proof])
-    if culprit and culprit.files:
+        yield fact("proof", (_PROOFS if culprit.commit else _LINE_PROOFS)[culprit.proof])
+    if culprit and culprit.blame_url and not culprit.commit:
+        yield fact("blame", link("blame", culprit.blame_url))
+    if culprit and culprit.applies_to:
+        where = ("in the site-packages of ", Code(short(culprit.applies_to)))
+        yield fact("diff", "`patch -p1` applies it ", *where)
+    if culprit and culprit.files and (culprit.commit or not culprit.locations):
         yield Fact("files", capped([(Code(file),) for file in culprit.files], 10))
     if finding.candidates:
         known = {commit.commit: commit for commit in finding.commits}
         lines = [_commit(known.get(sha, Culprit(sha))) for sha in finding.candidates]
         yield Fact("candidates", capped(lines, 15))
+    yield from places.unproven(finding)
     if culprit or finding.candidates or finding.evidence != "published wheel":
         yield fact("evidence", _EVIDENCE[finding.evidence])
 

@@ -96,7 +96,7 @@ def _finding(finding: Finding) -> Element:
     case = _case(finding.repro, f"{cell_text(finding.cell)} [search]", 0)
     lines = [
         " ".join([f"{fact.label}:", words(line), *urls(line)])
-        for fact in entry.facts
+        for fact in (*entry.place, *entry.facts)
         for line in fact.lines
     ]
     if entry.repeat:

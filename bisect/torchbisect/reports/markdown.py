@@ -5,14 +5,14 @@ in escaped text, and leaves only code alone.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from torchbisect.model.records import Run
 from torchbisect.model.words import count
 from torchbisect.reports import repeat
 from torchbisect.reports.grid import Mark, Row, Table
-from torchbisect.reports.outline import Code, Entry, Link, Phrase, Section, Span, capped
+from torchbisect.reports.outline import Code, Entry, Fact, Link, Phrase, Section, Span, capped
 from torchbisect.reports.summary import Summary
 from torchbisect.reports.text import defuse, excerpt, one_line, plain
 
@@ -58,7 +58,7 @@ def render_markdown(run: Run, against: Run | None = None, limit: int | None = No
 def _blocks(summary: Summary, detail: Detail) -> Iterator[str]:
     yield f"### {_phrase(summary.verdict)}"
     yield _section(summary.changes)
-    entries, more = summary.entries(detail.entries)
+    entries, more = summary.entries(detail.entries, brief=True)
     tables = [_table(table, detail.rows) for table in summary.tables[: detail.entries]]
     if unshown := len(summary.tables) - len(tables):
         tables.append(f"And {count(unshown, 'more repro')}.")
@@ -123,11 +123,10 @@ def _section(section: Section) -> str:
 
 def _entry(entry: Entry, lines: int) -> Iterator[str]:
     yield f"#### {_phrase(entry.title)}"
-    facts = []
-    for fact in entry.facts:
-        gap = " " if len(fact.lines) == 1 else "\n  - "
-        facts.append(f"- **{fact.label.capitalize()}:**{gap}{gap.join(map(_phrase, fact.lines))}")
-    yield "\n".join(facts)
+    yield _facts(entry.place)
+    if entry.context and lines:
+        yield _fence(excerpt(entry.context.text, lines), entry.context.language)
+    yield _facts(entry.facts)
     for listing in (entry.traceback, entry.diff):
         if listing and lines:
             yield _fold(listing.title, _fence(excerpt(listing.text, lines), listing.language))
@@ -136,6 +135,14 @@ def _entry(entry: Entry, lines: int) -> Iterator[str]:
         yield _fold(count(len(entry.commits), "commit") + " in the range", commits)
     if entry.repeat:
         yield _fence(plain(entry.repeat), "sh")
+
+
+def _facts(facts: Sequence[Fact]) -> str:
+    told = []
+    for fact in facts:
+        gap = " " if len(fact.lines) == 1 else "\n  - "
+        told.append(f"- **{fact.label.capitalize()}:**{gap}{gap.join(map(_phrase, fact.lines))}")
+    return "\n".join(told)
 
 
 def _fence(text: str, language: str) -> str:

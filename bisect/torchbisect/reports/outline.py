@@ -43,6 +43,8 @@ class Entry:
 
     title: Phrase
     facts: Sequence[Fact]
+    place: Sequence[Fact] = ()  # told first
+    context: CodeBlock | None = None
     traceback: CodeBlock | None = None
     diff: CodeBlock | None = None
     commits: Sequence[Phrase] = ()

@@ -10,7 +10,7 @@ from torchbisect.model.records import LOCATED, Finding, Result, Run, cell_text
 from torchbisect.model.words import count, short
 from torchbisect.reports import repeat
 from torchbisect.reports.compare import compare
-from torchbisect.reports.findings import claim, finding_entry, traceback_of
+from torchbisect.reports.findings import brief_entry, claim, finding_entry, traceback_of
 from torchbisect.reports.grid import Grid, LetteredFailure, tone_of
 from torchbisect.reports.outline import Code, Entry, Fact, Phrase, Section, capped, fact, listed
 from torchbisect.reports.text import duration, headline, one_line, step
@@ -179,25 +179,34 @@ class Summary:
         texts = [part for block in blocks for part in (" or ", Code(block.text))][1:]
         return (*phrase, f" ({size} {some} ", *texts, ")")
 
-    def entries(self, most: int) -> tuple[list[Entry], int]:
-        """Findings, then the failures that have none, and how many more there are."""
+    def entries(self, most: int, *, brief: bool = False) -> tuple[list[Entry], int]:
+        """Findings, then the failures that have none, and how many more there are.
+
+        With `brief`, what fails at both ends does not crowd out a located change.
+        """
+        brief = brief and any(finding.kind in LOCATED for finding in self.findings)
         pairs = [(finding, self.grid.failure_in(finding)) for finding in self.findings]
         searched = {failure.letter for _, failure in pairs if failure}
         others = [failure for failure in self.grid.failures if failure.letter not in searched]
-        entries = [self._finding_entry(*pair) for pair in pairs[:most]]
+        entries = [self._finding_entry(*pair, brief) for pair in pairs[:most]]
         entries += map(self._failure_entry, others[: most - len(entries)])
         return entries, len(pairs) + len(others) - len(entries)
 
-    def _finding_entry(self, finding: Finding, failure: LetteredFailure | None) -> Entry:
-        entry = finding_entry(finding)
+    def _finding_entry(
+        self, finding: Finding, failure: LetteredFailure | None, brief: bool
+    ) -> Entry:
+        brief = brief and finding.kind == "always_failing"
+        entry = brief_entry(finding) if brief else finding_entry(finding)
         if failure is None:
+            return entry
+        entry = replace(entry, title=(f"{failure.letter}: ", *entry.title))
+        if brief:
             return entry
         told = {fact.label for fact in entry.facts}
         more = [fact for fact in self._failure_facts(failure) if fact.label not in told]
         if {result.repro for result in failure.results} == {finding.repro} and finding.fails_when:
             more = [fact for fact in more if fact.label != "in"]
-        facts = [*entry.facts[:1], *more, *entry.facts[1:]]
-        return replace(entry, title=(f"{failure.letter}: ", *entry.title), facts=facts)
+        return replace(entry, facts=[*entry.facts[:1], *more, *entry.facts[1:]])
 
     def _failure_entry(self, failure: LetteredFailure) -> Entry:
         return Entry(

@@ -33,7 +33,7 @@ def print_run(run: Run, console: Console, against: Run | None = None) -> None:
 def _blocks(summary: Summary, width: int) -> Iterator[Iterator[Text]]:
     yield _wrap(words(summary.verdict), width, style="bold")
     yield _section(summary.changes, width)
-    entries, more = summary.entries(MOST_ENTRIES)
+    entries, more = summary.entries(MOST_ENTRIES, brief=True)
     tables = [_table(table, width) for table in summary.tables]
     told = [_entry(entry, width) for entry in entries]
     if more:
@@ -68,6 +68,12 @@ def _section(section: Section, width: int) -> Iterator[Text]:
 
 def _entry(entry: Entry, width: int) -> Iterator[Text]:
     yield from _wrap(words(entry.title), width, rest="   ", style="bold")
+    for fact in entry.place:
+        yield from _fact(fact.label, fact.lines, width)
+    if entry.context:
+        shown = excerpt(entry.context.text, 40).split("\n")
+        lines = (Text(f"  {line}".rstrip(), "" if line[:1] == ">" else "dim") for line in shown)
+        yield from (Text(), *lines, Text())
     for fact in entry.facts:
         yield from _fact(fact.label, fact.lines, width)
     if len(entry.commits) <= 10:

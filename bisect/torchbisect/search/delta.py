@@ -57,6 +57,29 @@ def smallest(
         return Smallest(chosen(min(flipping, key=len)), minimal=False)
 
 
+def pared(items: Sequence[T], ask: Ask[T], *, width: int = 1) -> tuple[T, ...]:
+    """The items, which flip the result, without each run of them that it flips without.
+
+    They come the likeliest first. Where many need each other, and so most subsets give no evidence,
+    this takes fewer tests than `smallest`: each subset is near to one that flips.
+    """
+    kept, end, step = tuple(items), len(items), max(len(items) // 2, 1)
+    while end and len(kept) > 1:
+        step = min(step, end, len(kept) - 1)
+        sizes = sorted({max(step >> halved, 1) for halved in range(max(width, 1))}, reverse=True)
+        subsets = [kept[: end - size] + kept[end:] for size in sizes]
+        if flipping := [
+            subset for subset, flips in zip(subsets, ask(subsets), strict=True) if flips
+        ]:
+            dropped = len(kept) - len(flipping[0])
+            kept, end, step = flipping[0], end - dropped, dropped * (2 if dropped == step else 1)
+        elif sizes[-1] == 1:
+            end, step = end - 1, 2 if width > 1 else 1
+        else:
+            step = sizes[-1] // 2
+    return kept
+
+
 class _Search:
     def __init__(
         self,

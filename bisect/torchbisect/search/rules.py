@@ -119,13 +119,14 @@ def _disjunction(tests: Sequence[_Test], uncovered: int) -> list[tuple[_Test, ..
 
 
 def workaround(cell: Cell, passing: Sequence[Cell]) -> Cell | None:
-    """The passing cell that differs least. If it can, it keeps the degrees: the job's size."""
+    """The passing cell that differs least."""
+    return min(passing, key=lambda other: distance(cell, other), default=None)
 
-    def distance(other: Cell) -> tuple[int, int]:
-        moved = [axis for axis in {*cell, *other} if cell.get(axis) != other.get(axis)]
-        return len(moved), sum(cell.get(axis, "").isdigit() for axis in moved)
 
-    return min(passing, key=distance, default=None)
+def distance(cell: Cell, other: Cell) -> tuple[int, int]:
+    """How many axes differ, and how many of those are degrees, which set the job's size."""
+    moved = [axis for axis in {*cell, *other} if cell.get(axis) != other.get(axis)]
+    return len(moved), sum(cell.get(axis, "").isdigit() for axis in moved)
 
 
 def layer(cells: Sequence[Cell]) -> str | None:

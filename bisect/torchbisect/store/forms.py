@@ -127,6 +127,20 @@ class MetricStep(Struct):
     noise: float = 0.0
 
 
+class Location(Struct):
+    file: str
+    function: str | None = None
+    line: int | None = None
+    why: str = ""
+
+
+class Parting(Struct):
+    kind: str
+    where: str
+    before: str
+    after: str
+
+
 class Culprit(Struct):
     commit: str | None = None
     subject: str | None = None
@@ -135,6 +149,10 @@ class Culprit(Struct):
     url: str | None = None
     diff: str | None = None
     proof: str | None = None
+    locations: tuple[Location, ...] = ()
+    context: str | None = None
+    applies_to: str | None = None
+    blame_url: str | None = None
 
 
 class Finding(Struct):
@@ -170,6 +188,8 @@ class Finding(Struct):
     notes: tuple[str, ...] = ()
     repeat: str = ""
     stop_code: str = "unrecorded"
+    suspects: tuple[Location, ...] = ()
+    parting: Parting | None = None
 
     @property
     def stop(self) -> dict[str, str]:

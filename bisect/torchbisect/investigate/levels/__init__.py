@@ -1,4 +1,4 @@
-"""From a located pair down to the nightly, the commit and the file.
+"""From a located pair down to the nightly, the commit, and the file or line.
 
 Each level is a function from a bracket to a narrower one, or to a `Stop`.
 """
@@ -12,7 +12,7 @@ from torchbisect.investigate.levels import (
     blame,
     cause,
     commit,
-    file,
+    deepest,
     history,
     nightly,
     package,
@@ -29,7 +29,7 @@ OF_TORCH: tuple[Narrow, ...] = (
     history.list_commits,
     cause.find_cause,
     commit.find_commit,
-    file.find_files,
+    deepest.find_files_or_lines,
 )
 OF_A_PACKAGE: tuple[Narrow, ...] = (package.blame_package, package.find_commit)
 
@@ -64,7 +64,7 @@ def _with_doubts(bracket: Bracket) -> Bracket:
     """The bracket, with what was not shown about the far end."""
     if bracket.stop and bracket.stop.code in (*CUT_SHORT, "max_probes"):
         bracket = bracket.noting(*blame.episodes(bracket.undone))
-    if bracket.later and bracket.culprit and not bracket.culprit.commit and not bracket.python_step:
+    if bracket.level == "file" and bracket.later and not bracket.python_step:
         ends = f"{bracket.after.build.name}, and not on {bracket.later[-1].name}"
         return bracket.noting(f"these files were tried on {ends}")
     return bracket
@@ -75,6 +75,8 @@ def _with_reasons(bracket: Bracket) -> Bracket:
     stop, notes = bracket.stop, bracket.notes
     if stop is None or stop.code in CUT_SHORT:
         return bracket
+    if bracket.lines_tried:  # their stop is one sentence, with the next step
+        return bracket.noting(bracket.passed_over.get("commit", ""))
     if reason := bracket.passed_over.get("commit"):
         stop = stop.after(reason)
     # With a deeper answer, that nightlies gave none is only a note.

@@ -23,8 +23,11 @@ def seek_leave(builds: CommitBuilds, suspects: list[int]) -> None:
     builds.builder.may_build = bool(needed) and builds.builder.allowed(needed, purpose)
 
 
-def settle(builds: CommitBuilds, suspects: list[int]) -> Span:
-    """The shortest span that exact builds show. Those that are not allowed are stepped around."""
+def settle(builds: CommitBuilds, suspects: list[int], likely: list[int]) -> Span:
+    """The shortest span that exact builds show. Those that are not allowed are stepped around.
+
+    The `likely` steps and their parents are tried before the rest.
+    """
 
     def usable(position: int) -> bool:
         return bool(builds.published(position)) or builds.builder.can_make(
@@ -33,7 +36,8 @@ def settle(builds: CommitBuilds, suspects: list[int]) -> Span:
 
     span, tried = Span(0, builds.last), set[int]()
     # Suspects first, as each may cost a build. Then their parents, which prove them.
-    for wanted in (suspects, [step - 1 for step in suspects], range(builds.last)):
+    hinted = [k for step in likely for k in (step - 1, step)]
+    for wanted in (hinted, suspects, [step - 1 for step in suspects], range(builds.last)):
         inner = {k for k in wanted if span.low < k < span.high and usable(k)} - tried
         if inner and not span.trouble:
             span = builds.locate(span, inner, builds.exact)

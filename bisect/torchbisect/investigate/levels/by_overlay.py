@@ -106,7 +106,8 @@ class Overlays:
         positions = [0, *builds.python]
         if crossed[binaries] == other(binaries):
             return Span(0, positions[-1])
-        too_far = builds.last > FAR and self.narrowing.trials.context.options.depth is None
+        depth = self.narrowing.trials.context.options.depth
+        too_far = builds.last > FAR and depth in (None, "line")  # lines are the quicker way
         if crossed[binaries] or too_far or builds.ends[binaries].interpreter:
             return None
         # The far end gave no evidence. Nearer steps may, so look for the reach of these binaries.

@@ -20,7 +20,7 @@ _NO_EVIDENCE = "overlays gave no evidence"
 def find_commit(bracket: Bracket, trials: Trials) -> Bracket | Stop:
     """The bracket of one commit or of the candidates, or one that must be searched again.
 
-    It is left open only for files to follow.
+    It is left open only for files or lines to follow.
     """
     history = bracket.history
     if history is None or not allows(trials, "commit"):
@@ -32,7 +32,21 @@ def find_commit(bracket: Bracket, trials: Trials) -> Bracket | Stop:
         why = "no commit between them can change the wheel, so they differ in how they were built"
         return _not_torch(bracket, overlays, why)
     found = _search(bracket, overlays)
-    if not found.python_step or not found.stop or trials.context.options.depth != "file":
+    depth, culprit = trials.context.options.depth, found.culprit
+    if (
+        depth == "line"
+        and culprit
+        and not culprit.locations
+        and found.stop
+        and found.stop.code == "answered"
+    ):
+        return replace(found, stop=None)
+    if (
+        not found.python_step
+        or not found.stop
+        or depth != "file"
+        or (culprit and culprit.locations)
+    ):
         return found
     reason = "" if found.culprit else found.stop.text
     return replace(found.passing_over("commit", reason), stop=None)
@@ -94,15 +108,37 @@ def _by_build(
     # Before hours are spent on it, see whether this is the change that the far end shows.
     if not anchored and (ended := reopening.if_it_went_away(bracket, builds.by_overlay, steps)):
         return ended
+    trials, likely = builds.narrowing.trials, list[int]()
+    if _lines_may_tell(builds, suspects, why):
+        from torchbisect.investigate.levels.line.commits import by_lines
+
+        lined, likely = by_lines(bracket, overlays, suspects)
+        if lined.stop:
+            has_commits = lined.candidates or (lined.culprit and lined.culprit.commit)
+            return lined if has_commits else _open(lined, builds, suspects, why)
+        bracket = lined
     so_far = _open(bracket, builds, suspects, why)
+    found = apply(lambda *_: _settled(bracket, overlays, suspects, why, likely), so_far, trials)
+    first = [step.sha for step in map(builds.route.step, likely) if step.sha in found.candidates]
+    found = replace(found, candidates=tuple(dict.fromkeys([*first, *found.candidates])))
+    return replace(found, suspects=()) if found.culprit else found
+
+
+def _lines_may_tell(builds: CommitBuilds, suspects: list[int], why: str) -> bool:
+    """Unasked, they are not searched once overlays have shown that the binaries matter."""
     trials = builds.narrowing.trials
-    return apply(lambda *_: _settled(bracket, overlays, suspects, why), so_far, trials)
+    if trials.context.options.depth == "line":
+        return True
+    is_open = why == _NO_EVIDENCE or not any(k in builds.binary for k in suspects)
+    return allows(trials, "file") and is_open and any(k in builds.python for k in suspects)
 
 
-def _settled(bracket: Bracket, overlays: Overlays, suspects: list[int], why: str) -> Bracket:
+def _settled(
+    bracket: Bracket, overlays: Overlays, suspects: list[int], why: str, likely: list[int]
+) -> Bracket:
     builds = overlays.builds
     by_build.seek_leave(builds, suspects)
-    span = by_build.settle(builds, suspects)
+    span = by_build.settle(builds, suspects, likely)
     bracket = span.qualify(bracket).qualified(1, builds.uncompiled)
     inside = builds.route.between(span.low, span.high)
     left = [k for k in suspects if k in inside] or inside

@@ -13,6 +13,7 @@ from torchbisect.git.hunks import FileDiff
 from torchbisect.investigate.bracket import SIDES, Bracket, other
 from torchbisect.investigate.levels.narrowing import Narrowing, apply
 from torchbisect.investigate.levels.nightly import same_series
+from torchbisect.investigate.levels.swapping import swappable
 from torchbisect.investigate.symptoms import Side
 from torchbisect.investigate.trials import Trials
 from torchbisect.model.builds import Build
@@ -24,6 +25,7 @@ T = TypeVar("T")
 Hunk = tuple[FileDiff, int]
 
 CLOSE = 300  # differing files; a patch release has tens, and a minor release about a thousand
+MOST_SWAPPED = 12  # files; among more, one nearly always changes what runs at import
 _TOO_FAR = Stop(
     "depth", "the wheels are too far apart to mix their files (`--depth file` tries anyway)"
 )
@@ -41,15 +43,21 @@ class Mix:
     def of_files(self, cache: Path, diffs: Sequence[FileDiff]) -> Build:
         files = {diff.path: diff.new if self.side == "before" else diff.old for diff in diffs}
         what = diffs[0].path if len(diffs) == 1 else count(len(diffs), "file")
-        return with_files(cache, self.base, f"{self.base.name} with {what} of {self.donor}", files)
+        return self._laid(cache, what, files)
 
     def of_hunks(self, cache: Path, hunks: Sequence[Hunk]) -> Build:
         files = {}
         for diff, chosen in _by_file(hunks).items():
             applied = chosen if self.side == "before" else set(diff.hunks) - chosen
             files[diff.path] = diff.with_hunks(applied)
-        label = f"{self.base.name} with {count(len(hunks), 'hunk')} of {self.donor}"
-        return with_files(cache, self.base, label, files)
+        return self._laid(cache, count(len(hunks), "hunk"), files)
+
+    def _laid(self, cache: Path, what: str, files: dict[str, bytes | None]) -> Build:
+        build = with_files(cache, self.base, f"{self.base.name} with {what} of {self.donor}", files)
+        if len(files) > MOST_SWAPPED:
+            return build
+        own = {diff.path: diff.old if self.side == "before" else diff.new for diff in self.diffs}
+        return swappable(self.base, build, (FileDiff(p, own[p], new) for p, new in files.items()))
 
 
 def find_files(bracket: Bracket, trials: Trials) -> Bracket | Stop:
@@ -85,7 +93,9 @@ def _cross(bracket: Bracket, trials: Trials, diffs: Sequence[FileDiff]) -> Brack
     seen: dict[Side, Side | None] = {}
     for side in (side for side in SIDES if not ends[side].interpreter):
         mix = Mix(ends[side], side, diffs, ends[other(side)].name)
-        seen[side] = narrowing.side(mix.of_files(trials.context.settings.cache, diffs))
+        seen[side] = narrowing.side(
+            mix.of_files(_cache(trials), diffs), cold=len(diffs) <= MOST_SWAPPED
+        )
         if seen[side] == other(side):
             if seen.get("before") == "before":
                 bracket = bracket.noting(f"these files matter only with the binaries of {after}")

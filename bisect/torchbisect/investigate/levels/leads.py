@@ -39,12 +39,12 @@ def _one(
         # Half of a mixed commit is no undo: its old Python may fail on its new binaries.
         return None if step.binary else blame.set_aside(bracket, builds.by_overlay, undo)
     if undo.result == "mends":
-        redone = _redone(overlays, step)
+        redone = is_redone(overlays, step)
         # If the older binaries do not show it, the change may begin only with later ones.
         rivals = [k for k in builds.binary if k > builds.position(step)]
         alone = flip.exact or not rivals
         if alone or (not step.binary and (redone or overlays.shows_on_older_binaries(flip))):
-            return _named(bracket, overlays, step, undo, redone)
+            return named(bracket, overlays, step, undo, redone)
         why = (
             f"undoing the Python of {step.sha[:12]} on {undo.at.build.name} restores the old"
             " result, but the binaries matter too"
@@ -78,20 +78,20 @@ def _band(
             if onward := blame.set_aside(bracket, undoer, replace(undo, undone=quiet)):
                 return onward
         # With no flip of its own, it must also be enough by itself.
-        if undo.result == "mends" and _redone(overlays, step):
-            return _named(bracket, overlays, step, undo, redone=True)
+        if undo.result == "mends" and is_redone(overlays, step):
+            return named(bracket, overlays, step, undo, redone=True)
     if whole.result != "mends":
         return None
     why = "the commits between the candidates gave no evidence"
     return Narrowed(_with_rivals(overlays, flip, steps), why, whole)
 
 
-def _redone(overlays: Overlays, step: Commit) -> bool:
+def is_redone(overlays: Overlays, step: Commit) -> bool:
     build = overlays.builds.with_only([step])
     return build is not None and overlays.narrowing.side(build, cold=True) == "after"
 
 
-def _named(bracket: Bracket, overlays: Overlays, step: Commit, undo: Undo, redone: bool) -> Bracket:
+def named(bracket: Bracket, overlays: Overlays, step: Commit, undo: Undo, redone: bool) -> Bracket:
     proof: Proof = "undo_and_redo" if redone else "undo"
     found = blame.name(bracket.in_torch(), overlays.builds.repository, step, proof, undo)
     if step.binary:

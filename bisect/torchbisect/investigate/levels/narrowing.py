@@ -17,6 +17,7 @@ from torchbisect.model.records import Signature, Stop, StopCode
 
 Narrow = Callable[[Bracket, Trials], Bracket | Stop]
 CUT_SHORT: tuple[StopCode, ...] = ("budget", "errors")
+CUTTING_SHORT = (OutOfBudgetError, OutOfProbesError, InfraError)
 
 
 def apply(level: Narrow, bracket: Bracket, trials: Trials) -> Bracket:
@@ -26,13 +27,17 @@ def apply(level: Narrow, bracket: Bracket, trials: Trials) -> Bracket:
     """
     try:
         result = level(bracket, trials)
-    except OutOfBudgetError:
-        result = Stop("budget", "the time budget ran out; `bisect resume` goes on from here")
-    except OutOfProbesError:
-        result = stops.spent(trials)
-    except InfraError as error:
-        result = Stop("errors", str(error))
+    except CUTTING_SHORT as error:
+        result = stop_for(error, trials)
     return bracket.stopped(result) if isinstance(result, Stop) else result
+
+
+def stop_for(error: Exception, trials: Trials) -> Stop:
+    if isinstance(error, OutOfBudgetError):
+        return Stop("budget", "the time budget ran out; `bisect resume` goes on from here")
+    return (
+        stops.spent(trials) if isinstance(error, OutOfProbesError) else Stop("errors", str(error))
+    )
 
 
 def allows(trials: Trials, level: Level) -> bool:
@@ -65,7 +70,8 @@ class Narrowing:
         """Which end each build behaves like, in at least so many runs. None is no evidence."""
         symptom, screened = self.bracket.symptom, list(map(self._screened, builds))
         # One process on a build used once gains nothing from a warm start, which needs a check.
-        cold = cold or (not symptom.repeats and (symptom.job.ranks or 1) == 1)
+        swapped = any(build.overlay and build.overlay.swap for build in screened)
+        cold = cold or not (swapped or symptom.repeats or (symptom.job.ranks or 1) > 1)
         distinct = tuple(dict.fromkeys(screened))
         sides = symptom.sides(self.trials.over(Window(distinct)), cold, runs)
         return [sides[distinct.index(build)] for build in screened]

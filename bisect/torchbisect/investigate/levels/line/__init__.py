@@ -1,0 +1,1 @@
+"""From two builds to the lines of Python that turn one's result into the other's."""

@@ -1,0 +1,90 @@
+"""From proven lines to their commit, in histories that no overlay of a commit can run."""
+
+from standins.running import RunningWorld
+
+SCRIPT = "import torch.ops\nassert torch.ops.answer() == 42, 'wrong answer'\n"
+# Each commit's Python imports only on binaries of the same number, and no release has the middle.
+CHECK = """
+    import os
+    with open(os.path.dirname(__file__) + "/csrc/kernel.cpp") as file:
+        if file.read() not in {!r}:
+            raise ImportError("cannot import name 'new' from 'torch._C'")
+"""
+GOOD = """
+    def scale(x):
+        x = x * 2
+        return x
+
+    def answer():
+        return scale(21)
+"""
+BAD = GOOD.replace(
+    "        x = x * 2\n", "        if x > 20:\n            return 0\n        x = x * 2\n"
+)
+
+
+def bind(world, binaries):
+    world.history.land(f"Build {binaries}", {"torch/csrc/kernel.cpp": binaries})
+    world.land(f"Bind {binaries}", __init__=CHECK.format([binaries]))
+
+
+def begun(tmp_path):
+    world = RunningWorld(tmp_path, SCRIPT, __init__=CHECK.format([""]), ops=GOOD)
+    world.filler(2), bind(world, "middle"), world.filler(2)
+    return world
+
+
+def ended(world):
+    world.filler(2), bind(world, "last"), world.filler(2)
+    return world.upgrade()
+
+
+def test_a_commit_that_no_overlay_reaches_is_named(tmp_path):
+    world = begun(tmp_path)
+    guilty = world.land("Guard the scale", ops=BAD)
+    finding = ended(world).search(None)
+    culprit = finding.culprit
+    assert (culprit.commit, culprit.proof, finding.level) == (guilty, "undo_and_redo", "line")
+    assert [place.function for place in culprit.locations] == ["scale"]
+    assert (finding.stop.code, world.built, world.questions) == ("answered", [], [])
+
+
+def test_reformatting_and_moves_are_not_blamed(tmp_path):
+    world = begun(tmp_path)
+    guilty = world.land("Guard the scale", ops=BAD)
+    pretty = BAD.replace("if x > 20:", "if (x\n                > 20):  # large")
+    world.land("Reformat", ops=pretty)
+    scale, _, answer = pretty.partition("    def answer")
+    world.land(
+        "Move", ops=f"    from torch.scaling import scale\n    def answer{answer}", scaling=scale
+    )
+    finding = ended(world).search(None)
+    assert [(p.file, p.function) for p in finding.culprit.locations] == [
+        ("torch/scaling.py", "scale")
+    ]
+    assert (finding.culprit.commit or finding.candidates) in (guilty, (guilty,))
+
+
+def test_a_later_commit_that_only_adjusted_the_lines_is_not_blamed(tmp_path):
+    world = begun(tmp_path)
+    first = world.land("Guard the scale", ops=BAD)
+    world.land("Widen the guard", ops=BAD.replace("> 20", "> 10"))
+    assert ended(world).search(None).culprit.commit == first
+
+
+def test_of_two_writers_the_one_whose_undo_mends_is_named(tmp_path):
+    world = begun(tmp_path)
+    world.land("Guard the scale", ops=BAD.replace("> 20", "> 100"))
+    guilty = world.land("Widen the guard", ops=BAD)
+    assert ended(world).search(None).culprit.commit == guilty
+
+
+def test_depth_line_goes_below_a_commit_that_overlays_prove(tmp_path):
+    world = RunningWorld(tmp_path, SCRIPT, ops=GOOD)
+    world.filler(3)
+    guilty = world.land("Guard the scale", ops=BAD.replace("scale(21)", "scale(20 + 1)"))
+    world.filler(3), world.upgrade()
+    assert world.search(None).level == "commit"
+    finding = world.search(None, depth="line")
+    assert (finding.level, finding.culprit.commit) == ("line", guilty)
+    assert [place.function for place in finding.culprit.locations] == ["scale"]
