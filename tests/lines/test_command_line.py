@@ -82,3 +82,10 @@ def test_a_command_whose_child_python_has_a_metric_that_moves_with_a_value(site)
     )
     (finding,) = start(site, "job", "--metric", "size")["findings"]
     assert functions(finding) == ["LIMIT"]
+
+
+def test_a_function_that_had_its_effect_during_the_import(site):
+    text = "def size():\n    return {}\nSIZE = size()\ndef answer():\n    size()\n    return SIZE\n"
+    releases(site, text.format(42), text.format(7))
+    site.write("repro.py", ANSWER)
+    assert functions(start(site)["findings"][0]) == ["size"]

@@ -62,7 +62,7 @@ def test_reformatting_and_moves_are_not_blamed(tmp_path):
     assert [(p.file, p.function) for p in finding.culprit.locations] == [
         ("torch/scaling.py", "scale")
     ]
-    assert (finding.culprit.commit or finding.candidates) in (guilty, (guilty,))
+    assert (finding.culprit.commit, finding.candidates) == (guilty, ())
 
 
 def test_a_later_commit_that_only_adjusted_the_lines_is_not_blamed(tmp_path):
@@ -88,3 +88,19 @@ def test_depth_line_goes_below_a_commit_that_overlays_prove(tmp_path):
     finding = world.search(None, depth="line")
     assert (finding.level, finding.culprit.commit) == ("line", guilty)
     assert [place.function for place in finding.culprit.locations] == ["scale"]
+
+
+def test_a_commit_that_only_uses_what_a_later_native_commit_broke_is_not_named(tmp_path):
+    world = begun(tmp_path)
+    kernel = "def answer():\n    return 0 if 'last' in open(KERNEL).read() else 42\n"
+    user = world.land("Use the kernel", ops=f"KERNEL = __file__[:-6] + 'csrc/kernel.cpp'\n{kernel}")
+    finding = ended(world).search(None)
+    (native,) = (sha for sha, title in world.history.subjects.items() if "Build last" in title)
+    assert (finding.culprit.commit, finding.candidates) == (None, (user, native))
+    assert (finding.stop.code, finding.culprit.locations[0].function) == ("needs_build", "answer")
+
+
+def test_the_diff_below_a_fixing_commit_is_for_a_build_that_exists(tmp_path):
+    world = RunningWorld(tmp_path, SCRIPT, ops=BAD)
+    world.land("Drop the guard", ops=GOOD), world.filler(2), world.upgrade()
+    assert world.search(None, depth="line").culprit.applies_to == "2.9.0"

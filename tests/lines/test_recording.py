@@ -12,6 +12,7 @@ from standins.running import in_torch, run_python
 from torchbisect.lines import parting, recordings
 from torchbisect.lines.avoidance import avoidance
 from torchbisect.lines.parting import Operator
+from torchbisect_workers.launch.recordings import keep
 
 FILES = {
     "__init__": "from torch import ops\nops.at_import()\n",
@@ -87,6 +88,9 @@ def test_a_caught_error_is_avoidance_only_from_a_new_place(tmp_path):
 
 
 def test_a_lost_or_damaged_recording_is_an_os_error(tmp_path):
+    with pytest.raises(OSError):
+        recordings.read(tmp_path)
+    keep(tmp_path, tmp_path, 0)
     with pytest.raises(OSError):
         recordings.read(tmp_path)
     recorded(tmp_path, "torch.ops.inner()")

@@ -240,12 +240,12 @@ BINARIES = """
 """
 
 
-def native_change(tmp_path, old, new, name="add"):
+def native_change(tmp_path, old, new, name="add", values=(42, 43)):
     world = RunningWorld(tmp_path, SCRIPT, _C=BINARIES, ops=old)
-    with_binaries(world, "add", 42)
+    with_binaries(world, "add", values[0])
     world.published.clear()
     world.old = world.release("2.8.0")
-    with_binaries(world, name, 43)
+    with_binaries(world, name, values[1])
     return world.upgrade(ops=new)
 
 
@@ -294,6 +294,58 @@ def test_a_true_undo_is_proven_though_the_run_then_catches_more_than_either_buil
         ["walk"],
         "undo_and_redo",
     )
+
+
+def test_half_a_rewrite_that_brings_a_wrong_answer_back_is_not_the_fix(tmp_path):
+    text = """
+        from torch import _C
+
+        def encode(x):
+            return x * {0}
+
+        def shift(x):
+            return x + {0}
+
+        def decode(x):
+            return x // {0} - 1
+
+        def answer():
+            return decode(shift(encode(_C.kernel())))
+    """
+    finding = native_change(tmp_path, text.format(10), text.format(100), values=(43, 42)).search()
+    assert (finding.kind, finding.culprit) == ("fix", None)
+    assert "does not mend 2.8.0" in finding.suspects[0].why
+
+
+def test_an_edit_that_passes_once_by_chance_is_no_proof(tmp_path):
+    text = "from torch import _C\ndef answer():\n    return _C.kernel() {}\n"
+    world = native_change(tmp_path, text.format("+ 0"), text.format("* 1"))
+    lucky = {0, 1}
+    world.interfere = lambda p: p.build.overlay and p.attempt in lucky and "pass"
+    assert world.search().culprit is None
+
+
+def test_errors_are_no_verdict_and_are_not_remembered(tmp_path):
+    world = world_of(tmp_path, *BRANCH)
+    world.interfere = lambda probe: probe.build.overlay and "error"
+    assert world.search().stop.code == "errors"
+    world.interfere = lambda probe: None
+    assert places(world.search()) == [("torch/ops.py", "Op.call")]
+
+
+def test_more_probes_go_on_from_an_answer_that_was_not_cut_down(tmp_path):
+    old = "def answer():\n    a = 1\n    print()\n    b = 42\n    return b * a\n"
+    world = world_of(
+        tmp_path, old, old.replace("a = 1", "c = 2\n    a = c").replace("b * a", "b * a // c + 1")
+    )
+    world.search(max_probes=12)
+    assert world.search().culprit.proof == "undo_and_redo"
+
+
+def test_lines_that_a_function_lost_at_its_end_are_placed_in_it(tmp_path):
+    text = "X = [41]\ndef grow():\n    abs(1)\n{}\ndef answer():\n    return grow() or X[0]".format
+    [place] = world_of(tmp_path, text("    X[0] += 1"), text("")).search().culprit.locations
+    assert (place.function, place.line) == ("grow", 3)
 
 
 def test_a_native_change_is_called_so_with_where_the_runs_part(tmp_path):

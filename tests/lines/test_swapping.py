@@ -97,3 +97,20 @@ def test_the_running_process_does_what_the_new_text_says(tmp_path, old, new):
 )
 def test_what_had_its_effect_at_import_is_left_to_an_overlay(text):
     assert steps(text.format(1), text.format(2)) is None
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("import a.b\nx = 1\n", "x = 1\n"),
+        ("class B(A):\n    pass\nx = 1\n", "x = 1\n"),
+        ("class E(Enum):\n    a = 1\n", "class E(Enum):\n    a = 1\n    b = 2\n"),
+        (
+            "@dataclass\nclass A:\n    a: int\n",
+            "@dataclass\nclass A:\n    a: int\n    def f(): 1\n",
+        ),
+        ("class A:\n    def x(): 1\n    @x.setter\n    def x(): 2\n", "class A:\n    def x(): 1\n"),
+    ],
+)
+def test_so_is_what_an_import_a_base_or_a_decorator_has_seen(old, new):
+    assert steps(old, new) is None

@@ -28,7 +28,8 @@ import os, sys
 sys.path.insert(0, sys.argv[1])
 if settings := os.environ.get({recorders.VARIABLE!r}):
     file = settings.partition("\\n")[0]
-    exec(open(file).read(), {{"__name__": {recorders.STARTED_BY_SITE!r}}})
+    for _ in range(2):  # as a venv runs its .pth files
+        exec(open(file).read(), {{"__name__": {recorders.STARTED_BY_SITE!r}}})
 exec(compile(sys.argv[2], "repro.py", "exec"), {{"__name__": "__main__"}})
 """
 
@@ -57,6 +58,7 @@ class RunningWorld(World):
         super().__init__(folder)
         self.script, self.cells, self.store = script, [{}], {}
         self.turn = None  # the probes that fit in a step's own share of the time
+        self.interfere = lambda probe: None  # gives a status in place of what the run had
         self.nightly_index = False
         self.land("Begin", **{"__init__": "", **files})
         self.old = self.release("2.8.0")
@@ -113,5 +115,7 @@ class RunningProber(WorldProber):
         log = folder / "rank0.log"
         log.write_text(log.read_text().replace(str(site), "/env/lib/python3/site-packages"))
         verdict = judge(ProbeEnd("exited", (RankEnd(None, code, log.name),), 1, 1), folder)
-        outcome = outcome_of(probe, verdict.signatures or verdict.status)
+        outcome = outcome_of(
+            probe, self.world.interfere(probe) or verdict.signatures or verdict.status
+        )
         return replace(outcome, log=str(folder), lock=json.dumps({}))

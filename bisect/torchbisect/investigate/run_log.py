@@ -30,6 +30,7 @@ class RunLog:
         self.out_of_time = False
         self.may_wait_longer: set[Job] = set()  # their search ends if it needs a longer limit
         self.count = 0
+        self.held_back = 0  # of each cell's probes, for a later step
         self.line_seconds = 0.0  # spent on lines that were not asked for
         self.taken: set[Probe] = set()  # submitted, and not cancelled
         self.cold_only: set[Job] = set()  # a warm launch changed their verdict

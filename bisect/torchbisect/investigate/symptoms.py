@@ -145,7 +145,8 @@ class MetricSymptom(Symptom):
 
     def __init__(self, job: Job, policy: MetricPolicy, jump: Jump) -> None:
         self.job, self._policy, self._jump = job, policy, jump
-        self.subject = policy.metric.name
+        self.subject = ascii(policy.metric)
+        self.is_fix = policy.metric.compare == ("lower" if jump.size < 0 else "higher")
 
     def locate(self, trials: Trials) -> Located | Stop:
         exact, name = self._policy.metric.compare == "exact", self._policy.metric.name

@@ -87,7 +87,7 @@ class Trials:
 
     def probes_left(self, job: Job) -> int:
         """What `--max-probes` still allows the job's cell, the running ones included."""
-        return self.context.options.max_probes - self.log.spent(job)
+        return self.context.options.max_probes - self.log.spent(job) - self.log.held_back
 
     def can_run(self, job: Job) -> bool:
         running = sum(probe.job is job for probe in self.pending())
@@ -275,6 +275,15 @@ class Trials:
         for trial in map(Trial, probes, outcomes):
             self.log.charge(payer, trial)
         return outcomes
+
+    @contextmanager
+    def holding_back(self, probes: int) -> Iterator[None]:
+        """Keep so many of `--max-probes` for what follows the block."""
+        self.log.held_back += probes
+        try:
+            yield
+        finally:
+            self.log.held_back -= probes
 
     @contextmanager
     def within(self, seconds: float) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """A compound statement as a flat list of clauses, so that `elif` chains align arm by arm."""
 
 import ast
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -38,7 +39,7 @@ def _parts(
     orelse: list[ast.stmt] = getattr(node, "orelse", [])
     if isinstance(node, ast.If):
         yield "if", [node.test], node.lineno, node.body
-        if orelse and source.lines[orelse[0].lineno - 1].lstrip().startswith(b"elif"):
+        if orelse and re.match(rb"\s*elif\b", source.lines[orelse[0].lineno - 1]):
             yield from _parts(source, orelse[0])
             return
     elif isinstance(node, ast.While):

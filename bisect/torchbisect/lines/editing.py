@@ -170,7 +170,8 @@ class Editor:
             yield from self._global(ours, theirs, name, edit)
         elif (theirs.path, "") not in edit.globals:
             edit.globals.add((theirs.path, ""))
-            edit.extras[Splice(theirs.path, range(1, 1), 0, theirs.text)] = None
+            # `patch` makes no empty file.
+            edit.extras[Splice(theirs.path, range(1, 1), 0, theirs.text or b"\n")] = None
             yield from self._dotted(module_name(theirs.path).rpartition(".")[0], edit)
             yield from self._outside(theirs, theirs, names_in(theirs.body), (), edit)
 

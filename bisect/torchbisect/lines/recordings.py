@@ -31,16 +31,18 @@ class Recording:
 
 def processes(folder: Path) -> Iterator[tuple[str, str, list[list[str]]]]:
     """Each process's rank, kind and events. Raises OSError if the recording is lost."""
-    if not (paths := sorted(folder.glob(RECORDING))):
-        raise FileNotFoundError(folder / RECORDING)
-    for path in paths:
+    parts = []
+    for path in sorted(folder.glob(RECORDING)):
         try:
             text = gzip.decompress(path.read_bytes()).decode(errors="replace")
         except (EOFError, zlib.error) as error:
             raise OSError(f"{path} is damaged") from error
-        for part in f"\n{text}".split("\nprocess\t")[1:]:
-            (rank, kind), *events = (row.split("\t") for row in part.splitlines())
-            yield rank, kind, events
+        parts += f"\n{text}".split("\nprocess\t")[1:]
+    if not parts:  # also if no Python ran the environment's hook
+        raise FileNotFoundError(folder / RECORDING)
+    for part in parts:
+        (rank, kind), *events = (row.split("\t") for row in part.splitlines())
+        yield rank, kind, events
 
 
 def read(folder: Path) -> Recording:

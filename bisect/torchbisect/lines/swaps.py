@@ -16,6 +16,7 @@ from torchbisect.lines.syntax import (
     is_docstring,
     lines_of,
     shape,
+    statements,
 )
 
 Step = dict[str, object]
@@ -44,7 +45,7 @@ def _of_body(
         return [node for node in code if sources[side].of(lines_of(node)) not in texts]
 
     gone, come = changed(0, olds, news), changed(1, news, olds)
-    taken = {name for node in olds for name in bound_by(node)}
+    taken = {name for s in statements(olds, into_definitions=False) for name in bound_by(s)}
     for new in come:
         old = next((node for node in gone if _is_version_of(node, new)), None)
         if old:
@@ -54,11 +55,22 @@ def _of_body(
             yield {"do": "add", "owner": owner, "source": _text(sources[1], lines_of(new))}
         else:
             raise _RunsAtImportError
+    kept = {name for s in statements(news, into_definitions=False) for name in bound_by(s)}
     for old in gone:
+        if isinstance(old, Definition) and old.name in kept:  # as a property's setter is
+            raise _RunsAtImportError
         if owner and isinstance(old, Function):
             yield {"do": "remove", "owner": owner, "name": old.name}
-        elif not isinstance(old, Import | Definition) or getattr(old, "decorator_list", None):
+        elif not _is_idle(old):
             raise _RunsAtImportError
+
+
+def _is_idle(node: ast.stmt) -> bool:
+    """Whether it only bound a name, and so does no harm by staying."""
+    if isinstance(node, Import):
+        return isinstance(node, ast.ImportFrom) or not any("." in each.name for each in node.names)
+    is_subclass = isinstance(node, ast.ClassDef) and bool(node.bases)
+    return isinstance(node, Definition) and not node.decorator_list and not is_subclass
 
 
 def _is_version_of(old: ast.stmt, new: ast.stmt) -> bool:
@@ -76,7 +88,10 @@ def _of_version(
     if isinstance(old, ast.ClassDef) and isinstance(new, ast.ClassDef):
         if shape([*old.bases, *old.keywords]) != shape([*new.bases, *new.keywords]):
             raise _RunsAtImportError
-        yield from _of_body(sources, old.body, new.body, [*owner, old.name])
+        found = list(_of_body(sources, old.body, new.body, [*owner, old.name]))
+        if new.decorator_list and any(step["do"] != "function" for step in found):
+            raise _RunsAtImportError  # the decorator has read its members
+        yield from found
     elif isinstance(old, ast.If) and isinstance(new, ast.If):  # it is taken to have gone both ways
         yield from _of_body(sources, old.body, new.body, owner)
         yield from _of_body(sources, old.orelse, new.orelse, owner)
@@ -90,7 +105,7 @@ def _only_binds(node: ast.stmt, taken: set[str], *, in_class: bool) -> bool:
     """Whether running it late does what running it in its place would have."""
     if isinstance(node, Import):
         return isinstance(node, ast.ImportFrom) or not taken.intersection(bound_by(node))
-    if in_class and isinstance(node, ast.AnnAssign):  # it may be a dataclass's field
+    if in_class and not isinstance(node, Definition):  # it may be a field, or an enum's member
         return False
     return bool(bound_by(node)) and not taken.intersection(bound_by(node))
 

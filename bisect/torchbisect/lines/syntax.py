@@ -34,7 +34,8 @@ def _shape(node: ast.AST) -> str:
 
 
 def is_docstring(node: object) -> bool:
-    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+    value = node.value if isinstance(node, ast.Expr) else None
+    return isinstance(value, ast.Constant) and isinstance(value.value, str)
 
 
 def dotted(node: ast.AST) -> str | None:

@@ -16,6 +16,7 @@ FindingKind = Literal[
 ]
 PackageChanges = dict[str, tuple[str | None, str | None]]  # None: the package is absent
 LOCATED: tuple[FindingKind, ...] = ("regression", "fix", "changed")
+MOST_SUSPECTS = 10
 EvidenceKind = Literal["published wheel", "overlay", "build"]
 Proof = Literal[
     "build",  # real builds of it and its parent differ

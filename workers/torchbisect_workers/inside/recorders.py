@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 
 # Lines: this file, the recorder's file, the folder to write in, and site-packages.
 VARIABLE = "BISECT_RECORD"
@@ -12,6 +13,9 @@ FILE_NAME = "<frozen importlib: torchbisect>"  # Dynamo skips it
 
 def start(settings: str, kind: str) -> None:
     """`kind` is `rank`, or `child` for a Python that the repro itself started."""
+    if hasattr(sys, STARTED_BY_SITE):  # a venv runs its .pth files twice
+        return
+    setattr(sys, STARTED_BY_SITE, True)
     _, recorder, folder, site = settings.split("\n")
     name = f"{folder}/{os.environ.get('RANK', '0')[:9].replace('/', '')}.{os.getpid()}.{kind}.ran"
     try:

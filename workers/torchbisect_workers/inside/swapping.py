@@ -83,7 +83,8 @@ def _take(module: Any, step: dict[str, Any]) -> None:
     olds = [f for f in live if _key(f.__code__) == (step["name"], step["line"])]
     for old in olds:
         _swap_closures(old.__code__, new.__code__, live)
-        old.__code__, old.__defaults__ = new.__code__, new.__defaults__
+        _replace(old, new.__code__)
+        old.__defaults__ = new.__defaults__
         old.__kwdefaults__ = new.__kwdefaults__
 
 
@@ -93,13 +94,23 @@ def _key(code: CodeType) -> tuple[str, int]:
 
 def _swap_closures(old: CodeType, new: CodeType, live: list[FunctionType]) -> None:
     """Give the functions that `old` made during imports, as a decorator does, their new code."""
-    twins = [code for code in new.co_consts if isinstance(code, CodeType)]
-    for inner in (code for code in old.co_consts if isinstance(code, CodeType)):
-        if twin := next((code for code in twins if code.co_name == inner.co_name), None):
-            twins.remove(twin)
-            _swap_closures(inner, twin, live)
-            for function in (each for each in live if each.__code__ is inner):
-                function.__code__ = twin
+    olds, news = ([c for c in code.co_consts if isinstance(c, CodeType)] for code in (old, new))
+    for name in {code.co_name for code in olds}:
+        ours, twins = ([code for code in some if code.co_name == name] for some in (olds, news))
+        for at, inner in enumerate(ours):
+            made = [each for each in live if each.__code__ is inner]
+            if len(ours) == len(twins):
+                _swap_closures(inner, twins[at], live)
+                for function in made:
+                    _replace(function, twins[at])
+            elif made:
+                raise ValueError(f"there is no telling which {name} is the new one")
+
+
+def _replace(function: FunctionType, code: CodeType) -> None:
+    if function.__code__.co_freevars != code.co_freevars:
+        raise ValueError(f"{code.co_name} needs another closure")
+    function.__code__ = code
 
 
 def _run(module: Any, owner: Any, source: str) -> dict[str, Any]:

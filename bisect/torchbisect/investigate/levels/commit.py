@@ -11,7 +11,8 @@ from torchbisect.investigate.levels.leads import Narrowed
 from torchbisect.investigate.levels.narrowing import Narrowing, allows, apply, at_depth
 from torchbisect.investigate.levels.spans import Span
 from torchbisect.investigate.trials import Trials
-from torchbisect.model.records import Stop
+from torchbisect.model.options import Level
+from torchbisect.model.records import MOST_SUSPECTS, Stop
 from torchbisect.model.words import count
 
 _NO_EVIDENCE = "overlays gave no evidence"
@@ -32,24 +33,19 @@ def find_commit(bracket: Bracket, trials: Trials) -> Bracket | Stop:
         why = "no commit between them can change the wheel, so they differ in how they were built"
         return _not_torch(bracket, overlays, why)
     found = _search(bracket, overlays)
-    depth, culprit = trials.context.options.depth, found.culprit
-    if (
-        depth == "line"
-        and culprit
-        and not culprit.locations
-        and found.stop
-        and found.stop.code == "answered"
-    ):
-        return replace(found, stop=None)
-    if (
-        not found.python_step
-        or not found.stop
-        or depth != "file"
-        or (culprit and culprit.locations)
-    ):
+    if not _goes_deeper(found, trials.context.options.depth):
         return found
+    assert found.stop
     reason = "" if found.culprit else found.stop.text
     return replace(found.passing_over("commit", reason), stop=None)
+
+
+def _goes_deeper(found: Bracket, depth: Level | None) -> bool:
+    if not found.stop or (found.culprit and found.culprit.locations):
+        return False
+    if depth == "line":
+        return bool(found.culprit) and found.stop.code == "answered"
+    return depth == "file" and bool(found.python_step)
 
 
 def _search(bracket: Bracket, overlays: Overlays) -> Bracket:
@@ -117,11 +113,19 @@ def _by_build(
             has_commits = lined.candidates or (lined.culprit and lined.culprit.commit)
             return lined if has_commits else _open(lined, builds, suspects, why)
         bracket = lined
+        if lined.culprit and likely:  # so only a later native commit can be their rival
+            rivals = (k for k in suspects if k in builds.binary and k > min(likely))
+            suspects, why = sorted({*likely, *rivals}), "the binaries may matter too"
     so_far = _open(bracket, builds, suspects, why)
     found = apply(lambda *_: _settled(bracket, overlays, suspects, why, likely), so_far, trials)
+    if found.culprit and found.culprit.commit:
+        return replace(found, suspects=())
     first = [step.sha for step in map(builds.route.step, likely) if step.sha in found.candidates]
-    found = replace(found, candidates=tuple(dict.fromkeys([*first, *found.candidates])))
-    return replace(found, suspects=()) if found.culprit else found
+    if found.culprit and not first and why != _NO_EVIDENCE:
+        cleared = "undoing it restores the old result, but its commit is cleared"
+        places = (replace(place, why=cleared) for place in found.culprit.locations[:MOST_SUSPECTS])
+        found = replace(found, culprit=None, suspects=tuple(places))
+    return replace(found, candidates=tuple(dict.fromkeys([*first, *found.candidates])))
 
 
 def _lines_may_tell(builds: CommitBuilds, suspects: list[int], why: str) -> bool:

@@ -153,12 +153,17 @@ def _smallest(
     make: Callable[[Sequence[T]], Build],
     weight: Callable[[T], float],
 ) -> Smallest[T]:
-    def ask(subsets: list[tuple[T, ...]]) -> list[bool | None]:
-        sides = narrowing.sides([make(subset) for subset in subsets])
-        return [side and side != mix.side for side in sides]
+    def among(some: Sequence[T], cold: bool) -> Smallest[T]:
+        def ask(subsets: list[tuple[T, ...]]) -> list[bool | None]:
+            sides = narrowing.sides([make(subset) for subset in subsets], cold=cold)
+            return [side and side != mix.side for side in sides]
 
-    limit = narrowing.trials.probes_left(narrowing.bracket.symptom.job) - 1  # one confirms
-    return smallest(items, ask, weight=weight, width=narrowing.width, limit=limit)
+        limit = narrowing.trials.probes_left(narrowing.bracket.symptom.job) - 1  # one confirms
+        return smallest(some, ask, weight=weight, width=narrowing.width, limit=limit)
+
+    # An edit in memory misses what ran at import, and child Pythons. So it cannot show a need.
+    found = among(items, cold=False)
+    return among(found.items, cold=True) if found.minimal else found
 
 
 def _weigher(signatures: Sequence[Signature]) -> Callable[[FileDiff], float]:

@@ -8,6 +8,7 @@ from torchbisect.investigate.bracket import Bracket, Undone
 from torchbisect.investigate.levels import blame
 from torchbisect.investigate.levels.by_overlay import Flip, Overlays
 from torchbisect.investigate.levels.proof import Undo
+from torchbisect.investigate.symptoms import Side
 from torchbisect.model.records import Proof
 
 FEW = 8  # suspects, which are each undone alone
@@ -87,8 +88,13 @@ def _band(
 
 
 def is_redone(overlays: Overlays, step: Commit) -> bool:
+    return redo(overlays, step) == "after"
+
+
+def redo(overlays: Overlays, step: Commit) -> Side | None:
+    """Which end the older one behaves like, with only this step added."""
     build = overlays.builds.with_only([step])
-    return build is not None and overlays.narrowing.side(build, cold=True) == "after"
+    return overlays.narrowing.side(build, cold=True) if build else None
 
 
 def named(bracket: Bracket, overlays: Overlays, step: Commit, undo: Undo, redone: bool) -> Bracket:

@@ -9,9 +9,8 @@ from torchbisect.investigate.bracket import Bracket
 from torchbisect.investigate.levels.line.edit_search import EditSearch
 from torchbisect.lines.differences import Difference, finer
 from torchbisect.lines.origins import Mark
-from torchbisect.model.records import Culprit, Location, Parting, Stop
+from torchbisect.model.records import MOST_SUSPECTS, Culprit, Location, Parting, Stop
 
-MOST_SUSPECTS = 10
 AROUND, MOST_SHOWN = 3, 12  # lines of context; lines of one place
 MOST_PLACES = 3  # that are shown with their context; the diff has them all
 
@@ -43,8 +42,11 @@ def with_commit(lines: Culprit, commit: Culprit | None) -> Culprit:
 
 
 def location(difference: Difference, why: str = "") -> Location:
-    old, new = finer(difference)[0].parts
-    return Location(new.path, new.subject or old.subject, new.line, why)
+    pieces = finer(difference)
+    old, new = next((piece for piece in pieces if piece.words), pieces[0]).parts
+    # Lines that only the older build has may be missing at the end of a block.
+    line = new.line if new.lines else min(new.line, new.reach.stop - 1)
+    return Location(new.path, new.subject or old.subject, line, why)
 
 
 def culprit(chosen: Sequence[Difference], commit: str | None) -> Culprit:

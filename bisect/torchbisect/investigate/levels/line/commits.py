@@ -17,6 +17,7 @@ from torchbisect.lines.sources import Source
 from torchbisect.model.records import Stop
 from torchbisect.model.words import count
 
+PROBES_AFTER = 40  # for undoing commits and for source builds, which unasked lines may not spend
 MOST_FILES = 200  # of one commit, among which a statement that left its file is looked for
 MOST_GUESSES = 3  # commits that are undone because they changed a suspect
 
@@ -30,12 +31,15 @@ def by_lines(
     """
     builds = overlays.builds
     trials = builds.narrowing.trials
-    found = level.between_ends(bracket, trials)
+    with trials.holding_back(0 if turn.is_asked(trials) else PROBES_AFTER):
+        found = level.between_ends(bracket, trials)
     if isinstance(found, Stop):
         return bracket.noting(f"lines were not searched: {found.text}"), []
     bracket = found.onto(bracket)
     if found.stop.code in CUT_SHORT:
         return bracket, []
+    if found.stop.code == "max_probes" and not turn.is_asked(trials):
+        found = replace(found, stop=turn.OVER)
     writers = [c for c in authors(builds.history, found.marks) if builds.position(c) in among]
     if not found.culprit or not writers:
         bracket = replace(bracket, stop=None).noting(found.stop.text.partition("; `--torch")[0])
@@ -60,12 +64,17 @@ def _undo_each(bracket: Bracket, overlays: Overlays, writers: Sequence[Commit]) 
             if len(mending) != 1:
                 return bracket
             [(commit, undo)] = mending
-            redone = leads.is_redone(overlays, commit)
+            redo = leads.redo(overlays, commit)
     except OutOfTurnError:
         return bracket.stopped(turn.OVER) if bracket.stop else bracket
     # An undo that no proven line vouches for may only have caused a graph break.
-    if not lines and not redone:
+    if not lines and redo != "after":
         return bracket
+    # The older binaries do not show it, so a later native commit may have set it off.
+    if redo == "before" and any(k > builds.position(commit) for k in builds.binary):
+        why = f"undoing {commit.sha[:12]} restores the old result, but adding it alone changes none"
+        return replace(bracket, stop=None).noting(why)
+    redone = redo == "after"
     named = leads.named(replace(bracket, suspects=(), parting=None), overlays, commit, undo, redone)
     return replace(named, culprit=with_commit(lines, named.culprit) if lines else named.culprit)
 

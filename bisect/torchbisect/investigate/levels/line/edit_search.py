@@ -7,7 +7,7 @@ the edit that its traceback names, or else is split.
 import math
 from bisect import insort
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Literal, NamedTuple, Protocol
 
@@ -85,6 +85,12 @@ class EditSearch:
             if len(self._idle()) >= max(FIRST_TOGETHER, 3 * self._tried_together):
                 yield from self._together()
         yield from self._together()
+
+    def last_leads(self) -> Iterator[Group]:
+        """The same, of all that did nothing, for a tester that has become more exact."""
+        every = tuple(c for c in self.ranked if self.fates.get(c) == "stays")
+        if not (yield from self._at_once(every)) and every != self._idle():
+            yield from self._at_once(self._idle())
 
     def _round(self) -> list[Group]:
         """Groups that take about as long as each other, so that no worker waits."""
@@ -179,13 +185,18 @@ class EditSearch:
         if len(group) < 2 or len(group) == self._tried_together:
             return
         self._tried_together = len(group)
-        for _ in range(MOST_GROWTH):
+        yield from self._at_once(group)
+
+    def _at_once(self, group: Group) -> Generator[Group, None, bool]:
+        """Returns whether it gave evidence."""
+        for _ in range(MOST_GROWTH if group else 0):
             [result] = self._tester.results([differences_of(group)])
             if result.verdict == "flips":
                 yield from self._unless_avoiding(self._fewest(group))
             if result.verdict != "breaks":
-                return
+                return True
             group = tuple(each for each in group if not self._blamed((each,), result))
+        return False
 
 
 def _is_in(frame: Called, difference: Difference) -> bool:

@@ -1,7 +1,8 @@
 """Puts the bracket's symptom to one end, with some of the other end's lines in it."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -17,16 +18,24 @@ from torchbisect.lines.differences import Difference
 from torchbisect.lines.editing import Editor
 from torchbisect.lines.sources import Source
 from torchbisect.model.builds import Build, Window
+from torchbisect.model.errors import InfraError
+from torchbisect.model.records import Outcome
 from torchbisect.model.words import count
 
 # Python ends with the name that is missing, as in "'A' object has no attribute 'b'".
 _QUOTED = re.compile(r"'(\w+)'")
 
 
-@dataclass(frozen=True)
+# A failure that looked steady may not be, and then some edit passes by chance.
+REPEATS, DOUBTING_REPEATS = 5, 15
+
+
+@dataclass
 class Lab:
     study: Study
     editor: Editor
+    in_memory: bool = True  # quick, but blind to a function's effect during the import
+    _repeats: int = REPEATS
 
     @property
     def base(self) -> Build:
@@ -53,12 +62,14 @@ class Lab:
         study, builds = self.study, [self._build(edit, guessing) for edit in edits]
         distinct = tuple(dict.fromkeys(filter(None, builds)))
         trials = study.narrowing.trials.over(Window(distinct))
-        sides = dict(zip(distinct, study.hasty.sides(trials, cold=False), strict=True))
+        sides = dict(zip(distinct, study.hasty.sides(trials, not self.in_memory), strict=True))
 
         def result(build: Build | None) -> Result:
             if build and sides[build]:
                 return Result("flips" if sides[build] == self.wanted else "stays")
             runs = trials.log.every(study.hasty.job, build) if build else []
+            if runs:
+                _require_no_error(runs[-1].outcome)
             if not (runs and runs[-1].outcome.signatures):
                 return Result("breaks")
             failure = runs[-1].outcome.signatures[0]
@@ -86,16 +97,34 @@ class Lab:
         return verdict
 
     def confirms(self, edit: Sequence[Difference], guessing: bool) -> bool:
-        """Whether a plain launch of the edit, as a real overlay, gives the other end's result."""
+        """Whether the edit gives the other end's result again and again, and in a cold overlay."""
+        narrowing, trial = self.study.narrowing, self._build(edit, guessing)
+        assert trial
+        if not self.study.hasty.repeats:  # else each trial has been repeated
+            trials = narrowing.trials.over(Window((trial,)))
+            for runs in (2, self._repeats):
+                if self.study.hasty.sides(trials, not self.in_memory, runs) != [self.wanted]:
+                    self._repeats = DOUBTING_REPEATS
+                    return False
         verb = "undone" if self.editor.base else "added"
         build = self.overlay(self.files(edit, guessing), f"the lines {verb}")
-        return self.study.narrowing.side(build, cold=True) == self.wanted
+        return narrowing.side(build, cold=True) == self.wanted
+
+    @contextmanager
+    def exact(self) -> Iterator[None]:
+        """Inside the block, each edit is a real overlay, launched cold."""
+        before, self.in_memory = self.in_memory, False
+        try:
+            yield
+        finally:
+            self.in_memory = before
 
     def _left_out(self, edit: Sequence[Difference], guessing: bool) -> str | None:
         study, build = self.study, self._build(edit, guessing)
         assert build
         job = study.recorded_jobs[self.editor.donor]
         [run] = record(study.narrowing.trials, study.job, [(job, build)])
+        _require_no_error(run.outcome)
         if run.recording is None:
             return "what it ran could not be recorded"
         return avoidance(run.recording, study.evidence.runs, lambda: self._ordinary_errors)
@@ -123,9 +152,13 @@ class Lab:
         what = f"{count(len(edit.made), 'piece')} of {donor}"
         build = self.overlay({source.path: source.text for source in new}, what)
         # A Python that the repro starts imports the files on disk.
-        if any(
-            run.in_children.intersection(s.path for s in new) for run in self.study.evidence.runs
-        ):
+        in_children = (path for run in self.study.evidence.runs for path in run.in_children)
+        if not self.in_memory or {source.path for source in new}.intersection(in_children):
             return build
         ours = self.editor.comparison.sources[self.editor.base]
         return with_swap(self.base, build, {s.path: swaps.steps(ours(s.path), s) for s in new})
+
+
+def _require_no_error(outcome: Outcome) -> None:
+    if outcome.status == "error":
+        raise InfraError(f"errors prevented an answer: {outcome.build.name}: {outcome.reason}")

@@ -47,9 +47,7 @@ def _search(narrowing: Narrowing, ends: Pair[Build]) -> Answer | Stop:
             if isinstance(recorded := study.record_ends(narrowing, ends), Stop):
                 return recorded
             jobs, runs = recorded
-            later = [build.label for build in narrowing.bracket.later[-1:]]
-            question = (turn.is_asked(trials), later, narrowing.bracket.symptom.subject)
-            kept = memory.place(runs[0].outcome, runs[1].outcome, *question)
+            kept = memory.place(runs[0].outcome, runs[1].outcome, _question(narrowing))
             if known := memory.recall(kept):
                 return known
             # The collector would walk the syntax trees again and again, and double their cost.
@@ -68,3 +66,11 @@ def _search(narrowing: Narrowing, ends: Pair[Build]) -> Answer | Stop:
     if kept and search:
         memory.keep(kept, found)
     return found
+
+
+def _question(narrowing: Narrowing) -> str:
+    """All that the answer depends on, apart from what the two ends run."""
+    options, symptom = narrowing.trials.context.options, narrowing.bracket.symptom
+    job, later = symptom.job, [build.label for build in narrowing.bracket.later[-1:]]
+    limits = turn.is_asked(narrowing.trials), options.max_probes, options.confidence, job.timeout
+    return ascii((limits, later, symptom.subject, job.repro.parity))

@@ -2,13 +2,14 @@
 
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from torchbisect.git import paths
 from torchbisect.investigate.levels.line import answer, native, proving
 from torchbisect.investigate.levels.line.answer import Answer
 from torchbisect.investigate.levels.line.cutting import Cut, Cutter
-from torchbisect.investigate.levels.line.edit_search import EditSearch, differences_of
+from torchbisect.investigate.levels.line.edit_search import EditSearch, Group, differences_of
 from torchbisect.investigate.levels.line.lab import Lab
 from torchbisect.investigate.levels.line.study import Study
 from torchbisect.lines.candidates import Candidates
@@ -19,7 +20,7 @@ from torchbisect.model.records import Stop
 from torchbisect.model.words import count
 
 # What the cutting leaves for the proof: probes, and cold launches' worth of time
-PROVING_PROBES, PROVING_RUNS = 14, 3
+PROVING_PROBES, PROVING_RUNS = 24, 4
 COLD_START = 10  # seconds
 
 
@@ -40,12 +41,14 @@ class LineSearch:
         ran = count(len(self._candidates.scores), "difference")
         narrowing.say(f"trying the {ran} in the Python that the repro runs, the likeliest first")
         cutter = Cutter(self._candidates, lab.editor, lab, self._has_room)
-        for group in self._search.leads():
+        for group in self._leads():
             self._lead, self._doubt = differences_of(group), "that was not confirmed cold"
             cut = cutter.cut(self._lead)
             self._lead = cut.chosen = self._in_order(cut.chosen)
             if not lab.confirms(cut.chosen, cut.guessing):
-                self._doubt = "a cold launch did not confirm it"
+                self._doubt = "further runs did not confirm it"
+            elif self._may_be_damage(cut):
+                self._doubt = f"the same change does not mend {lab.other.base.name}"
             elif lab.editor.base:
                 return self._proof(cut, cutter)
             else:
@@ -64,10 +67,29 @@ class LineSearch:
         found = answer.suspects(self._search, self._lead, why)
         return Answer(stop, suspects=tuple(found.values()), marks=tuple(sorted(marks_of(found))))
 
+    def _leads(self) -> Iterator[Group]:
+        yield from self._search.leads()
+        with self._lab.exact():
+            yield from self._search.last_leads()
+
+    def _may_be_damage(self, cut: Cut) -> bool:
+        """Half of any rewrite can bring back a wrong answer or a hang. Then the redo must tell.
+
+        An error that torch itself raises, in the same words, is not so easily come by.
+        """
+        old, symptom = self._study.outcomes[0], self._study.narrowing.bracket.symptom
+        if not self._lab.editor.base or not (symptom.is_fix or old.status == "fail"):
+            return False
+        verdict = self._lab.on_other_build(cut.chosen, cut.guessing)
+        raised = (s.frames[-1].file for s in old.signatures if s.kind == "exception" and s.frames)
+        is_telling = any(map(paths.is_python, raised))
+        return verdict == "stays" or (verdict == "breaks" and not is_telling)
+
     def _proof(self, cut: Cut, cutter: Cutter) -> Answer:
         lab = self._lab
         self._proven = proving.undone(lab, cut)
-        self._proven = proving.undone(lab, replace(cut, causes=cutter.causes(cut)))
+        with lab.exact():
+            self._proven = proving.undone(lab, replace(cut, causes=cutter.causes(cut)))
         self._proven = proving.redone(lab, cut, self._proven)
         return proving.on_far_end(lab, cut, self._proven, may_install=self._deadline is None)
 

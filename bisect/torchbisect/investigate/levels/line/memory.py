@@ -15,8 +15,8 @@ from torchbisect_workers.envs.environment import write_whole
 from torchbisect_workers.types import digest_of
 
 
-def place(old: Outcome, new: Outcome, *question: object) -> Path:
-    return Path(new.log) / f"lines-{digest_of(__version__, ascii(old.log), *question)[:12]}.json"
+def place(old: Outcome, new: Outcome, question: str) -> Path:
+    return Path(new.log) / f"lines-{digest_of(__version__, ascii(old.log), question)[:12]}.json"
 
 
 def recall(path: Path) -> Answer | None:

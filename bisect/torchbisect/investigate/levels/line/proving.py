@@ -6,6 +6,7 @@ from difflib import SequenceMatcher
 
 from torchbisect.builds.overlays import with_files
 from torchbisect.git.hunks import FileDiff
+from torchbisect.investigate.bracket import SIDES
 from torchbisect.investigate.levels.line import answer
 from torchbisect.investigate.levels.line.answer import Answer
 from torchbisect.investigate.levels.line.cutting import Cut
@@ -22,7 +23,7 @@ def undone(lab: Lab, cut: Cut) -> Answer:
     culprit = replace(
         answer.culprit(causes, seen.commit if seen.kind != "commit" else seen.label),
         diff=answer.patch(_diffs(lab, cut)),
-        applies_to=lab.base.label,
+        applies_to=_label(lab),
         proof="undo",
     )
     stop = Stop("answered", "the lines are proven")
@@ -43,7 +44,7 @@ def redone(lab: Lab, cut: Cut, found: Answer) -> Answer:
         note = f"these lines are needed, but not enough: {name} behaves as before with them added"
     elif verdict == "flips":
         culprit = replace(found.culprit, proof="undo_and_redo")
-        if lab.study.narrowing.bracket.symptom.is_fix:  # so the workaround is for the older build
+        if lab.study.narrowing.bracket.symptom.is_fix and _label(other):  # it needs the workaround
             again = Cut(list(lab.editor.edit(cut.chosen, guessing=cut.guessing).made))
             diff = answer.patch(_diffs(other, again))
             culprit = replace(culprit, diff=diff, applies_to=other.base.label)
@@ -77,6 +78,12 @@ def on_far_end(lab: Lab, cut: Cut, found: Answer, *, may_install: bool) -> Answe
                 None: f"the same undo gave no evidence on {far.name}",
             }[narrowing.side(swappable(far, build, diffs))]
     return replace(found, notes=(*found.notes, note))
+
+
+def _label(lab: Lab) -> str | None:
+    """None for a build that was made for this search, which nobody has."""
+    end = lab.study.narrowing.bracket.ends[SIDES[lab.editor.base]]
+    return end.label if end.overlay == lab.base.overlay else None
 
 
 def _diffs(lab: Lab, cut: Cut) -> list[FileDiff]:
