@@ -12,7 +12,8 @@ from speed.measuring import ROOT, Row, bisect, require, timed
 
 def headline(scratch: Path) -> Iterator[Row]:
     home, cache = scratch / "home", scratch / "cache"
-    ours = bisect("start", "repro_sac_cp", "--json", home=home, cache=cache)
+    # The baseline stops at two releases, so no lines are searched.
+    ours = bisect("start", "repro_sac_cp", "--depth", "commit", "--json", home=home, cache=cache)
     first = ours.json["findings"][0]
     require((first["before"], first["after"]) == ("2.8.0", "2.9.0"), f"it found {first}")
     cells = defaultdict(list)
@@ -25,8 +26,8 @@ def headline(scratch: Path) -> Iterator[Row]:
     theirs, installing = sum(map(sum, parts)), sum(install for install, _ in parts)
     factor = theirs / ours.seconds
     yield Row(
-        f"`bisect start repro_sac_cp`, empty cache: {sum(map(len, releases.values()))} probes on"
-        f" {len(releases)} releases",
+        f"`bisect start repro_sac_cp` to two releases, empty cache:"
+        f" {sum(map(len, releases.values()))} probes on {len(releases)} releases",
         f"venv, pip and torchrun: {theirs:.0f} s, {installing:.0f} of them installing",
         f"{ours.seconds:.0f} s, {factor:.1f}x",
         "3x and 300 s",

@@ -52,18 +52,13 @@ def test_a_patch_release_narrows_to_the_files_of_the_upstream_fix(case, broken, 
     assert re.findall(r"(?m)^\+\+\+ b/(.*)", finding["culprit"]["diff"]) == files
 
 
-def test_minor_releases_are_mixed_only_on_request_and_that_takes_two_probes():
+def test_minor_releases_whose_files_cannot_be_mixed_fall_back_on_lines():
     cell = ("cp=2", "compile=aot_eager", "ac=full", "dispatch=mode")
     start = ["start", "repro_sac_cp", "--good", "2.8.0", "--bad", "2.9.0", *NO_CLONE]
     start += [word for setting in cell for word in ("--set", setting)]
-    bisect(*start, "--depth", "release")
-    default, asked = bisect(*start), bisect(*start, "--depth", "file")
-    assert default["probes"] == 0  # stored outcomes are not counted
-    assert asked["probes"] <= 2
-    for run, reason in ((default, "too far apart"), (asked, "does not import")):
-        (finding,) = run["findings"]
-        assert (finding["level"], finding["culprit"]) == ("release", None)
-        assert reason in finding["stopped_because"]
+    (finding,) = bisect(*start, "--depth", "file")["findings"]
+    assert finding["level"] == "line"
+    assert finding["culprit"]["files"] == ["torch/_dynamo/variables/higher_order_ops.py"]
 
 
 DONOR = "2.9.0"

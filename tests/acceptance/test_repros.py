@@ -82,7 +82,7 @@ def test_tp_compile_tangent(torch, cell, expected):
 
 
 def test_the_tangent_regression_and_its_fix_are_one_bug():
-    ends = ("--good", "2.5.1", "--bad", "latest")
+    ends = ("--good", "2.5.1", "--bad", "latest", "--depth", "release")
     findings = bisect("start", "repro_tp_compile_tangent", *ends, "--find", "all")["findings"]
     changes = {(each["kind"], each["before"], each["after"]) for each in findings}
     assert changes == {("regression", "2.5.1", "2.6.0"), ("fix", "2.13.0", "2.14.0")}

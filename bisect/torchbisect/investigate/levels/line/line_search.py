@@ -1,7 +1,7 @@
 """One search among the lines of two builds. It has an answer at every moment, if cut short."""
 
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -13,7 +13,7 @@ from torchbisect.investigate.levels.line.edit_search import EditSearch, Group, d
 from torchbisect.investigate.levels.line.lab import Lab
 from torchbisect.investigate.levels.line.study import Study
 from torchbisect.lines.candidates import Candidates
-from torchbisect.lines.differences import Difference
+from torchbisect.lines.differences import Difference, Scope
 from torchbisect.lines.editing import Editor
 from torchbisect.lines.origins import marks_of
 from torchbisect.model.records import Stop
@@ -94,11 +94,11 @@ class LineSearch:
         return proving.on_far_end(lab, cut, self._proven, may_install=self._deadline is None)
 
     def _in_order(self, chosen: Sequence[Difference]) -> list[Difference]:
-        """The function with most of them first, as the others mostly follow from its rewrite."""
-        shares = Counter(each.parts[1].scope for each in chosen)
-        return sorted(
-            chosen, key=lambda d: (-shares[d.parts[1].scope], -self._candidates.points(d))
-        )
+        """The function with the most evidence first, as the others often follow from it."""
+        points, shares = self._candidates.points, defaultdict[Scope, float](float)
+        for each in chosen:
+            shares[each.parts[1].scope] += 2 ** points(each)
+        return sorted(chosen, key=lambda each: (-shares[each.parts[1].scope], -points(each)))
 
     def _has_room(self) -> bool:
         study = self._study
