@@ -1,9 +1,11 @@
 import os
+import platform
 import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import psutil
 import pytest
@@ -213,3 +215,9 @@ def test_a_missing_python_is_named(world):
     assert str(find_python(wheels.PYTHON, os.environ)) == sys.executable
     with pytest.raises(InfraError, match=r"Python 3\.99 is not installed.*--python"):
         find_python("3.99", os.environ)
+
+
+def test_another_python_is_found_by_its_version():
+    exact = platform.python_version()  # which is not how the running one is named
+    found = find_python(exact, {"PATH": str(Path(sys.base_prefix, "bin"))})
+    assert subprocess.check_output([found, "-V"], text=True) == f"Python {exact}\n"

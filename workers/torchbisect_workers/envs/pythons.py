@@ -27,7 +27,7 @@ def find_python(version: str, variables: Mapping[str, str]) -> Path:
     pyenv = Path(variables.get("PYENV_ROOT") or Path(variables.get("HOME", "/"), ".pyenv"))
     hidden = sorted(pyenv.glob(f"versions/{version.rstrip('t')}.*/bin"), reverse=True)
     path = os.pathsep.join([variables.get("PATH", os.defpath), *map(str, hidden)])
-    words = [uv(), "python", "find", "--quiet", "--no-project", "--system", "--no-cache", version]
+    words = [uv(), "python", "find", "--no-project", "--system", "--no-cache", version]
     done = run(words, {**variables, "PATH": path}, Path("/"), timeout=120)
     if not done.ok:
         raise InfraError(
