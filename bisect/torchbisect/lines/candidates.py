@@ -10,6 +10,7 @@ from torchbisect.lines.editing import Editor
 from torchbisect.lines.evidence import Evidence
 from torchbisect.lines.ranking import Score, score
 from torchbisect.lines.syntax import Definition, Function, bound_by
+from torchbisect.plumbing.grouping import grouped
 
 Size = Literal["statement", "import", "function", "file"]
 WEIGHED = 300  # of the likeliest, for which it is worked out what they need
@@ -80,14 +81,10 @@ class Candidates:
     def _grouped(
         self, size: Size, key: Callable[[Difference], Hashable]
     ) -> dict[Hashable, Candidate]:
-        groups: dict[Hashable, list[Difference]] = {}
-        for each in self._every:
-            if name := key(each):
-                groups.setdefault(name, []).append(each)
         return {
             name: Candidate(size, tuple(group), _together(scores))
-            for name, group in groups.items()
-            if (scores := [self.scores[each] for each in group if each in self.scores])
+            for name, group in grouped(self._every, key).items()
+            if name and (scores := [self.scores[each] for each in group if each in self.scores])
         }
 
     def _size_of(self, difference: Difference) -> Size:

@@ -18,10 +18,12 @@ from torchbisect.lines.syntax import (
     Names,
     accepts,
     bound_by,
+    bound_in,
     lines_of,
     names_in,
     statements,
 )
+from torchbisect.plumbing.grouping import grouped
 
 MOST_NAMESAKES = 3  # of a member or a callee, beyond which there is no telling which is meant
 _HEADING = {"decorators", "signature"}
@@ -57,9 +59,8 @@ class Editor:
 
     def files(self, edit: Edit) -> dict[str, bytes]:
         """The new text of each file that the edit changes."""
-        by_path: dict[str, list[Splice]] = {}
-        for splice in (*edit.extras, *(splice_of(each, self.base) for each in edit.made)):
-            by_path.setdefault(splice.path, []).append(splice)
+        splices = (*edit.extras, *(splice_of(each, self.base) for each in edit.made))
+        by_path = grouped(splices, lambda splice: splice.path)
         return {path: spliced(self._ours(path), some) for path, some in sorted(by_path.items())}
 
     def _needs(self, difference: Difference, edit: Edit) -> Iterator[Difference]:
@@ -122,9 +123,10 @@ class Editor:
 
     def _rebinding(self, ours: Part, theirs: Part) -> Iterator[Difference]:
         """What binds the names that it takes out of the module."""
-        taken = _binds(ours) - _binds(theirs)
+        taken = bound_in(ours.nodes) - bound_in(theirs.nodes)
         for each in self.comparison.of_file(ours.path) if taken else ():
-            if not each.parts[self.donor].scope.name and taken & _binds(each.parts[self.donor]):
+            its = each.parts[self.donor]
+            if not its.scope.name and taken & bound_in(its.nodes):
                 yield each
 
     def _outside(
@@ -259,10 +261,6 @@ def _lacks(source: Source, owner: str, name: str) -> bool:
     if not isinstance(node, ast.ClassDef) or node.bases:
         return False
     return not re.search(rb"(?:def |self\.)%b\b" % name.encode(), source.of(lines_of(node)))
-
-
-def _binds(part: Part) -> set[str]:
-    return {name for s in statements(part.nodes, into_definitions=False) for name in bound_by(s)}
 
 
 def _called_as(part: Part) -> str:

@@ -12,11 +12,11 @@ from torchbisect.lines.syntax import (
     Function,
     Import,
     bound_by,
+    bound_in,
     first_line,
     is_docstring,
     lines_of,
     shape,
-    statements,
 )
 
 Step = dict[str, object]
@@ -45,7 +45,7 @@ def _of_body(
         return [node for node in code if sources[side].of(lines_of(node)) not in texts]
 
     gone, come = changed(0, olds, news), changed(1, news, olds)
-    taken = {name for s in statements(olds, into_definitions=False) for name in bound_by(s)}
+    taken = bound_in(olds)
     for new in come:
         old = next((node for node in gone if _is_version_of(node, new)), None)
         if old:
@@ -55,7 +55,7 @@ def _of_body(
             yield {"do": "add", "owner": owner, "source": _text(sources[1], lines_of(new))}
         else:
             raise _RunsAtImportError
-    kept = {name for s in statements(news, into_definitions=False) for name in bound_by(s)}
+    kept = bound_in(news)
     for old in gone:
         if isinstance(old, Definition) and old.name in kept:  # as a property's setter is
             raise _RunsAtImportError

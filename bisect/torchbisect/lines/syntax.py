@@ -84,6 +84,11 @@ def bound_by(node: ast.AST) -> list[str]:
     return []
 
 
+def bound_in(nodes: Iterable[ast.AST]) -> set[str]:
+    """The names that these statements bind in their own scope."""
+    return {name for each in statements(nodes, into_definitions=False) for name in bound_by(each)}
+
+
 def accepts(function: Function, call: ast.Call) -> bool:
     """Whether the call's arguments fit the function, as far as can be seen."""
     args, keywords = function.args, {each.arg for each in call.keywords}

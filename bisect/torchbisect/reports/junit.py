@@ -5,9 +5,10 @@ from datetime import datetime, timezone
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from torchbisect.model.records import Finding, Result, Run, Signature, cell_text
+from torchbisect.plumbing.grouping import grouped
 from torchbisect.reports.findings import finding_entry
 from torchbisect.reports.outline import urls, words
-from torchbisect.reports.summary import Summary, grouped
+from torchbisect.reports.summary import Summary
 from torchbisect.reports.text import defuse, excerpt, headline, number, one_line, plain
 
 _COUNTS = {"failure": "failures", "error": "errors", "skipped": "skipped"}

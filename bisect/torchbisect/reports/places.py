@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from torchbisect.model.records import Finding, Location
 from torchbisect.model.words import count
+from torchbisect.plumbing.grouping import grouped
 from torchbisect.reports.outline import Code, Fact, Phrase, capped, fact
 
 MOST_PLACES = 8
@@ -19,9 +20,7 @@ def in_place(finding: Finding) -> Phrase:
 
 def proven(finding: Finding) -> Iterator[Fact]:
     if finding.culprit and finding.culprit.locations:
-        by_function: dict[tuple[str, str | None], list[Location]] = {}
-        for place in finding.culprit.locations:
-            by_function.setdefault((place.file, place.function), []).append(place)
+        by_function = grouped(finding.culprit.locations, lambda p: (p.file, p.function))
         lines = [(*_where(first), _also(others)) for first, *others in by_function.values()]
         yield Fact("place", capped(lines, MOST_PLACES))
 

@@ -1,13 +1,13 @@
 """The verdict, what changed, and the failures of a whole run."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import TypeVar
 
 from torchbisect.model.records import LOCATED, Finding, Result, Run, cell_text
 from torchbisect.model.words import count, short
+from torchbisect.plumbing.grouping import grouped
 from torchbisect.reports import repeat
 from torchbisect.reports.compare import compare
 from torchbisect.reports.findings import brief_entry, claim, finding_entry, traceback_of
@@ -15,8 +15,6 @@ from torchbisect.reports.grid import Grid, LetteredFailure, tone_of
 from torchbisect.reports.outline import Code, Entry, Fact, Phrase, Section, capped, fact, listed
 from torchbisect.reports.text import duration, headline, one_line, step
 
-T = TypeVar("T")
-K = TypeVar("K", bound=Hashable)
 MOST_ITEMS = 10
 _STATES = {
     "running": "Not finished",
@@ -30,13 +28,6 @@ _CHANGES = {
     "fixed": "Fixed",
     "now_skipped": "Now skipped",
 }
-
-
-def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
-    groups: dict[K, list[T]] = {}
-    for item in items:
-        groups.setdefault(key(item), []).append(item)
-    return groups
 
 
 class Summary:

@@ -38,7 +38,7 @@ def _below_commit(bracket: Bracket, trials: Trials) -> Bracket:
     from torchbisect.investigate.levels.line import level
 
     found = level.of_commit(bracket, trials)
-    if isinstance(found, Stop) or not (found.culprit or found.stop.code != "needs_build"):
+    if isinstance(found, Stop) or (not found.culprit and found.stop.code == "needs_build"):
         why = found.text if isinstance(found, Stop) else "no smaller edit flips the result"
         return bracket.stopped(Stop("answered", f"the commit is proven, but {why}"))
     return found.onto(replace(bracket, lines_tried=True))

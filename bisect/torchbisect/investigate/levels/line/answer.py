@@ -87,7 +87,7 @@ def suspects(
     search: EditSearch, lead: Sequence[Difference], why: str
 ) -> dict[Difference, Location]:
     """The likeliest places that no trial has cleared, one for each function. The lead is first."""
-    cleared = {d for c, fate in search.fates.items() if fate == "stays" for d in c.differences}
+    cleared = search.cleared()
     ranked = [(each, why) for each in lead]
     for one in (c for c in search.ranked if len(c.differences) == 1):
         if one in search.avoided:

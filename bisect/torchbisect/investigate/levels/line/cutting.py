@@ -8,6 +8,7 @@ from torchbisect.investigate.levels.line.edit_search import Result, Tester
 from torchbisect.lines.candidates import Candidates
 from torchbisect.lines.differences import Difference, finer
 from torchbisect.lines.editing import Editor
+from torchbisect.plumbing.grouping import grouped
 from torchbisect.search.delta import pared, smallest
 
 Piece = tuple[Difference, ...]
@@ -42,9 +43,9 @@ class Cutter:
         """To what ran, and then by files, functions, statements and a long statement's lines."""
         best, base = Cut(chosen), self._editor.base
         with suppress(_EnoughError):
-            self._among(best, _grouped(best.chosen, self._candidates.is_live))
-            self._among(best, _grouped(best.chosen, lambda each: each.parts[base].path))
-            self._among(best, _grouped(best.chosen, lambda each: each.parts[base].subject))
+            self._among(best, _pieces(best.chosen, self._candidates.is_live))
+            self._among(best, _pieces(best.chosen, lambda each: each.parts[base].path))
+            self._among(best, _pieces(best.chosen, lambda each: each.parts[base].subject))
             self._among(best, [(each,) for each in best.chosen])
             made = self._editor.edit(best.chosen).made
             sure = self._editor.edit(best.chosen, guessing=False).made
@@ -64,9 +65,7 @@ class Cutter:
         Without any other the run merely breaks, so it is needed but is not to blame.
         """
         base = self._editor.base
-        groups = _grouped(
-            cut.chosen, lambda each: (each.parts[base].path, each.parts[base].subject)
-        )
+        groups = _pieces(cut.chosen, lambda each: (each.parts[base].path, each.parts[base].subject))
         if not 1 < len(groups) <= MOST_FUNCTIONS:
             return list(cut.chosen)
         edits = [[each for each in cut.chosen if each not in group] for group in groups]
@@ -136,8 +135,5 @@ class Cutter:
         return min(flipping, key=len), True
 
 
-def _grouped(chosen: Sequence[Difference], key: Callable[[Difference], Hashable]) -> list[Piece]:
-    groups: dict[Hashable, list[Difference]] = {}
-    for each in chosen:
-        groups.setdefault(key(each), []).append(each)
-    return list(map(tuple, groups.values()))
+def _pieces(chosen: Sequence[Difference], key: Callable[[Difference], Hashable]) -> list[Piece]:
+    return list(map(tuple, grouped(chosen, key).values()))

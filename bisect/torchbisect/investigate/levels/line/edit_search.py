@@ -92,6 +92,10 @@ class EditSearch:
         if not (yield from self._at_once(every)) and every != self._idle():
             yield from self._at_once(self._idle())
 
+    def cleared(self) -> set[Difference]:
+        """Those that a trial has shown to change nothing."""
+        return {d for c, fate in self.fates.items() if fate == "stays" for d in c.differences}
+
     def _round(self) -> list[Group]:
         """Groups that take about as long as each other, so that no worker waits."""
         if not (first := self._next(TERMS)):

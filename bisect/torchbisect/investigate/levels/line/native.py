@@ -12,7 +12,7 @@ MOST_UNTRIED = 1 / 3  # of the differences that ran, for the change to be called
 
 def verdict(search: EditSearch) -> Stop:
     ran = {c.differences[0] for c in search.ranked if len(c.differences) == 1}
-    cleared = {d for c, fate in search.fates.items() if fate == "stays" for d in c.differences}
+    cleared = search.cleared()
     untried, step = (
         len(ran - cleared),
         "`--torch-repo` with `--from-source always` finds its commit",
