@@ -43,8 +43,8 @@ def outcomes(site):
         return store.execute("SELECT run, key, attempt FROM outcomes ORDER BY seq").fetchall()
 
 
-def test_a_release_is_frozen():
-    assert "7095d4e" in [release.name for release in stores.RELEASES]
+def test_the_releases_are_frozen():
+    assert {"7095d4e", "23436b3"} <= {release.name for release in stores.RELEASES}
 
 
 def test_every_run_gives_the_same_json(old):
