@@ -246,3 +246,12 @@ def test_every_key_is_documented():
     schema, text = config.json_schema(), (ROOT / "docs/config.md").read_text()
     keys = {key for part in (schema, *schema["$defs"].values()) for key in part["properties"]}
     assert [key for key in keys if f"`{key}`" not in text and f"{key}: " not in text] == []
+
+
+@pytest.mark.parametrize(
+    ("top", "own", "expected"),
+    [("", "", False), ("true", "", True), ("", "true", True), ("true", "false", False)],
+)
+def test_a_repros_own_reuse_wins(folder, top, own, expected):
+    [plan] = folder.plans(f"reuse: {top}\nrepros:\n  r:\n    script: a.py\n    reuse: {own}\n")
+    assert plan.repro.reuse is expected

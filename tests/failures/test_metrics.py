@@ -4,12 +4,13 @@ from standins.logs import traceback
 from torchbisect.failures.metrics import MOST_METRICS, moved, parity_failure, read
 from torchbisect.failures.signatures import same
 from torchbisect.model.plans import Metric, Parity
+from torchbisect.model.records import Outcome
 
 PARITY = Parity("loss", 1e-3)
 
 
 def values(log, *declared):
-    return read([log], declared)[0]
+    return read([[log]], declared).last
 
 
 @pytest.mark.parametrize(
@@ -92,11 +93,50 @@ def test_nan_fails_only_where_it_is_declared(judged):
     ]
 
 
+def test_a_nan_that_later_values_hide_still_fails(judged):
+    verdict = judged({"code": 0, "log": "norm=3\nnorm=nan\nnorm=2"}, metrics=[Metric("norm")])
+    assert (verdict.signatures[0].message, verdict.metrics["norm"]) == ("norm is NaN", "nan")
+
+
+def test_blocks_are_read_as_one_text():
+    blocks = ["a=1 b=1 c=1\n=== FAILURES ===\n", "    f(a=9)\n=== end ===\n", "b=2\n"]
+    assert read([blocks], [Metric("c")]).last == {"a": 1, "b": 2, "c": 1}
+
+
+def outcome(**metrics):
+    """One from a store that has only each metric's last value."""
+    return Outcome("pass", None, metrics=metrics)
+
+
+def printing(*losses):
+    found = read([[f"[rank0]:loss={loss}\n[rank1]:loss=0\n" for loss in losses]], [Metric("loss")])
+    return Outcome("pass", None, metrics=found.last, series=found.series)
+
+
+@pytest.mark.parametrize(
+    ("losses", "said"),
+    [
+        ((9, 5.001, 2), None),
+        ((8, 6, 2), "loss is 8 at step 1, against 9"),
+        ((9, "inf", 2), "loss is inf at step 2, against 5"),
+        ((9, 5), "loss is not printed at step 3, against 2"),
+        ((9, 5, 2, 2), "loss is 2 at step 4, against not printed"),
+    ],
+)
+def test_parity_compares_every_step(losses, said):
+    failure = parity_failure(PARITY, printing(*losses), printing(9, 5, 2), {})
+    assert (failure and failure.message.partition(" in the baseline")[0]) == said
+
+
+def test_parity_with_an_old_outcome_compares_the_last_values():
+    assert parity_failure(PARITY, printing(9, 2), outcome(loss=2.0), {}) is None
+    assert parity_failure(PARITY, printing(2, 9), outcome(loss=2.0), {}).type == "ParityMismatch"
+
+
 def test_parity():
     def check(value, reference=556.238, parity=PARITY):
-        return parity_failure(
-            parity, {parity.metric: value}, {parity.metric: reference}, {"tp": "1"}
-        )
+        own, baseline = (outcome(**{parity.metric: each}) for each in (value, reference))
+        return parity_failure(parity, own, baseline, {"tp": "1"})
 
     assert check(556.5) is None
     assert check("ab12", "ab12") is None
@@ -110,8 +150,8 @@ def test_parity():
 
 
 def test_parity_does_not_pass_a_cell_that_printed_nothing():
-    assert parity_failure(PARITY, {}, {"loss": 1.0}, {}).type == "MissingMetric"
-    assert parity_failure(PARITY, {"loss": 1.0}, {}, {}) is None
+    assert parity_failure(PARITY, outcome(), outcome(loss=1.0), {}).type == "MissingMetric"
+    assert parity_failure(PARITY, outcome(loss=1.0), outcome(), {}) is None
 
 
 @pytest.mark.parametrize(

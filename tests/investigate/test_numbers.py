@@ -26,26 +26,56 @@ def steps(found):
     return [(finding.metric.before, finding.metric.after) for finding in found]
 
 
+def declaring(name, compare):
+    return plan_of(metrics=(Metric(name, compare=compare),))
+
+
 @pytest.mark.parametrize(
-    ("name", "find", "kind"),
-    [("saved_bytes", None, "regression"), ("tokens_per_s", None, "fix"), ("tps", "fix", "fix")],
+    ("name", "compare", "options", "kind"),
+    [
+        ("saved_bytes", None, {}, "regression"),
+        ("wait_per_sample", None, {}, "regression"),
+        ("error", None, {"good": "1.15.0", "bad": "1.0.0"}, "fix"),
+        ("throughput", None, {"good": None}, "changed"),
+        ("loss", None, {"bad": None}, "changed"),
+        ("throughput", None, {"find": "fix"}, "changed"),
+        ("score", "higher", {}, "fix"),
+        ("speed", "lower", {"good": None}, "regression"),
+        ("peak_rss_mib", None, {"good": None}, "regression"),
+    ],
 )
-def test_a_step_has_its_size_and_direction(bisect, name, find, kind):
-    found = bisect(printing(name, [10.0] * 6 + [25.0] * 10), metric=name, find=find)
+def test_a_step_has_its_size_and_direction(bisect, name, compare, options, kind):
+    behave = printing(name, [10.0] * 6 + [25.0] * 10)
+    found = bisect(behave, plan=declaring(name, compare), metric=name, **options)
     assert found.places == [(kind, 5, 6)] and steps(found) == [(10, 25)]
     assert {5, 6} <= {number(probe.build) for probe in found.prober.ran if probe.cold}
 
 
+def test_the_ends_tell_which_of_several_steps_is_the_regression(bisect):
+    found = bisect(printing("cost", [50.0] * 4 + [90.0] * 6 + [20.0] * 6), metric="cost")
+    assert found.places == [("regression", 9, 10)]
+
+
+def test_cells_that_move_in_opposite_ways_tell_no_direction(bisect):
+    def behave(probe):
+        return {"cost": float(probe.job.cell["to"]) if number(probe.build) >= 6 else 50.0}
+
+    found = bisect(behave, plan=plan_of({"to": "10"}, {"to": "90"}), metric="cost")
+    assert found.places == [("changed", 5, 6)]
+
+
 def test_find_all_reports_each_step(bisect):
     levels = [400.0] + [9.0] * 7 + [140.0] * 2 + [9.0] * 6
-    found = bisect(printing("bytes", levels), metric="bytes", find="all")
+    found = bisect(
+        printing("bytes", levels), plan=declaring("bytes", "lower"), metric="bytes", find="all"
+    )
     assert found.places == [("fix", 0, 1), ("regression", 7, 8), ("fix", 9, 10)]
     assert steps(found) == [(400, 9), (9, 140), (140, 9)]
 
 
 def test_a_step_between_equal_ends_is_found(bisect):
     found = bisect(printing("bytes", [9.0] * 9 + [140.0] + [9.0] * 6), metric="bytes")
-    assert found.places == [("regression", 8, 9), ("fix", 9, 10)]
+    assert found.places == [("changed", 8, 9), ("changed", 9, 10)]
 
 
 def test_the_number_counts_whatever_the_exit_code(bisect):

@@ -1,6 +1,7 @@
 """`gate: true`, and metrics beside an older build of the same run."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -8,7 +9,7 @@ from standins.prober import number, plan_of
 from torchbisect.matrix import exit_code
 from torchbisect.model.plans import Known, Metric
 
-GATED = (Metric("saved_bytes", gate=True),)
+GATED = (Metric("saved_bytes", compare="lower", gate=True),)
 
 
 def measuring(nights, level, metrics=GATED, **fields):
@@ -55,6 +56,71 @@ def test_a_metric_that_is_no_longer_printed_does_not_pass(nights):
     nights.plan = plan_of({}, metrics=GATED)
     nights.behave = lambda probe: {} if number(probe.build) else {"saved_bytes": 9.0}
     assert statuses(nights.run(0, 1)) == ["pass", "fail"]
+
+
+def failure(report):
+    [signature] = report.results[-1].outcome.signatures
+    return signature.type, signature.message
+
+
+@pytest.mark.parametrize("level", [3.0, 30.0])
+def test_with_no_direction_a_move_either_way_fails(nights, level):
+    measuring(nights, lambda n: level if n else 10.0, (Metric("saved_bytes", gate=True),))
+    assert failure(nights.run(0, 1)) == (
+        "MetricRegression",
+        f"saved_bytes is {level:g}, against 10 on 1.0.0. If that is better, declare `compare`",
+    )
+
+
+def test_a_metric_that_was_never_printed_fails_even_where_its_level_is_known(nights):
+    known = (Known({}, None, "MetricRegression: saved_bytes", "accepted"),)
+    nights.plan = plan_of({}, metrics=GATED, known=known)
+    report = nights.run(0)
+    assert (exit_code(report), failure(report)[0]) == (1, "MetricNotPrinted")
+
+
+def repeating(nights, old, new, compare="lower"):
+    """Each build prints its values in turn, run after run."""
+
+    def behave(probe):
+        values = new if number(probe.build) else old
+        return {"m": values[probe.attempt % len(values)]}
+
+    nights.plan, nights.behave = (
+        plan_of({}, metrics=(Metric("m", None, compare, gate=True),)),
+        behave,
+    )
+    return nights.run(0, 1)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "compare"),
+    [
+        (["c0ffee"], ["facade", "decade"], "exact"),
+        ([2.0], [2.01, 1.99], "exact"),
+        ([100.0], [60.0, 140.0], "lower"),
+    ],
+)
+def test_a_value_that_is_no_longer_steady_fails(nights, old, new, compare):
+    assert failure(repeating(nights, old, new, compare))[0] == "UnsteadyMetric"
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [([50.0, 100.0, 150.0], [60.0, 110.0, 160.0]), (["abcdef", "fedcba"], ["bbbbbb"])],
+)
+def test_what_repeats_cannot_settle_is_an_error(nights, old, new):
+    report = repeating(nights, old, new)
+    assert (statuses(report), exit_code(report)) == (["pass", "error"], 3)
+
+
+def test_chosen_tests_are_gated_among_the_runs_builds_and_never_by_the_whole_suite(nights):
+    measuring(nights, lambda n: 140.0 if n == 2 else 9.0)
+    nights.run(0)
+    nights.plan = replace(nights.plan, jobs=(replace(nights.plan.jobs[0], tests=("t.py",)),))
+    assert statuses(nights.run(1, 2)) == ["pass", "fail"]
+    alone = nights.run(2)
+    assert statuses(alone) == ["pass"] and "saved_bytes was not gated" in alone.notes[-1]
 
 
 def test_noise_fails_nothing_and_a_real_move_shows_through_it(nights):

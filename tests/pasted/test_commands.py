@@ -64,6 +64,18 @@ def test_expect_finds_a_warning(site):
     assert (finding["kind"], finding["signature"]["type"]) == ("regression", "Printed")
 
 
+def test_the_middle_of_a_long_output_is_compared(site):
+    site.write(
+        "long.py",
+        """
+        import torch
+        for n in range(3000): print(n, "x" * 999, "bad" if n == 1500 and torch.N > 3 else "ok")
+        """,
+    )
+    [finding], _ = search(site, "long.py", "--good=2.3", "--bad=2.4")
+    assert [pair["after"].split()[::2] for pair in finding["printed"]] == [["1500", "bad"]]
+
+
 def test_a_missing_package_stops_at_once_and_the_next_command_mends_it(site):
     cells = ("import torch, einops", "a = 1", "def f():\n  assert torch.N < 5", "a\nf()")
     code = {"cell_type": "code", "metadata": {}, "outputs": [], "execution_count": 1}

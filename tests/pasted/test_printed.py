@@ -9,12 +9,12 @@ from torchbisect.model.records import Outcome
 
 @pytest.fixture
 def ran(tmp_path):
-    def ran(text, variant=None):
+    def ran(text, variant=None, version="2.9.0"):
         folder = tmp_path / str(len(list(tmp_path.iterdir())))
         folder.mkdir()
         (folder / "rank0.log").write_text(text)
         return Outcome(
-            "pass", Build("release", "2.9.0", "2.9.0", "3.11", variant=variant), log=str(folder)
+            "pass", Build("release", version, version, "3.11", variant=variant), log=str(folder)
         )
 
     return ran
@@ -62,9 +62,47 @@ def test_sizes(ran, old, new, sizes):
     assert [each.size for each in between(ran, old, new)] == sizes
 
 
-def test_a_bare_toolkit_version_is_no_change(ran):
-    old, new = ran("12.8", "cu128"), ran("13.0", "cu130")
-    assert lines.lines_of(old)[0].tokens == lines.lines_of(new)[0].tokens
+@pytest.mark.parametrize(
+    ("old", "new", "sizes"),
+    [
+        ("12.8", "13.0", []),
+        ("torch 2.8", "torch 2.9", []),
+        ("13.0", "13.0", []),
+        ("torch.mean gives 2.8", "torch.mean gives 2.8", []),
+        ("torch 2.8 gives 2.9", "torch 2.9 gives 2.9", []),
+        ("torch.mean gives 2.8", "torch.mean gives 7.5", ["real"]),
+    ],
+)
+def test_a_number_is_a_version_only_if_each_build_prints_its_own(ran, old, new, sizes):
+    runs = ran(old, "cu128", "2.8.0"), ran(new, "cu130", "2.9.0")
+    assert [
+        each.size for each in differences.between(*([lines.lines_of(r)] for r in runs))
+    ] == sizes
+
+
+def steps(changes, pid=0):
+    """A long output in which each line has noise. `changes` are what some steps print instead."""
+    return "\n".join(changes.get(n, f"step {n} pid {pid} ok 1") for n in range(2500))
+
+
+@pytest.mark.parametrize("line", ["step 1300 pid 0 ok 0", "step 1300 pid 0 ok nan", "", "a\nb"])
+def test_a_change_in_the_middle_is_found_beside_a_line_that_comes_and_goes(ran, line):
+    saving = {70: "saving\nstep 70 pid 1 ok 1"}
+    old = [steps({}), steps(saving, 1)]
+    new = [steps({1300: line}), steps({**saving, 1300: line}, 2)]
+    first = between(ran, old, new)[0]
+    assert first.old.line.text == "step 1300 pid 0 ok 1"
+    assert [checks.Differs(first)(ran(runs[1])).status for runs in (old, new)] == ["pass", "fail"]
+
+
+def test_a_change_at_the_end_of_a_long_line_is_found(ran):
+    assert [each.size for each in between(ran, "1.5 " * 900 + "3", "1.5 " * 900 + "4")] == ["real"]
+
+
+def test_an_output_that_was_cut_passes_no_check(ran):
+    cut = ran("a\n\n[torchbisect: 300000000 bytes left out]\nb")
+    both = checks.Matches("oops"), checks.Differs(between(ran, "a", "c")[0])
+    assert [check(cut).status for check in both] == ["error", "error"]
 
 
 def test_a_third_value_is_neither_side(ran):

@@ -49,8 +49,8 @@ class ReproEntry:
 def entry_of(name: str, file: FileSection, root: Place, path: Path, scope: str) -> ReproEntry:
     place = root.at("repros", name)
     own = file.repros[name]
-    defaults = ("python", "device", "variant", "timeout")
-    section = own.model_copy(update={k: getattr(own, k) or getattr(file, k) for k in defaults})
+    unset = {"python", "device", "variant", "timeout", "reuse"} - own.model_fields_set
+    section = own.model_copy(update={key: getattr(file, key) for key in unset})
     axes = _axes(file, section, root, place)
     shared = (*section.command, *section.env.values(), section.args or "")
     if len(section.cases) * sum(len(text) + 1 for text in shared) > limits.CHARACTERS:

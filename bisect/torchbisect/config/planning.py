@@ -132,6 +132,7 @@ def _repro(matrix: Matrix, located: ReproPaths, selection: Selection) -> Repro:
         ),
         good=section.good,
         origin=entry.origin,
+        reuse=section.reuse,
     )
 
 

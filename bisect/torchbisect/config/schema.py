@@ -133,7 +133,7 @@ class MetricSection(ConfigSection):
     regex: Annotated[str, AfterValidator(values.capturing_regex)] | None = _doc(
         "Its first group is the value. By default the last NAME=number printed."
     )
-    compare: Literal["exact", "lower", "higher"] = _doc("Which way is better.", "lower")
+    compare: Literal["exact", "lower", "higher"] | None = _doc("Which way is better, if one is.")
     rtol: Tolerance | None = _doc("A relative change up to this is no change.")
     gate: bool = _doc("A move for the worse, beyond its noise, fails the run.", False)
 
@@ -143,7 +143,7 @@ class MetricSection(ConfigSection):
 
 
 class ParitySection(ConfigSection):
-    """Every cell must give the same metric as its baseline cell."""
+    """Every cell must give the same values of the metric as its baseline cell."""
 
     metric: str
     baseline: dict[str, Text] = Field(description="Axes left out keep the cell's own value.")
@@ -180,6 +180,9 @@ class Defaults(ConfigSection):
     device: Annotated[str, AfterValidator(values.device)] | None = _doc(", ".join(values.DEVICES))
     variant: Annotated[str, AfterValidator(values.variant)] | None = _doc("Such as cpu or cu130.")
     timeout: Seconds | None = _doc("Seconds for one probe, or 10m or 1h30m.")
+    reuse: bool = _doc(
+        "Outcomes of earlier commands count, if the declared inputs are the same.", False
+    )
 
 
 class ReproSection(Launch, Defaults):
@@ -209,7 +212,7 @@ class ReproSection(Launch, Defaults):
 
 
 class FileSection(Defaults):
-    """torchbisect's matrix.yaml. Its axes, python, device, variant and timeout are defaults."""
+    """torchbisect's matrix.yaml. The keys that a repro has too are its defaults."""
 
     name: Text | None = _doc("Names its history and PR comment. By default from its location.")
     torch: Several[Text] = _doc("The builds of `bisect run`.", ["latest"])

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from torchbisect.failures.output import TOO_LONG
 from torchbisect.failures.signatures import wordings
 from torchbisect.failures.triage.next_command import regex_for
 from torchbisect.investigate import cell_search, groups
@@ -12,6 +13,7 @@ from torchbisect.investigate.printing import Printing
 from torchbisect.investigate.targets import FailureTarget, headline
 from torchbisect.investigate.trials import Trials
 from torchbisect.model.plans import Plan
+from torchbisect.model.records import Stop
 
 MOST_TOLD = 3  # other failures
 
@@ -42,6 +44,9 @@ def search(
         later = printing.matching(regex, range(trials.size)) if regex else []
         if later := later or (printing.among_visited() if compares else []):
             return later
+        if (regex or compares) and (label := printing.unread()):
+            stop = Stop("errors", f"{label} passes, but {TOO_LONG}. Print less")
+            return [Found(replace(one.finding, kind="inconclusive", stop=stop)) for one in found]
         notes = tuple(filter(None, [printing.rounding]))
         found = [instead(trials, plan, one) for one in found] if named else found
     return [noting(one, notes) for one in found]

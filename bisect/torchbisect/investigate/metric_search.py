@@ -11,22 +11,22 @@ from torchbisect.investigate.run_log import Trial
 from torchbisect.investigate.targets import crashed, is_nan
 from torchbisect.investigate.trail import extent, trail_of
 from torchbisect.investigate.trials import Trials
-from torchbisect.model.plans import Job, Metric, Repro
+from torchbisect.model.plans import BUILT_IN, Job, Metric, Repro
 from torchbisect.model.records import MetricValue, Step
 from torchbisect.search.evidence import Ask
 from torchbisect.search.samples import difference, sample
 from torchbisect.search.steps import Jump, Reading, StepFinder
 
-BUILT_IN = ("seconds", "peak_rss_mib")
 # Any other name may be a time, and is therefore measured with the cores to itself.
 _UNTIMED = re.compile(r"loss|norm|acc|hash|digest|sum\b|count|bytes|mem|rss|[kmg]i?b\b", re.I)
-_TIME = re.compile(r"time|laten|durat|elaps|sec|[_./-][mun]?s$", re.I)  # as in `layernorm_ms`
-_RATE = re.compile(r"throughput|per_?s|/s\b|[tw]ps\b|flops|mfu|speed|accuracy", re.I)
+_TIMED = re.compile(  # as in `layernorm_ms`
+    r"time|laten|durat|elaps|sec|[_./-][mun]?s$|throughput|per_?s|/s\b|[tw]ps\b|flops|mfu|speed",
+    re.I,
+)
 
 
 def metric_named(repro: Repro, name: str) -> Metric:
-    declared = next((metric for metric in repro.metrics if metric.name == name), None)
-    metric = declared or Metric(name, compare="higher" if _RATE.search(name) else "lower")
+    metric = next((metric for metric in repro.metrics if metric.name == name), Metric(name))
     if name in BUILT_IN and metric.rtol is None:
         return replace(metric, rtol=DEFAULT_RTOL)
     return metric
@@ -46,8 +46,7 @@ class MetricPolicy:
     @cached_property
     def alone(self) -> bool:
         name = self.metric.name
-        speed = _TIME.search(name) or _RATE.search(name.replace("accuracy", ""))
-        timed = speed or not _UNTIMED.search(name)
+        timed = _TIMED.search(name) or not _UNTIMED.search(name)
         return self.built_in or (self.metric.compare != "exact" and bool(timed))
 
     @property

@@ -1,18 +1,18 @@
 """`--metric`: each cell's steps, as findings that narrowing can take further."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
 
 from torchbisect.investigate import findings, stops, sweep
 from torchbisect.investigate.findings import Found
-from torchbisect.investigate.metric_search import BUILT_IN, MetricPolicy, MetricSearch
+from torchbisect.investigate.metric_search import MetricPolicy, MetricSearch
 from torchbisect.investigate.symptoms import MetricSymptom
 from torchbisect.investigate.targets import is_nan
 from torchbisect.investigate.trail import Mark, extent
 from torchbisect.investigate.trials import Trials
 from torchbisect.model.errors import UsageError
-from torchbisect.model.plans import Job, Metric
+from torchbisect.model.plans import BUILT_IN, Job, Metric
 from torchbisect.model.records import Finding, FindingKind, MetricStep, MetricValue, Stop
 from torchbisect.search.steps import Jump, StepFinder
 
@@ -25,13 +25,10 @@ class MetricSurvey:
         self.find = trials.context.options.find or (
             "fix" if trials.window.reversed else "regression"
         )
-        self.worse = {"lower": 1, "higher": -1, "exact": 0}[metric.compare]
-        direction = {"regression": self.worse, "fix": -self.worse, "all": 0}[self.find]
         self.jobs = jobs
         cheapest_first = sorted(jobs, key=lambda job: job.ranks or 1)
-        self.searches = [
-            MetricSearch(trials, job, MetricPolicy(metric), direction) for job in cheapest_first
-        ]
+        self.searches = [MetricSearch(trials, job, MetricPolicy(metric)) for job in cheapest_first]
+        self._aim(metric.worse)
 
     def is_printed(self) -> bool:
         return any(self._printed(job, range(self.trials.size)) for job in self.jobs)
@@ -65,6 +62,9 @@ class MetricSurvey:
         if self.find == "all":
             self._look_inside(searches, everywhere=True)
         cores = {search: search.run() for search in searches}
+        if not self.worse and (worse := self._worse_by_ends(cores.values())):
+            self._aim(worse)
+            cores = {search: search.run() for search in searches}
         steady = [g for g, core in cores.items() if core.samples and core.unsteady is None]
         if steady and not any(core.jumps for core in cores.values()):
             self._look_inside(steady, everywhere=False)
@@ -74,6 +74,23 @@ class MetricSurvey:
         if not found:
             open_questions = open_questions or [max(searches, key=lambda g: len(cores[g].samples))]
         return found + [Found(self._unlocated(g, cores[g])) for g in open_questions[:1]]
+
+    def _aim(self, worse: int) -> None:
+        """Take this as the sign of a move for the worse, and seek the steps that were asked for."""
+        self.worse = worse
+        for search in self.searches:
+            search.direction = {"regression": worse, "fix": -worse, "all": 0}[self.find]
+
+    def _worse_by_ends(self, cores: Iterable[StepFinder]) -> int:
+        """The sign of the move from `--good` to `--bad`, or 0 if they do not tell one."""
+        options, backwards = self.trials.context.options, self.trials.window.reversed
+        if self.metric.compare == "exact" or not (options.good and options.bad):
+            return 0
+        if self.find == "fix" and not backwards:  # the flags disagree on which end is the bad one
+            return 0
+        # Cells that move in opposite ways cancel out.
+        trend = sum({core.trend for core in cores})
+        return -trend if backwards else trend
 
     def _printed(self, job: Job, indices: Sequence[int]) -> list[MetricValue]:
         outcomes = (outcome for index in indices for outcome in self.trials.outcomes(job, index))
@@ -124,7 +141,7 @@ class MetricSurvey:
             next(outcome for outcome in trials.outcomes(job, index) if name in outcome.metrics)
             for index in (jump.before, jump.after)
         )
-        symptom = MetricSymptom(job, search.policy, jump)
+        symptom = MetricSymptom(job, search.policy, jump, is_fix=self._kind(jump) == "fix")
         bracket = findings.bracket_of(trials, symptom, (jump.before, jump.after), (old, new))
         bracket = replace(bracket, later=trials.after(jump.after, core.level_until(jump)))
         inside = range(jump.before + 1, jump.after)

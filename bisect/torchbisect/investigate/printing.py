@@ -4,12 +4,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from torchbisect.failures.printed import checks, differences, lines
-from torchbisect.failures.printed.differences import Difference, Output
+from torchbisect.failures.printed.differences import Difference
+from torchbisect.failures.printed.lines import Line, Output
 from torchbisect.investigate import cell_search, groups, sweep
 from torchbisect.investigate.findings import Found
 from torchbisect.investigate.targets import FailureTarget
 from torchbisect.investigate.trials import Trials
-from torchbisect.model.builds import Build
 from torchbisect.model.plans import Job, Plan
 from torchbisect.model.records import Outcome
 
@@ -26,7 +26,8 @@ class Printing:
         """The search for text that `--expect` names, if one of these builds has printed it."""
         trials, check = self._trials, checks.Matches(regex)
         shown = (o for job in self._plan.jobs for i in indices for o in trials.outcomes(job, i))
-        if not any(lines.has_logs(outcome) and check(outcome) is not outcome for outcome in shown):
+        checked = (check(outcome) for outcome in shown if lines.has_logs(outcome))
+        if not any(s.id == checks.SOUGHT.id for outcome in checked for s in outcome.signatures):
             return []
         jobs = [replace(job, check=check) for job in self._plan.jobs]
         return cell_search.failures(trials, jobs, FailureTarget((checks.SOUGHT,)))
@@ -54,13 +55,21 @@ class Printing:
         passes = (o for job in self._plan.jobs for o in self._passes(job, end))
         if end == 0 or trials.window.old_end_given:
             return self.against(end, {0, trials.size - 1} - {end})
-        is_silent = not any(map(lines.lines_of, passes))
+        is_silent = not any(line for outcome in passes for line in lines.lines_of(outcome))
         return self.against(end, [] if is_silent else sweep.inward(trials, range(end - 1, -1, -1)))
 
     def among_visited(self) -> list[Found]:
         every, jobs = range(self._trials.size - 1, -1, -1), self._plan.jobs
         passed = [index for index in every if all(self._passes(job, index) for job in jobs)]
         return self.against(passed[0], passed[1:]) if passed else []
+
+    def unread(self) -> str | None:
+        """The label of a build that passed, but whose output was not kept whole."""
+        for index, label in enumerate(self._trials.labels):
+            passes = (o for job in self._plan.jobs for o in self._passes(job, index))
+            if not all(lines.lines_of(outcome).is_whole for outcome in passes):
+                return label
+        return None
 
     def _passes(self, job: Job, index: int) -> list[Outcome]:
         outcomes = self._trials.outcomes(job, index)
@@ -73,7 +82,7 @@ class Printing:
             has_failed = len(passes) < len(trials.runs(job, index)) - 1
             is_last = 1 < runs == len(readable) + 1
             if len(readable) >= runs or has_failed or not trials.start(job, index, cold=is_last):
-                return list(map(lines.lines_of, readable))
+                return [each for each in map(lines.lines_of, readable) if each.is_whole]
             trials.finish()
         return []
 
@@ -122,22 +131,25 @@ class Printing:
         if any(s and s.type != checks.TYPE for s in one.bracket.symptom.signatures):
             return one  # between the ends lay a real failure
         own = next(found for other, found in checked.items() if other.cell == job.cell)
-        printed = _side_by_side(own, [self._output(job, build) for build in ends])
+        printed = _side_by_side(own, [self._trials.first_outcome(job, build) for build in ends])
         changed = replace(one.finding, kind="changed", signature=None, signature_before=None)
         return one._replace(finding=replace(changed, printed=printed))
 
-    def _output(self, job: Job, build: Build) -> Output:
-        outcome = self._trials.first_outcome(job, build)
-        return lines.lines_of(outcome) if outcome else ()
-
 
 def _side_by_side(
-    found: Sequence[Difference], outputs: Sequence[Output]
+    found: Sequence[Difference], outcomes: Sequence[Outcome | None]
 ) -> tuple[tuple[str, str], ...]:
     """The line that was searched, and then the others that change between the same two runs."""
-    pairs = []
-    for at, each in enumerate(found[: 10 * MOST_SHOWN]):
-        if at == 0 or len(set(map(each.side, outputs))) > 1:
-            old, new = (line.text if line else "" for line in map(each.line_in, outputs))
-            pairs.append((old, new))
+    before, after = (
+        differences.lines_in(lines.lines_of(o), tuple(found)) if o else [None] * len(found)
+        for o in outcomes
+    )
+    pairs: list[tuple[str, str]] = []
+    for each, old, new in zip(found, before, after, strict=True):
+        if not pairs or each.side(old) != each.side(new):
+            pairs.append((_shown(old), _shown(new)))
     return tuple(dict.fromkeys(pairs))[:MOST_SHOWN]
+
+
+def _shown(line: Line | None) -> str:
+    return line.text[: lines.LONGEST] if line else ""

@@ -143,10 +143,10 @@ class FailureSymptom(Symptom):
 class MetricSymptom(Symptom):
     repeats = True
 
-    def __init__(self, job: Job, policy: MetricPolicy, jump: Jump) -> None:
+    def __init__(self, job: Job, policy: MetricPolicy, jump: Jump, *, is_fix: bool) -> None:
         self.job, self._policy, self._jump = job, policy, jump
         self.subject = ascii(policy.metric)
-        self.is_fix = policy.metric.compare == ("lower" if jump.size < 0 else "higher")
+        self.is_fix = is_fix
 
     def locate(self, trials: Trials) -> Located | Stop:
         exact, name = self._policy.metric.compare == "exact", self._policy.metric.name

@@ -116,6 +116,7 @@ def _report(grids: Sequence[ResultGrid], results: Sequence[Result]) -> Report:
         notes.append(
             f"{test} failed in the whole suite on this build: it needs others, or is flaky"
         )
+    notes += (note for grid in grids for note in gate.notes(grid))
     rules = {key: rule for grid in grids for key, rule in grid.rules().items()}
     pins = tuple(pin for grid in grids for pin in _pins(grid))
     return Report(tuple(results), (), rules, tuple(notes), bool(missing), pins)

@@ -1,10 +1,11 @@
-"""`gate: true`: a cell fails when one of its metrics is worse than it was, beyond the noise."""
+"""`gate: true`: a cell fails when one of its metrics is worse than it was, or cannot be judged."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from torchbisect.failures import changes, metrics, suites
+from torchbisect.failures.metrics import NOT_PRINTED, UNSTEADY, WORSE, gate_failure, shown
 from torchbisect.matrix import comparing, known
 from torchbisect.matrix.result_grid import RECENT, GridIndex, ResultGrid
 from torchbisect.model.errors import OutOfBudgetError
@@ -12,7 +13,7 @@ from torchbisect.model.plans import Metric
 from torchbisect.model.records import MetricValue, Outcome, Result, Signature
 from torchbisect.search import samples
 
-RUNS = (3, 6, 12)  # of each build, until it is clear; the first only if the readings never vary
+RUNS = (3, 6, 12, 24)  # of each build, until it is clear; only the first if no reading varies
 NEAR = 5  # past readings
 
 
@@ -22,41 +23,85 @@ class Reference(NamedTuple):
     near: Sequence[Outcome] = ()  # else those of the past beside it, which steady a noisy level
 
 
+class TooNoisyError(Exception):
+    """A level looks worse, but repeats cannot tell that from its noise."""
+
+
 def apply(grid: ResultGrid) -> None:
     """Add the failures to the grid's outcomes. A pass that time runs out on is withdrawn."""
     gated = [metric for metric in grid.plan.repro.metrics if metric.gate]
-    if not gated or grid.plan.jobs[0].tests:  # a part of a suite has other metrics
+    if not gated:
         return
     for row in range(len(grid.plan.jobs)):
         for at in ((column, row) for column in grid.history_order):
             outcome = grid.outcomes.get(at)
             if outcome is None or outcome.status not in ("pass", "fail"):
                 continue
+            found, doubts = list[Signature](), list[str]()
             try:
-                found = [failure for metric in gated if (failure := _failure(grid, at, metric))]
+                for metric in gated:
+                    try:
+                        found += filter(None, [_failure(grid, at, metric)])
+                    except TooNoisyError as error:
+                        doubts.append(str(error))
             except OutOfBudgetError:
                 if outcome.status == "pass":
                     del grid.outcomes[at]
                 continue
             if found:
-                shown = (*outcome.signatures, *found)
-                grid.outcomes[at] = replace(outcome, status="fail", signatures=shown)
+                signatures = (*outcome.signatures, *found)
+                grid.outcomes[at] = replace(outcome, status="fail", signatures=signatures)
+            elif doubts:
+                grid.outcomes[at] = replace(outcome, status="error", reason="; ".join(doubts))
+
+
+def notes(grid: ResultGrid) -> Iterator[str]:
+    """Names the gates that a run with `--test` had nothing to judge by."""
+    repro = grid.plan.repro
+    for metric in repro.metrics if grid.plan.jobs[0].tests else ():
+        builds = {at[0] for at, outcome in grid.outcomes.items() if metric.name in outcome.metrics}
+        if metric.gate and len(builds) < 2:
+            yield f"{repro.name}: {metric.name} was not gated: --test needs it from two builds"
 
 
 def _failure(grid: ResultGrid, at: GridIndex, metric: Metric) -> Signature | None:
-    outcome = grid.outcomes[at]
-    new = outcome.metrics.get(metric.name)
+    new = grid.outcomes[at].metrics.get(metric.name)
+    if new is None:
+        return _not_printed(grid, at, metric)
     if new == "nan":
         return None  # it has failed already
-    for reference in _references(grid, at, metric):
-        old = reference.outcome.metrics[metric.name]
-        if new is None and _failed(outcome) - _failed(reference.outcome):
-            return None  # which may be why it was not printed
-        if new is None or (
-            metrics.is_worse(metric, old, new) and _holds(grid, at, metric, reference)
+    for index, reference in enumerate(_references(grid, at, metric)):
+        # A fresh move for the better is repeated too, as the value may have become random.
+        differs = metrics.is_worse if index else metrics.moved
+        if differs(metric, reference.outcome.metrics[metric.name], new) and (
+            failure := _repeated(grid, at, metric, reference)
         ):
-            return metrics.gate_failure(metric.name, new, old, reference.outcome.build.name)
+            return failure
     return None
+
+
+def _not_printed(grid: ResultGrid, at: GridIndex, metric: Metric) -> Signature | None:
+    """The failure of a run without the metric, unless another failure may be the reason."""
+    outcome = grid.outcomes[at]
+    if reference := next(_references(grid, at, metric), None):
+        if _failed(outcome) - _failed(reference.outcome):
+            return None
+        what = f"was not printed, against {_level(reference, metric)}"
+        return gate_failure(NOT_PRINTED, metric, what)
+    if _broke_off(outcome) or grid.plan.jobs[0].tests:  # the chosen tests may never print it
+        return None
+    remedy = "Check its `regex`" if metric.regex else f"Print `{metric.name}=NUMBER`"
+    if outcome.tests:
+        remedy = "pytest hides what tests print, unless it is given -s"
+    return gate_failure(NOT_PRINTED, metric, f"is gated, but was not printed. {remedy}")
+
+
+def _level(reference: Reference, metric: Metric) -> str:
+    return f"{shown(reference.outcome.metrics[metric.name])} on {reference.outcome.build.name}"
+
+
+def _broke_off(outcome: Outcome) -> bool:
+    return any(signature.kind != "mismatch" for signature in suites.outside(outcome))
 
 
 def _failed(outcome: Outcome) -> set[str]:
@@ -79,6 +124,8 @@ def _references(grid: ResultGrid, at: GridIndex, metric: Metric) -> Iterator[Ref
     places = list(ran)
     for index in _nearest_and_furthest(list(ran.values()), metric):
         yield Reference(ran[places[index]].outcome, places[index])
+    if grid.plan.jobs[0].tests:  # the past is of the whole suite, which has other metrics
+        return
     for limit in (RECENT, None):
         accepted = [result for result in grid.past(at, limit) if _is_accepted(result, metric)]
         if past := comparing.not_after(grid.builds[column], accepted)[:RECENT]:
@@ -103,33 +150,49 @@ def _is_accepted(result: Result, metric: Metric) -> bool:
     value = result.outcome.metrics.get(metric.name, "nan")
     moves = (each for _, s, each in changes.failures(result) if metrics.gated_by(s, [metric]))
     # A run that broke off has not the metric of a whole one.
-    is_whole = not any(s.kind != "mismatch" for s in suites.outside(result.outcome))
-    return value != "nan" and is_whole and all(standing.expected for standing in moves)
+    return value != "nan" and not _broke_off(result.outcome) and all(m.expected for m in moves)
 
 
-def _holds(grid: ResultGrid, at: GridIndex, metric: Metric, reference: Reference) -> bool:
-    """Whether repeats show the move too."""
-    needed = samples.threshold(grid.context.options.confidence, 1)
+def _repeated(
+    grid: ResultGrid, at: GridIndex, metric: Metric, reference: Reference
+) -> Signature | None:
+    """What repeats make of a reading that has left its reference. None: it is no worse."""
+    # Each look at the growing samples is one more chance to be fooled.
+    needed = samples.threshold(grid.context.options.confidence, len(RUNS) - 1)
+    against = f"against {_level(reference, metric)}"
+    what = f"is {shown(grid.outcomes[at].metrics[metric.name])}, {against}"
+    remedy = "" if metric.compare or metric.worse else ". If that is better, declare `compare`"
+    worse = gate_failure(WORSE, metric, what + remedy)
     for runs in RUNS:
         places = [at, *filter(None, [reference.at])]
         outcomes = grid.context.prober.run([grid.probe(p, n) for p in places for n in range(runs)])
-        new = _readings(outcomes[:runs], metric)
+        new = _readings(outcomes[:runs], metric) or _readings([grid.outcomes[at]], metric)
         old = _readings(outcomes[runs:], metric) or _readings([reference.outcome], metric)
         if len(set(new)) > 1:
             old = _readings(reference.near, metric) or old
-        if len(new) < 2:
-            return True  # nothing speaks against its one reading
-        varies = len(set(new)) > 1 or len(set(old)) > 1
-        if varies and any(isinstance(value, str) for value in (*old, *new)):
-            return False  # a hash that differs between runs tells nothing
+        if len(new) < 2 or len(set(new)) == len(set(old)) == 1:
+            return worse if metrics.is_worse(metric, old[0], new[0]) else None
+        unsteady = gate_failure(UNSTEADY, metric, f"varies between runs, {against}")
+        if any(isinstance(value, str) for value in (*old, *new)):  # a hash has no level
+            if len(set(old)) > 1:
+                raise TooNoisyError(f"{metric.name} {what}, where it varies between runs")
+            return unsteady
+        if runs == RUNS[0]:
+            continue
         within = samples.reach([old, new])
         before, after = samples.sample(old, within), samples.sample(new, within)
-        if not varies or runs > RUNS[0]:
-            if not metrics.is_worse(metric, before.level, after.level):
-                return False
-            if samples.score(before, after, samples.pooled([before, after])) > needed:
-                return True
-    return False
+        is_worse = metrics.is_worse(metric, before.level, after.level)
+        if is_worse and samples.score(before, after, samples.pooled([before, after])) > needed:
+            return worse
+        was_steady = len(old) >= RUNS[0] and len(set(old)) == 1
+        if was_steady and any(metrics.is_worse(metric, old[0], value) for value in new):
+            return unsteady
+        if not is_worse:
+            return None
+    raise TooNoisyError(
+        f"{metric.name} {what}, and {runs} runs could not tell that from its noise. "
+        "Make it steadier, or raise its `rtol`"
+    )
 
 
 def _readings(outcomes: Sequence[Outcome], metric: Metric) -> list[MetricValue]:

@@ -10,6 +10,8 @@ from torchbisect.model.options import Target
 from torchbisect.model.records import Cell, Outcome, Signature
 from torchbisect_workers.types import ProjectSpec, Recorded, Words
 
+BUILT_IN = ("seconds", "peak_rss_mib")  # the metrics that no repro has to print
+
 
 @dataclass(frozen=True)
 class Requirement:
@@ -23,9 +25,15 @@ class Requirement:
 class Metric:
     name: str
     regex: str | None = None  # None: the last `NAME=number` printed
-    compare: Literal["exact", "lower", "higher"] = "lower"  # lower and higher name the better way
+    compare: Literal["exact", "lower", "higher"] | None = None  # `lower` says that it is better
     rtol: float | None = None
-    gate: bool = False  # a move for the worse fails a run
+    gate: bool = False  # a move fails a run, unless it is known to be for the better
+
+    @property
+    def worse(self) -> int:
+        """The sign of a move for the worse, or 0 if no way is known to be the better."""
+        compare = self.compare or ("lower" if self.name in BUILT_IN else "exact")
+        return {"lower": 1, "higher": -1, "exact": 0}[compare]
 
 
 @dataclass(frozen=True)
@@ -92,6 +100,7 @@ class Repro:
     known: tuple[Known, ...] = ()
     good: str | None = None
     origin: Origin | None = None
+    reuse: bool = False  # outcomes of earlier commands count
 
 
 @dataclass(frozen=True, eq=False)

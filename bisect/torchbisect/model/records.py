@@ -104,6 +104,8 @@ class Outcome:
     tests: dict[str, SuiteTest] = field(default_factory=dict)  # by ID, in the order of running
     torch_needs: dict[str, str] = field(default_factory=dict)  # what each package asks of torch
     cpu_seconds: float = 0.0  # of the ranks, or of a command as a whole
+    # Every value of each declared metric, as gzipped JSON lines: there may be millions.
+    series: dict[str, bytes] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

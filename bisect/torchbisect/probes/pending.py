@@ -112,8 +112,8 @@ class PendingProbe:
         for archive in reply.archives:
             unpack_folder(archive, folder)
         job = self.probe.job
-        verdict = judge(reply.end, folder, job.repro.metrics)
-        verdict = suite_verdict(verdict, reply.end, folder, job.tests)
+        whole = judge(reply.end, folder, job.repro.metrics)
+        verdict = suite_verdict(whole, reply.end, folder, job.tests)
         return replace(
             self.unrun(verdict.status, verdict.reason),
             build=replace(
@@ -124,6 +124,7 @@ class PendingProbe:
             ),
             signatures=tuple(in_original(each, job.repro) for each in verdict.signatures),
             metrics=verdict.metrics,
+            series=whole.series,
             seconds=round(reply.end.seconds, 3),
             log=str(folder),
             launcher=reply.end.launcher,

@@ -336,9 +336,9 @@ def _combined(job: Job, outcomes: Sequence[Outcome]) -> Outcome:
         reason = f"its baseline ({cell_text(job.baseline.cell)}) gave no {parity.metric} to compare"
         return replace(
             own,
-            status="error" if baseline.status == "error" else "skip",
+            status="error" if baseline.status in ("error", "pass") else "skip",
             reason=reason,
             leftover=baseline.leftover,
         )
-    failure = parity_failure(parity, own.metrics, baseline.metrics, job.baseline.cell)
+    failure = parity_failure(parity, own, baseline, job.baseline.cell)
     return replace(own, status="fail", signatures=(failure,)) if failure else own

@@ -4,7 +4,7 @@ import difflib
 import re
 from pathlib import Path
 
-from torchbisect.failures.signatures.verdict import read_text
+from torchbisect.failures.output import read_text
 from torchbisect.model.errors import UsageError
 from torchbisect.model.records import Result, cell_text
 from torchbisect.plumbing.grouping import grouped

@@ -82,6 +82,14 @@ class StepFinder:
                 jumps.append(Jump(a, b, old.level, new.level, noise, self._reach, lead))
         return jumps
 
+    @property
+    def trend(self) -> int:
+        """The sign of the move from the first build to the last, or 0 if none is proven."""
+        first, last = self.samples.get(0), self.samples.get(self.size - 1)
+        if not first or not last or not self._separate(0, self.size - 1):
+            return 0
+        return 1 if difference(first.level, last.level) > 0 else -1
+
     def level_until(self, jump: Jump) -> int:
         """The last measured build up to which the level stays as this step leaves it."""
 

@@ -112,6 +112,7 @@ class Outcome(Struct):
     tests: dict[str, SuiteTest] = {}
     torch_needs: dict[str, str] = {}
     cpu_seconds: float = 0.0
+    series: dict[str, bytes] = {}
 
 
 class Standing(Struct):

@@ -35,10 +35,10 @@ for _ in range(args.steps):
     nn.functional.mse_loss(model(x[rank::ranks]), target[rank::ranks]).backward()
     optimizer.step()
     optimizer.zero_grad()
+    if rank == 0:
+        print(f"loss={nn.functional.mse_loss(model.module(x), target).item():.7f}")
 
 if args.save:
     weights, moments = get_state_dict(model, optimizer)
     dcp.save({"model": weights, "optimizer": moments}, checkpoint_id=args.save)
-if rank == 0:
-    print(f"loss={nn.functional.mse_loss(model.module(x), target).item():.7f}")
 dist.destroy_process_group()

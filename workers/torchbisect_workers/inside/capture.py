@@ -1,10 +1,12 @@
-"""One stream of output, of which the head and the tail are kept."""
+"""One stream of output, which is saved whole unless it is a flood."""
 
 from __future__ import annotations
 
 import os
 
-KEPT_BYTES = 1 << 20  # at each end
+MOST_BYTES = 256 << 20
+KEPT_BYTES = 1 << 20  # at each end of a log that is cut
+GAP = "\n[torchbisect: %d bytes left out]\n"
 
 
 def open_pipe(path: str) -> int:
@@ -13,12 +15,19 @@ def open_pipe(path: str) -> int:
     return os.open(path, os.O_RDWR | os.O_NONBLOCK)
 
 
+def shortened(head: bytes, tail: bytes, size: int) -> bytes:
+    """The two ends of a log of `size` bytes, around a line that says how much is left out."""
+    # Cut at line ends, so that no half of a secret escapes being masked.
+    head = head[: head.rfind(b"\n") + 1] or head
+    tail = tail[tail.find(b"\n") + 1 :] or tail
+    return head + (GAP % (size - len(head) - len(tail))).encode() + tail
+
+
 class Capture:
     def __init__(self, scratch: str, name: str) -> None:
         self.path = os.path.join(scratch, f"{name}.log")
         self.pipe = open_pipe(os.path.join(scratch, f"{name}.pipe"))
-        self.head = bytearray()
-        self.tail = bytearray()
+        self.unsaved = bytearray()  # of a flood, its tail
         self.size = 0
 
     def drain(self) -> bytes:
@@ -31,19 +40,21 @@ class Capture:
         except BlockingIOError:
             return b""
         self.size += len(data)
-        room = KEPT_BYTES - len(self.head)
-        self.head += data[:room]
-        self.tail += data[room:]
-        del self.tail[:-KEPT_BYTES]
+        self.unsaved += data
+        if self.size > MOST_BYTES:
+            del self.unsaved[:-KEPT_BYTES]
+        elif len(self.unsaved) > 2 * KEPT_BYTES:
+            with open(self.path, "ab") as file:
+                file.write(self.unsaved[:-KEPT_BYTES])
+            del self.unsaved[:-KEPT_BYTES]
         return data
 
     def save(self) -> None:
         self.drain()
-        head, tail, gap = self.head, self.tail, b""
-        if self.size > len(head) + len(tail):
-            # Cut at line ends, so that no half of a secret escapes being masked.
-            head = head[: head.rfind(b"\n") + 1] or head
-            tail = tail[tail.find(b"\n") + 1 :] or tail
-            gap = b"\n[torchbisect: %d bytes left out]\n" % (self.size - len(head) - len(tail))
-        with open(self.path, "wb") as file:
-            file.write(head + gap + tail)
+        rest = bytes(self.unsaved)
+        with open(self.path, "a+b") as file:
+            if self.size > MOST_BYTES:
+                file.seek(0)
+                rest = shortened(file.read(KEPT_BYTES), rest, self.size)
+                file.truncate(0)
+            file.write(rest)

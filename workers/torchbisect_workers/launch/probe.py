@@ -15,7 +15,7 @@ from torchbisect_workers.blobs import Blobs
 from torchbisect_workers.envs import Environment
 from torchbisect_workers.errors import InfraError
 from torchbisect_workers.inside import pytest_hook, recorders, watching
-from torchbisect_workers.launch import calls, cold, junit_files, recordings, suite, warm
+from torchbisect_workers.launch import calls, cold, junit_files, logs, recordings, suite, warm
 from torchbisect_workers.launch.channel import Channel, Message
 from torchbisect_workers.launch.watch import Watch
 from torchbisect_workers.machine import memory_limit
@@ -136,7 +136,7 @@ class ProbeLaunch:
         if min(codes) < 0 and report["ending"] == "exited":
             return CRASHED
         for log in self.scratch.glob("*.log"):
-            log.write_bytes(warm.without_leak_reports(log.read_bytes()))
+            logs.rewrite(log, warm.without_leak_reports)
         return replace(self._end(message, report), launcher="warm")
 
     def _swap(self) -> Message:
@@ -225,7 +225,7 @@ class ProbeLaunch:
         named = {rank.log for rank in ranks}
         for path in self.scratch.glob("*.log"):
             if path.name in named or path.stat().st_size:
-                (self.folder / path.name).write_text(self._text(path.name), encoding="utf-8")
+                logs.keep(path, self.folder, self._masked)
         with suppress(OSError):
             (self.folder / "out").rmdir()
         if self.order.record:

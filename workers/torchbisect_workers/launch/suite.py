@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from torchbisect_workers.inside import pytest_hook, pytest_plugin
+from torchbisect_workers.inside.capture import KEPT_BYTES
 from torchbisect_workers.inside.pytest_plugin import BEGINS, ENDS
+from torchbisect_workers.launch import logs
 from torchbisect_workers.types import UNSEEN_TESTS, RanTest
 
 _MARK = re.compile(rb"(%b|%b\d*\n)" % (BEGINS.encode(), ENDS.encode()))
@@ -31,16 +33,22 @@ def plugin_path(folder: Path) -> str:
 
 def unmark(log: Path) -> tuple[bytes, tuple[int, ...]]:
     """What was printed while no pytest ran, and each one's exit status. It removes their marks."""
-    pieces = _MARK.split(log.read_bytes()) if log.exists() else []
-    if len(pieces) < 2:
-        return b"", ()
-    outside, statuses, depth = [pieces[0]], list[int](), 0
-    for mark, text in zip(pieces[1::2], pieces[2::2], strict=True):
-        depth = max(0, depth + (1 if mark == BEGINS.encode() else -1))
-        statuses += map(int, re.findall(rb"\d+", mark))
-        outside += [] if depth else [text]
-    log.write_bytes(b"".join(pieces[::2]))
-    return b"\n".join(outside), tuple(statuses)
+    outside, statuses, depth, is_marked = bytearray(), list[int](), 0, False
+
+    def unmarked(block: bytes) -> bytes:
+        nonlocal depth, is_marked
+        pieces = _MARK.split(block)
+        outside.extend(b"" if depth else pieces[0])
+        for mark, text in zip(pieces[1::2], pieces[2::2], strict=True):
+            depth, is_marked = max(0, depth + (1 if mark == BEGINS.encode() else -1)), True
+            statuses.extend(map(int, re.findall(rb"\d+", mark)))
+            outside.extend(b"" if depth else b"\n" + text)
+        del outside[:-KEPT_BYTES]
+        return b"".join(pieces[::2])
+
+    if log.exists():
+        logs.rewrite(log, unmarked)
+    return bytes(outside) if is_marked else b"", tuple(statuses)
 
 
 def read(folder: Path, stopped: float) -> list[RanTest] | None:

@@ -2,15 +2,18 @@
 
 import re
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
+from torchbisect.failures import output
 from torchbisect.failures.printed import lines
-from torchbisect.failures.printed.differences import Difference
+from torchbisect.failures.printed.differences import Difference, lines_in
 from torchbisect.failures.signatures.identity import digest
 from torchbisect.model.records import Outcome, Signature
 
 TYPE = "Printed"
 SOUGHT = Signature(digest("printed"), "mismatch", TYPE, "")
 NOTHING = "(nothing)"
+OVERLAP = 1 << 16  # characters of a block that are searched again with the next
 
 
 @dataclass(frozen=True)
@@ -22,9 +25,12 @@ class Differs:
     def __call__(self, outcome: Outcome) -> Outcome:
         if outcome.status != "pass":
             return outcome
-        output = lines.lines_of(outcome)
-        side, line = self.difference.side(output), self.difference.line_in(output)
-        text = line.text.strip() if line else NOTHING
+        printed = lines.lines_of(outcome)
+        if not printed.is_whole:
+            return replace(outcome, status="error", reason=output.TOO_LONG)
+        [line] = lines_in(printed, (self.difference,))
+        side = self.difference.side(line)
+        text = line.text.strip()[: lines.LONGEST] if line else NOTHING
         if side == "old":
             return outcome
         if side == "unclear":
@@ -41,9 +47,24 @@ class Matches:
     regex: str
 
     def __call__(self, outcome: Outcome) -> Outcome:
-        for text in lines.texts(outcome) if outcome.status in ("pass", "fail") else ():
-            if found := re.search(self.regex, text, re.MULTILINE):
-                start = text.rfind("\n", 0, found.start()) + 1
-                line = text[start : start + lines.LONGEST].partition("\n")[0].strip()
-                return replace(outcome, status="fail", signatures=(replace(SOUGHT, message=line),))
+        if outcome.status not in ("pass", "fail"):
+            return outcome
+        printed = lines.lines_of(outcome)
+        if (line := _first_match(self.regex, printed)) is not None:
+            return replace(outcome, status="fail", signatures=(replace(SOUGHT, message=line),))
+        if outcome.status == "pass" and not printed.is_whole:
+            return replace(outcome, status="error", reason=output.TOO_LONG)
         return outcome
+
+
+@lru_cache(maxsize=1024)  # a search asks about each run many times
+def _first_match(regex: str, printed: lines.Output) -> str | None:
+    for name in printed.logs:
+        text = ""
+        for block in output.blocks(printed.folder, name):
+            overlap = text[-OVERLAP:]
+            text = overlap[overlap.find("\n") + 1 :] + block
+            if found := re.search(regex, text, re.MULTILINE):
+                start = text.rfind("\n", 0, found.start()) + 1
+                return text[start : start + lines.LONGEST].partition("\n")[0].strip()
+    return None

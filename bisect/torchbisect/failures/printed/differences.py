@@ -1,21 +1,22 @@
-"""Where two builds print different things, beyond what varies between runs of one. No I/O."""
+"""Where two builds print different things, beyond what varies between runs of one."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
-from difflib import SequenceMatcher
-from itertools import zip_longest
+from functools import lru_cache
+from itertools import islice, tee, zip_longest
 from typing import Literal
 
-from torchbisect.failures.printed.lines import NUMBER, Line
+from torchbisect.failures.printed.alignment import partners
+from torchbisect.failures.printed.lines import NUMBER, Line, Output, OwnVersion
+from torchbisect.plumbing.grouping import grouped
 
+MOST = 50  # differences of each kind that are kept
 RTOL = Decimal("1e-5")
 TINY = Decimal("1e-5")  # what float32's rounding leaves of a difference between two equal things
 LAST_DIGIT = 4  # decimals, from which on one step in the last is rounding
 FAR_APART = 100  # the factor between two sets of random numbers that is a change
 
-Output = Sequence[Line]
 Size = Literal["same", "rounding", "real"]
 _SIZES: tuple[Size, ...] = ("same", "rounding", "real")
 
@@ -24,13 +25,12 @@ _SIZES: tuple[Size, ...] = ("same", "rounding", "real")
 class Place:
     """One line of a build's first run, with that line in each of its runs."""
 
-    output: Output
-    at: int
     runs: tuple[Line | None, ...]
 
     @property
     def line(self) -> Line:
-        return self.output[self.at]
+        assert self.runs[0]
+        return self.runs[0]
 
     @property
     def readings(self) -> list[tuple[str, ...]] | None:
@@ -48,18 +48,14 @@ class Difference:
     old: Place | None
     new: Place | None
 
-    def line_in(self, output: Output) -> Line | None:
-        """What another run printed there."""
+    @property
+    def place(self) -> Place:
         place = self.new or self.old
         assert place
-        line = _partners(place.output, output)[place.at]
-        # Where one build prints nothing, whatever follows moves up into its place.
-        return (
-            line if line and ((self.old and self.new) or line.shape == place.line.shape) else None
-        )
+        return place
 
-    def side(self, output: Output) -> Literal["old", "new", "neither", "unclear"]:
-        line = self.line_in(output)
+    def side(self, line: Line | None) -> Literal["old", "new", "neither", "unclear"]:
+        """Which build a run is like that printed this line there."""
         old, new = (
             (place, line) == (None, None)
             if place is None or line is None
@@ -70,56 +66,58 @@ class Difference:
 
     def steady_part(self, line: Line | None) -> list[str]:
         """The line's tokens, without those that vary from run to run or are only rounding."""
-        place = self.new or self.old
-        readings = (place.readings if place else None) or []
+        readings = self.place.readings or []
         return [
             f"{float(token):.4g}" if NUMBER.fullmatch(token) else token
             for token, seen in zip_longest(line.tokens if line else (), readings, fillvalue=())
-            if isinstance(token, str) and (not seen or _is_steady(tuple(seen)))
+            if isinstance(token, str)
+            and (not seen or (_is_steady(tuple(seen)) and not _are_versions(token, seen[0])))
         ]
 
 
 def between(old: Sequence[Output], new: Sequence[Output]) -> list[Difference]:
-    """Between two builds' runs: the changed lines in order, then the added and the lost ones."""
-    before, after = _places(old), _places(new)
-    changed, one_sided = [], []
-    for i, j in _pairs(old[0], new[0]):
-        a, b = None if i is None else before[i], None if j is None else after[j]
-        if a and b and a.readings and b.readings:
-            changed.append(Difference(_of_lines(a.readings, b.readings), a, b))
-        elif (only := a or b) and not (a and b) and only.readings:
-            one_sided.append(Difference("real", a, b))
-    counts = [[Counter(line.shape for line in run) for run in runs] for runs in (old, new)]
-
-    def is_always_so(difference: Difference) -> bool:
-        place, (fewer, more) = (
-            difference.old or difference.new,
-            counts[:: -1 if difference.old else 1],
-        )
-        assert place
-        shape = place.line.shape
-        return max(count[shape] for count in fewer) < min(count[shape] for count in more)
-
-    return [*(each for each in changed if each.size != "same"), *filter(is_always_so, one_sided)]
+    """Between two builds' runs: the first changed lines in order, then lost and added ones."""
+    found: dict[Size, list[Difference]] = {"real": [], "rounding": []}
+    lost: list[Difference] = []
+    for before, after in _places(old, new):
+        if not any(after.runs):
+            if len(lost) < MOST and before.readings:
+                lost.append(Difference("real", before, None))
+        elif (a := before.readings) and (b := after.readings):
+            size = _of_lines(a, b)
+            if size != "same" and len(found[size]) < MOST:
+                found[size].append(Difference(size, before, after))
+            if len(found["real"]) == MOST:
+                return [*found["real"], *found["rounding"], *lost]
+    added = (
+        Difference("real", None, after)
+        for after, before in _places(new, old)
+        if not any(before.runs) and after.readings
+    )
+    return [*found["real"], *found["rounding"], *lost, *islice(added, MOST)]
 
 
-def _places(runs: Sequence[Output]) -> list[Place]:
-    partners = [_partners(runs[0], run) for run in runs]
-    return [Place(runs[0], at, lines) for at, lines in enumerate(zip(*partners, strict=True))]
+def _places(own: Sequence[Output], others: Sequence[Output]) -> Iterator[tuple[Place, Place]]:
+    """Each line of a build's first run as both builds print it, unless no run differs in it."""
+    runs = [*own[1:], *others]
+    first, *copies = tee(own[0], len(runs) + 1)
+    for row in zip(first, *map(partners, copies, runs), strict=True):
+        if len({line and line.text for line in row}) > 1:
+            yield Place(row[: len(own)]), Place(row[len(own) :])
 
 
-def _partners(first: Output, other: Output) -> list[Line | None]:
-    return [None if j is None else other[j] for i, j in _pairs(first, other) if i is not None]
-
-
-def _pairs(first: Output, second: Output) -> Iterator[tuple[int | None, int | None]]:
-    a, b = ([line.shape for line in output] for output in (first, second))
-    moved = sum(x != y for x, y in zip(a, b, strict=False))
-    if len(a) == len(b) and (moved <= 4 or Counter(a) == Counter(b)):
-        yield from ((at, at) for at in range(len(a)))
-        return
-    for _, i, end_i, j, end_j in SequenceMatcher(None, a, b, autojunk=len(a) > 1000).get_opcodes():
-        yield from zip_longest(range(i, end_i), range(j, end_j))
+@lru_cache(maxsize=1024)  # a search asks about each run many times
+def lines_in(output: Output, found: tuple[Difference, ...]) -> list[Line | None]:
+    """What another run printed in the place of each difference."""
+    printed: dict[Difference, Line | None] = {}
+    for first, own in grouped(found, lambda each: each.place.line.output).items():
+        wanted = grouped(own, lambda each: each.place.line.at)
+        for at, line in enumerate(islice(partners(first, output), max(wanted) + 1)):
+            for each in wanted.get(at, ()):
+                # Where one build prints nothing, whatever follows moves up into its place.
+                if line and ((each.old and each.new) or line.is_like(each.place.line)):
+                    printed[each] = line
+    return list(map(printed.get, found))
 
 
 def _of_lines(old: Sequence[tuple[str, ...]], new: Sequence[tuple[str, ...]]) -> Size:
@@ -129,6 +127,8 @@ def _of_lines(old: Sequence[tuple[str, ...]], new: Sequence[tuple[str, ...]]) ->
 
 
 def _of_tokens(old: tuple[str, ...], new: tuple[str, ...]) -> Size:
+    if old == new or _are_versions(old[0], new[0]):
+        return "same"
     if _is_steady(old) and _is_steady(new):
         return "same" if set(old) & set(new) else "rounding" if _close(old[0], new[0]) else "real"
     kinds = [{_value(token) is None for token in each} for each in (old, new)]
@@ -138,6 +138,10 @@ def _of_tokens(old: tuple[str, ...], new: tuple[str, ...]) -> Size:
         ([abs(_value(token) or Decimal()) for token in each] for each in (old, new)), key=max
     )
     return "real" if min(high) > FAR_APART * max(*low, TINY / 10) else "same"
+
+
+def _are_versions(first: str, second: str) -> bool:
+    return isinstance(first, OwnVersion) and isinstance(second, OwnVersion)
 
 
 def _is_steady(tokens: tuple[str, ...]) -> bool:

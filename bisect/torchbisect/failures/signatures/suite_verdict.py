@@ -7,13 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from torchbisect.failures.logtext import plain
+from torchbisect.failures.output import read_text
 from torchbisect.failures.signatures import dumps
 from torchbisect.failures.signatures.compare import distinct, one_for_each_id, same
 from torchbisect.failures.signatures.identity import identified
 from torchbisect.failures.signatures.roots import exit_signature, own, roots
 from torchbisect.failures.signatures.scan import scan
 from torchbisect.failures.signatures.unwrap import read_exception
-from torchbisect.failures.signatures.verdict import Verdict, read_text
+from torchbisect.failures.signatures.verdict import Verdict
 from torchbisect.model.records import Signature, SuiteTest
 from torchbisect.plumbing.grouping import grouped
 from torchbisect_workers.inside.pytest_plugin import Patterns
@@ -65,7 +66,7 @@ def _of_cell(
     if found:
         return Verdict("fail", found, whole.metrics, tests=tests)
     reasons = {test.status: test.reason for test in reversed(tests.values())}
-    if whole.status == "skip":
+    if whole.status in ("skip", "error"):
         return replace(whole, tests=tests)
     if "error" in reasons:
         return Verdict("error", reason=reasons["error"], tests=tests)

@@ -1,11 +1,13 @@
 """From how a probe's processes ended to pass, fail or skip."""
 
 import signal
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 
 from torchbisect.failures import metrics as measures
+from torchbisect.failures import output
 from torchbisect.failures.logtext import plain
 from torchbisect.failures.signatures import dumps
 from torchbisect.failures.signatures.compare import distinct
@@ -34,8 +36,9 @@ class Verdict:
     status: Status
     signatures: tuple[Signature, ...] = ()
     metrics: dict[str, MetricValue] = field(default_factory=dict)
-    reason: str = ""  # of a skip
+    reason: str = ""  # of a skip or an error
     tests: dict[str, SuiteTest] = field(default_factory=dict)
+    series: dict[str, bytes] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -49,23 +52,32 @@ class _Reading:
 
 def judge(end: ProbeEnd, folder: Path, metrics: Sequence[Metric] = ()) -> Verdict:
     ends = sorted(end.ranks, key=lambda one: -1 if one.rank is None else one.rank)
-    logs = {one.log: read_text(folder, one.log) for one in ends}
-    values, not_numbers = measures.read(logs.values(), metrics, [one.exception for one in ends])
-    values = {"seconds": end.seconds, "peak_rss_mib": end.peak_rss_mib, **values}
+    logs = list(dict.fromkeys(one.log for one in ends))
+    blocks = (output.blocks(folder, log) for log in logs)
+    printed = measures.read(blocks, metrics, [one.exception for one in ends])
+    values = {"seconds": end.seconds, "peak_rss_mib": end.peak_rss_mib, **printed.last}
+    is_whole = all(output.is_whole(folder, log) for log in logs)
     if end.ending == "memory":
         return Verdict("fail", (_killed_for_memory(end.peak_rss_mib),), values)
     if end.ending == "exited" and all(one.code == 0 for one in ends):
-        failures = tuple(map(measures.nan_failure, not_numbers))
-        return Verdict("fail" if failures else "pass", failures, values)
+        failures = tuple(map(measures.nan_failure, sorted(printed.not_numbers)))
+        if metrics and not failures and not is_whole:
+            return Verdict("error", reason=output.TOO_LONG)
+        return Verdict("fail" if failures else "pass", failures, values, series=printed.series)
 
     # The processes of a command share its log, which is read once.
-    timed_out = end.ending == "timeout"
-    unhappy = sorted((one for one in ends if one.code != 0), key=_needs_no_log)
-    shared = len(logs) < len(ends)
-    readings = [_reading(one, logs.pop(one.log, ""), timed_out, shared) for one in unhappy]
+    timed_out, shared = end.ending == "timeout", len(logs) < len(ends)
+    readings, unread = [], set(logs)
+    for one in sorted((one for one in ends if one.code != 0), key=_needs_no_log):
+        log = output.read_text(folder, one.log) if one.log in unread else ""
+        whole = output.blocks(folder, one.log) if one.log in unread else ()
+        unread.discard(one.log)
+        readings.append(_reading(one, log, whole, timed_out, shared))
     if found := [signature for reading in readings for signature in reading.failures]:
         return Verdict("fail", tuple(distinct(found)), values)
     if reasons := [reading.skip for reading in readings if reading.skip is not None]:
+        if not is_whole:  # another rank may have failed in what is lost
+            return Verdict("error", reason=output.TOO_LONG)
         return Verdict("skip", (), values, reasons[0] or f"the repro exited with {SKIP_CODE}")
     if end.ending == "timeout":
         return Verdict("fail", tuple(dumps.hangs(ends, end.seconds)), values)
@@ -77,32 +89,29 @@ def _needs_no_log(end: RankEnd) -> bool:
     return bool(end.exception) or (end.code is None and end.rank is not None)
 
 
-def read_text(folder: Path, name: str) -> str:
-    try:
-        return plain((folder / name).read_bytes().decode(errors="replace"))
-    except OSError:  # a process that never started has no log
-        return ""
-
-
 def _killed_for_memory(peak: float) -> Signature:
     message = f"killed for memory: it had reached {peak:.0f} MiB, and the node was running out"
     return Signature(digest("signal", "memory"), "signal", "KilledForMemory", message)
 
 
-def _reading(end: RankEnd, log: str, timed_out: bool, shared: bool) -> _Reading:
+def _reading(
+    end: RankEnd, log: str, whole: Iterable[str], timed_out: bool, shared: bool
+) -> _Reading:
+    """`log` gives its last words, and `whole` its failures, which may be in a long one's middle."""
     if end.code == SKIP_CODE:
         return _Reading(skip=last_line(log))
     raised = read_exception(plain(end.exception))
     if raised and not any(map(is_messenger, raised)):
         reading = _sorted(raised)
     elif end.code is None or (timed_out and end.stack):
-        reading = _still_running(scan([log]), log) if timed_out else _Reading()
+        reading = _still_running(scan(whole), log) if timed_out else _Reading()
     elif end.code < 0:
-        crash = _crash(-end.code, scan([log]))
+        crash = _crash(-end.code, scan(whole))
         # NCCL may number the process within one of its groups.
         reading = _sorted([crash if end.rank is None else replace(crash, ranks=())])
     else:
-        reading = _exited(end.code, scan([log, end.exception]), log, end.rank if shared else None)
+        seen = scan(chain(whole, [end.exception]))
+        reading = _exited(end.code, seen, log, end.rank if shared else None)
     return replace(
         reading,
         failures=[_of_rank(signature, end.rank) for signature in reading.failures],
