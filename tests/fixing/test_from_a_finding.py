@@ -70,6 +70,20 @@ subprocess.run(sys.argv[1:], check=True)"""
     assert not list(site.cache.glob("work/*"))
 
 
+def test_edits_that_a_shell_could_not_keep_are_kept_by_the_next_one(site):
+    kill = "echo tried > $(echo $VIRTUAL_ENV/lib/*/site-packages/torch)/notes.txt; kill -9 $PPID"
+    shell(site, "--", "sh", "-c", kill, code=-9)
+    no_git = {"GIT_PYTHON_GIT_EXECUTABLE": "no-such-git"}
+    failed = site.bisect("shell", site.run["id"], "--", "true", env=no_git, code=0)
+    assert "your edits of torch stay in" in failed.stderr
+    done = shell(site, "--", "true")
+    assert (
+        "+tried\n"
+        in Path(re.search(r"earlier shell are kept in (.*)\.", done.stderr)[1]).read_text()
+    )
+    assert not list(site.cache.glob("work/*"))
+
+
 def test_a_debugger_stops_in_the_guilty_function_on_the_chosen_rank(site):
     words = [*site.program, *shlex.split(site.run["findings"][0]["next"][0])[1:], "--rank=1"]
     with Terminal(words, cwd="/", env={**site.variables, "SHELL": "bash"}) as terminal:
@@ -138,6 +152,8 @@ def test_the_issue_holds_all_that_shows_the_failure_and_nothing_private(site, tm
     assert sorted(heads, key=text.index) == heads
     assert not re.search(rf"{site.folder.parent}|written-in-the|127.0.0.1:", text)
     assert "@" not in re.sub(r"(?s)```.*?```|`.*?`", "", text)
+    assert "Not shown here: `helper.py`" in text and "WANTED = 2" not in text
+    shutil.copy(site.folder / "helper.py", tmp_path)
     for name, source in re.findall(r"(?s)Save as `(.*?)`:\n\n```python\n(.*?)```", text):
         (tmp_path / name).write_text(source)
     commands = re.search(r"(?s)```sh\n(.*?)```", text)[1].splitlines()
@@ -178,6 +194,7 @@ def test_old_logs_go_when_asked_and_what_a_killed_command_left_goes_unasked(site
     wheel = shared.path(shared.put(b"built"))
     for path in (old, stale, wheel):
         os.utime(path, (0, 0))
+    assert "no sign" in site.bisect("logs", "--prune=+7d", code=2).stderr and old.exists()
     assert json.loads(site.here("logs", "--prune=30d", "--json"))["removed"] == 1
     assert not old.exists() and not stale.exists() and all(map(Path.exists, [*others, fresh]))
     assert wheel.exists()
@@ -201,7 +218,7 @@ def test_an_issue_fits_github_whatever_its_files_weigh(site):
     site.bisect("run", "big.py", "--torch=2.2", code=1)
     text = site.bisect("show", "--format=issue", code=0).stdout
     assert len(text.encode()) <= 65_536 and text.count("```") % 2 == 0
-    assert "Save as `big.py`" in text and "Not shown here: `heavy2.py`" in text
+    assert "Save as `big.py`" in text and "Not shown here: `heavy0.py`, `heavy1.py`" in text
     assert "PyTorch version: 2.2.0" in text
 
 

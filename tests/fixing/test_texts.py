@@ -43,6 +43,7 @@ def test_what_is_private(text, clean):
 def test_code_is_left_to_run():
     code = "y = max(x.max(), a/b/c) + q@k.mT; f(root, '/dev/null', '/tmp/store', key='layers.0.w')"
     code += "\nx@self.wq; clamp(x, max=9, key=max); eos_token = 'endoftext'; reduce = 'max'"
+    code += "\npassword = typed if typed else ask()"
     assert SCRUB.python(code) == code
     assert SCRUB.python("f('/data/max/a.pt')  # max") == "f('/path/to/a.pt')  # someone"
 

@@ -83,6 +83,7 @@ class ProbeOrder:
     tests: tuple[str, ...] = ()  # the patterns of those to run; none means all
     tests_done: tuple[str, ...] = ()  # the IDs of those to leave out
     junit: str | None = None
+    pass_env: tuple[str, ...] = ()  # those of `passed` that the config asked for
 
     @property
     def in_memory(self) -> "ProbeOrder | None":

@@ -22,7 +22,8 @@ from torchbisect_workers.types import digest_of
 _PACKAGE = rf"(?:{'|'.join(paths.PACKAGES)})/"
 # As a `diff -u` in site-packages names a file
 _HEADER = re.compile(rf"^(---|\+\+\+) (?:\S*/(?:site|dist)-packages/)?(?={_PACKAGE})", re.MULTILINE)
-_NO_PREFIX = re.compile(r"^diff --git (\S+) \1$", re.MULTILINE)
+_FILE_LINE = re.compile(r"^(---|\+\+\+) (.+)", re.MULTILINE)
+_NO_PREFIX = re.compile(r"^diff --git (?![ab]/)(\S+) \1$", re.MULTILINE)
 _PADDED = re.compile(r"^((?:diff --git|---|\+\+\+) [ab]/.*\S) +$", re.MULTILINE)
 _MOVED = re.compile(r"^(?:rename|copy) from (.+)", re.MULTILINE)
 _FAILED = re.compile(r"patch failed: (.*):(\d+)")
@@ -46,7 +47,7 @@ class UserPatch:
             text = decode(path.read_bytes()) if path.exists() else _of_commit(given, repositories)
         except OSError as error:
             raise UsageError(f"--patch: cannot read {given}: {error.strerror}.") from None
-        text = re.sub(r"\r+\n|\r", "\n", text).removeprefix("\ufeff")
+        text = re.sub(r"(?<!\r)\r+\n|\r", "\n", text).removeprefix("\ufeff")
         text = _with_prefixes(re.sub(r"\x1b\[[\d;]*m", "", f"{text}\n"))
         with temporary.folder() as empty:
             listed = _apply(text, empty, "--numstat", "-z")
@@ -103,11 +104,14 @@ class UserPatch:
 def _with_prefixes(text: str) -> str:
     """The diff with a/ and b/ before its paths, as git writes it by default."""
     text = _PADDED.sub(r"\1", text)
-    for name in _NO_PREFIX.findall(text):
-        text = text.replace(f"\n--- {name}\n", f"\n--- a/{name}\n")
-        text = text.replace(f"\n+++ {name}\n", f"\n+++ b/{name}\n")
+    bare = set(_NO_PREFIX.findall(text))
+    text = _FILE_LINE.sub(lambda m: _prefixed(m) + m[2] if m[2] in bare else m[0], text)
     text = _NO_PREFIX.sub(r"diff --git a/\1 b/\1", text)
-    return _HEADER.sub(lambda found: f"{found[1]} {'ab'[found[1] != '---']}/", text)
+    return _HEADER.sub(_prefixed, text)
+
+
+def _prefixed(header: re.Match[str]) -> str:
+    return "--- a/" if header[1] == "---" else "+++ b/"
 
 
 def _is_in_wheel(name: str) -> bool:

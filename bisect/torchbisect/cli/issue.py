@@ -23,12 +23,12 @@ from torchbisect.probes.command_forms import python_call
 from torchbisect.probes.command_start import entry_files
 from torchbisect.reports import repeat
 from torchbisect.reports.issue import Material, render_issue
-from torchbisect.reports.scrubbing import Scrubber, is_secret
+from torchbisect.reports.scrubbing import Scrubber
 from torchbisect.reports.sides import Sides
 from torchbisect_workers.envs.commands import run
-from torchbisect_workers.redact import MASK
+from torchbisect_workers.redact import placeholder, redact_variables, redact_words, secrets_of
 
-MOST_FILES, LARGEST = 40, 60_000
+LARGEST = 60_000
 _PYTORCHS_INDEX = "download.pytorch.org"
 _WITH_TORCH = ("numpy", "setuptools")  # which every environment has, though torch may not ask
 
@@ -51,7 +51,7 @@ def print_issue(sides: Sides, dispatch: Dispatch) -> int:
         print(render_issue(sides, material, _scrubber(visit)))
         return 0
 
-    return revisit(sides.run, bad, dispatch, act)
+    return revisit(sides.run, bad, dispatch, act, with_secrets=False)
 
 
 def _base(repro: Repro) -> Path:
@@ -61,7 +61,7 @@ def _base(repro: Repro) -> Path:
 
 
 def _files(visit: Visit, test: str) -> tuple[dict[str, str], list[str]]:
-    """The repro's sources by their paths, and the names of the other files that it needs."""
+    """The repro's own script by its path, and the names of the other files that it needs."""
     repro, files = visit.job.repro, dict[str, str]()
     left_out = ["the rest of the project"] if repro.project else []  # which is not for strangers
     folders = [repro.workdir, repro.workdir / "src"]
@@ -69,15 +69,15 @@ def _files(visit: Visit, test: str) -> tuple[dict[str, str], list[str]]:
     if call := None if repro.script else python_call(visit.job.commands):
         named += entry_files(call, repro.workdir, [test] if test else [])
     entries = [p for p in (repro.script, *named) if p and os.path.isfile(p)]
-    paths = with_imports([p for p in entries if p == repro.script or p.suffix == ".py"], folders)
+    scripts = [repro.script] if repro.script else [p for p in entries if p.suffix in (".py", ".sh")]
+    paths = {*scripts, *with_imports([p for p in scripts if p.suffix != ".sh"], folders)}
     paths |= set() if repro.project else {repro.inputs.root / name for name in repro.inputs.files}
-    for path in sorted(paths, key=lambda path: (path != repro.script, path)):
+    for path in sorted(paths):
         name = os.path.relpath(path, _base(repro))
-        is_source = path == repro.script or path.suffix in (".py", ".sh", ".ini")
-        if is_source and len(files) < MOST_FILES and path.stat().st_size <= LARGEST:
+        if path in scripts[:1] and path.stat().st_size <= LARGEST:
             files[name] = decode(path.read_bytes()).strip("\n")
         else:
-            left_out.append(path.name)
+            left_out.append(path.name if name.startswith("..") else name)
     observed = visit.work.session.store.observed(visit.result.outcome.observed)
     for kind, name, state in observed.states if observed else ():
         is_here = kind == "file" and state and not os.path.isabs(name)
@@ -97,19 +97,18 @@ def _commands(visit: Visit, packages: dict[str, str], test: str, sources: str) -
         yield f"# The torch that fails is {build.name}, which may differ from the published one."
     if repro.project and repro.project.install != "none":
         yield "pip install --no-deps ."
-    yield from (by_hand.line([words]) for words in repro.setup)
+    yield from (by_hand.line([redact_words(words)]) for words in repro.setup)
     variables = (
         {**job.env, "BISECT_DEVICE": build.device} if "BISECT_DEVICE" in sources else job.env
     )
-    shown = [
-        f"{name}={MASK if text == MASK or is_secret(name, text) else by_hand.quoted(text)}"
-        for name, text in {**variables, **dict.fromkeys(repro.pass_env, MASK)}.items()
-    ]
+    shown = [f"{name}={by_hand.quoted(text)}" for name, text in redact_variables(variables).items()]
+    shown += [f'{name}="{placeholder(name)}"' for name in repro.pass_env]
     script = os.path.relpath(repro.script, _base(repro)) if repro.script else ""
-    launch = by_hand.line(by_hand.steps(job, script, test))
+    launch = by_hand.line([redact_words(words) for words in by_hand.steps(job, script, test)])
     if "BISECT_OUT" in " ".join([sources, launch, *shown]):
         yield "export BISECT_OUT=$(mktemp -d)"
-    yield from [f"export {' '.join(shown)}"] * bool(shown)
+    if shown:
+        yield f"export {' '.join(shown)}"
     yield launch
 
 
@@ -145,10 +144,9 @@ def _scrubber(visit: Visit) -> Scrubber:
     )
     with suppress(KeyError, OSError):
         names.append(getpass.getuser())
-    every = {**os.environ, **visit.job.env}
-    secrets = [
-        text for name, text in every.items() if is_secret(name, text) or name in repro.pass_env
-    ]
+    passed = {name: os.environ.get(name, "") for name in repro.pass_env}
+    commands = [*repro.setup, *visit.job.commands]
+    secrets = secrets_of({**passed, **visit.job.env}, commands, repro.pass_env)
     folders = [repro.workdir, *([repro.script.parent] if repro.script else [])]
     folders += [repro.origin.path.parent] if repro.origin else []
     return Scrubber(folders, [*names, Path.home().name], secrets)

@@ -82,10 +82,8 @@ def diff(id: str | None, finding: int | None, as_json: bool) -> int:
 
 def prune(age: str, as_json: bool) -> int:
     """Remove the folders of probes that ended longer ago. The store keeps their results."""
-    if age.strip().replace(".", "").isdigit():
-        raise UsageError(f"--prune {age}: give a unit too, as in {age}d.")
-    if (seconds := durations.parse(age)) is None:
-        raise UsageError(f"--prune {age!r} is no age. Write it like 12h or 30d.")
+    if (seconds := durations.parse(age, strict=True)) is None:
+        raise UsageError(f"--prune {age!r} is no age. Give a unit and no sign, as in 12h or 30d.")
     settings, removed, size, limit = options.settings(), 0, 0, time.time() - seconds
     for run in files.children(settings.home / "logs"):
         if run.is_symlink() or liveness.is_running(settings.home, run.name):

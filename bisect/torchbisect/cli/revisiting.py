@@ -14,6 +14,7 @@ from torchbisect.model.plans import Job
 from torchbisect.model.records import Result, Run, cell_text
 from torchbisect.probes import overlay_notes, requirements
 from torchbisect.reports import repeat
+from torchbisect.store.redaction import redacted
 from torchbisect_workers import variables as rules
 from torchbisect_workers.envs import Environment
 from torchbisect_workers.machine import this_node
@@ -62,21 +63,26 @@ class Visit:
         }
 
 
-def revisit(run: Run, result: Result, dispatch: Dispatch, act: Callable[[Visit], int]) -> int:
+def revisit(
+    run: Run,
+    result: Result,
+    dispatch: Dispatch,
+    act: Callable[[Visit], int],
+    *,
+    with_secrets: bool = True,
+) -> int:
     """What `act` returns. The run's command is read again, and runs and stores nothing."""
 
     def planned(work: Work) -> int:
         with closing(work.session.wiring):
             jobs = (job for plan in work.plans for job in plan.jobs)
             jobs = (each for job in jobs for each in (job, job.baseline) if each)
-            job = next(
-                (j for j in jobs if (j.repro.name, j.cell) == (result.repro, result.cell)), None
-            )
+            wanted = (result.repro, redacted(result.cell))
+            job = next((j for j in jobs if (j.repro.name, redacted(j.cell)) == wanted), None)
             if job is None:
                 cell = f"{result.repro} {cell_text(result.cell)}".strip()
                 raise UsageError(f"the config no longer has {cell}, which run {run.id} ran.")
             return act(Visit(job, result, work))
 
-    go_back_to(run)
-    words = repeat.with_flags(run.argv, ("--ray-address", ""))
+    words = repeat.with_flags(go_back_to(run, with_secrets=with_secrets), ("--ray-address", ""))
     return dispatch(words, Invocation(run.argv, instead=planned))

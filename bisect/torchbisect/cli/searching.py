@@ -16,7 +16,7 @@ from torchbisect.cli.flags import (
     ProbeFlags,
     QuestionFlags,
 )
-from torchbisect.cli.session import Session, storable
+from torchbisect.cli.session import Session
 from torchbisect.model.errors import UsageError
 from torchbisect.model.options import SearchOptions, Selection
 from torchbisect.model.plans import Plan
@@ -59,6 +59,7 @@ class Work:
         if call.argv[0] == "start":  # the variant that one end names serves the other
             builds = [end for end in named_builds if "+" in end] or named_builds
         self.session = Session(call, settings, search, self.config.name, builds)
+        self.session.note_secrets(self.plans)
         self._call, self._flags, self._options = call, flags, search
         left_out = [LeftOut(p.repro.name, *entry) for p in self.plans for entry in p.left_out]
         self.session.run = replace(self.session.run, left_out=tuple(left_out), notes=())
@@ -93,8 +94,8 @@ class Work:
         return replace(
             finding,
             run=run.id,
-            repeat=storable(repeat.one_finding(finding, argv, self._options, given)),
-            next=tuple(map(storable, repeat.next_steps(finding, run, number))),
+            repeat=repeat.one_finding(finding, argv, self._options, given),
+            next=tuple(repeat.next_steps(finding, run, number)),
             notes=(*finding.notes, *copies.caveat(repro)),
         )
 

@@ -12,9 +12,11 @@ from torchbisect.cli.flags import Invocation
 from torchbisect.cli.wiring import Wiring
 from torchbisect.model.errors import InfraError, OutOfBudgetError, UsageError
 from torchbisect.model.options import SearchOptions, Settings
+from torchbisect.model.plans import Plan
 from torchbisect.model.records import Run
+from torchbisect.reports.repeat import storable
 from torchbisect.store import Store
-from torchbisect_workers.redact import looks_secret, redact, without_credentials
+from torchbisect_workers.redact import is_secret, placeholder, remember, secrets_of
 
 # What `resume` restores. The others say where the store and cache are now.
 KEPT_VARIABLES = tuple(
@@ -38,6 +40,20 @@ class Session:
         self.run = replace(self.run, state="running", exit_code=None, pid=os.getpid())
         self._earlier_seconds = self.run.seconds
         self.wiring = Wiring(settings, options, self.store, self.run.id, builds)
+
+    def note_secrets(self, plans: Sequence[Plan]) -> None:
+        """Hide the plans' secret variables, and note that `resume` needs those of `pass_env`."""
+        names = (name for plan in plans for name in plan.repro.pass_env)
+        passed = {name: os.environ[name] for name in names if name in os.environ}
+        for name, value in passed.items():
+            for secret in secrets_of({name: value}, pass_env=passed):
+                remember(secret, name)
+        jobs = (job for plan in plans for job in plan.jobs)
+        for name, value in dict.fromkeys(item for job in jobs for item in job.env.items()):
+            if is_secret(name, value):
+                remember(value, name)
+        needed = {name: placeholder(name) for name in passed}
+        self.run = replace(self.run, variables={**needed, **self.run.variables})
 
     def conduct(self, work: Callable[[], None], as_json: bool) -> int:
         """The exit code, after `work` has set the run's results and it is saved and printed."""
@@ -68,7 +84,7 @@ class Session:
             self.run,
             state="failed",
             exit_code=2 if is_usage else INFRASTRUCTURE,
-            notes=(*self.run.notes, redact(str(error))),
+            notes=(*self.run.notes, str(error)),
         )
         with suppress(InfraError):  # the store itself may be the trouble
             if is_usage and not self._is_resumed and not self.store.count_outcomes(self.run.id):
@@ -94,18 +110,13 @@ class Session:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 
-def storable(word: str) -> str:
-    secrets = (v for name, v in os.environ.items() if len(v) >= 8 and looks_secret(name, ""))
-    return redact(without_credentials(word), secrets).encode(errors="replace").decode()
-
-
 def _new_run(call: Invocation, config: str) -> Run:
     return Run(
         id=f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}",
         command="start" if call.argv[0] == "start" else "run",
-        argv=tuple(map(storable, call.argv)),
+        argv=storable(call.argv),
         cwd=os.getcwd().encode(errors="replace").decode(),
         started=time.time(),
         config=config,
-        variables={n: storable(os.environ[n]) for n in KEPT_VARIABLES if n in os.environ},
+        variables={n: storable([os.environ[n]])[0] for n in KEPT_VARIABLES if n in os.environ},
     )

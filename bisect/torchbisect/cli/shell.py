@@ -7,32 +7,33 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from torchbisect.builds.hand_edits import diff_of_edits
 from torchbisect.cli import options, output
 from torchbisect.cli.flags import Dispatch
 from torchbisect.cli.revisiting import Visit, revisit
-from torchbisect.git.hunks import FileDiff
-from torchbisect.git.paths import PACKAGES
 from torchbisect.lines import breakpoints
-from torchbisect.model.builds import Build
-from torchbisect.model.errors import UsageError
+from torchbisect.model.errors import InfraError, UsageError
 from torchbisect.model.records import Culprit, Location, cell_text
 from torchbisect.probes import by_hand
 from torchbisect.reports import sides
 from torchbisect.store import Store
-from torchbisect_workers import temporary
 from torchbisect_workers import variables as rules
-from torchbisect_workers.envs import Environment, private
+from torchbisect_workers.envs import Environment, files, private
 from torchbisect_workers.inside import debugger
 from torchbisect_workers.launch.cold import free_port
+from torchbisect_workers.locking import is_locked, locked
 from torchbisect_workers.types import OUT_MARK
 
 # A start-up file could put another Python first.
 _WITHOUT_START_UP = {"bash": "--norc", "zsh": "--no-rcs", "fish": "--no-config"}
 NOT_FOUND, NOT_RUNNABLE = 127, 126
+_LOCK = "shell.lock"
+_UNKEPT = "unkept"  # a link to the copy's site-packages, for as long as that may hold edits
 
 
 @dataclass(frozen=True)
@@ -70,8 +71,9 @@ def _enter(visit: Visit, wish: Wish, test: str, places: Sequence[Location]) -> i
         raise UsageError(f"--rank {wish.rank}: the ranks are 0 to {job.ranks - 1}.")
     if visit.has_changed:
         output.remark("The repro's files have changed since it ran.")
-    session = settings.cache.resolve() / "work" / f"shell-{os.urandom(4).hex()}"
-    with visit.environment() as cached, temporary.owned(session, inherited=True) as folder:
+    work = settings.cache.resolve() / "work"
+    _clear_killed_shells(work, settings.home)
+    with visit.environment() as cached, _own_folder(work) as folder:
         is_cached = cached.path == cached.ready.parent
         if is_cached:
             output.remark("copying its environment, so that no edit reaches the cache")
@@ -95,12 +97,44 @@ def _enter(visit: Visit, wish: Wish, test: str, places: Sequence[Location]) -> i
         for place in places[:1] if wish.stops else ():
             path = env.site_packages / place.file
             path.write_bytes(breakpoints.before_line(path.read_bytes(), place.line or 1))
+        if is_copy:
+            (folder / _UNKEPT).symlink_to(env.site_packages)
         try:
             variables = _variables(visit, env, folder, launch, wish.rank)
             return _run(wish.command or _shell(), variables, job.repro.workdir)
         finally:
-            if is_copy:
-                _keep_edits(cached, env, settings.home, visit.result.outcome.build)
+            if kept := _keep_edits(folder, cached.site_packages, settings.home):
+                build = visit.result.outcome.build
+                use = f"in {kept}, on top of {build.name}"
+                if not build.overlay:
+                    use = f"for `bisect run --patch {kept}`"
+                output.remark(f"Your edits of torch are kept {use}.")
+
+
+@contextmanager
+def _own_folder(work: Path) -> Iterator[Path]:
+    """A folder for one shell. Unlike a temporary one, it stays while it has unkept edits."""
+    folder = work / f"shell-{os.urandom(4).hex()}"
+    with locked(folder / f"{_LOCK}.part") as lock:
+        os.set_inheritable(lock, True)  # the shell may outlive a kill of this process
+        os.rename(folder / f"{_LOCK}.part", folder / _LOCK)  # so that it is never seen unlocked
+        try:
+            yield folder
+        finally:
+            if not (folder / _UNKEPT).exists():
+                files.remove(folder)
+
+
+def _clear_killed_shells(work: Path, home: Path) -> None:
+    for lock in work.glob(f"shell-*/{_LOCK}"):
+        if not os.access(lock.parent, os.W_OK) or is_locked(lock):
+            continue
+        try:
+            if kept := _keep_edits(lock.parent, None, home):
+                output.remark(f"The files that you edited in an earlier shell are kept in {kept}.")
+            files.remove(lock.parent)
+        except InfraError as error:
+            output.remark(str(error))
 
 
 def _variables(
@@ -147,24 +181,19 @@ def _run(words: Sequence[str], variables: dict[str, str], workdir: Path) -> int:
     return code if code >= 0 else 128 - code
 
 
-def _keep_edits(cached: Environment, copy: Environment, home: Path, build: Build) -> None:
-    """The copy is about to go, and a fix that was tried in it must not."""
-
-    def content(env: Environment, name: str) -> bytes | None:
-        path = env.site_packages / name
-        return breakpoints.removed(path.read_bytes()) if path.is_file() else None
-
-    if content(cached, "torch/version.py") != content(copy, "torch/version.py"):
-        return  # another torch was installed
-    names = [name for package in PACKAGES for name in private.edited(cached, copy, package)]
-    diffs = [FileDiff(name, content(cached, name), content(copy, name)) for name in names]
-    if text := "".join(diff.text(diff.hunks) for diff in diffs if diff.old != diff.new):
-        path = home / "edits" / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.diff"
-        path.parent.mkdir(exist_ok=True)
-        path.write_text(text, encoding="utf-8")
-        use = (
-            f"in {path}, on top of {build.name}"
-            if build.overlay
-            else f"for `bisect run --patch {path}`"
-        )
-        output.remark(f"Your edits of torch are kept {use}.")
+def _keep_edits(folder: Path, original: Path | None, home: Path) -> Path | None:
+    """The diff that now holds the edits in a shell's copy of torch, if there were any."""
+    if not (folder / _UNKEPT).exists():
+        return None
+    copy = (folder / _UNKEPT).resolve()
+    path = home / "edits" / f"{time.strftime('%Y%m%d-%H%M%S')}-{folder.name[-8:]}.diff"
+    try:
+        if diff := diff_of_edits(original, copy):
+            path.parent.mkdir(exist_ok=True)
+            path.write_bytes(diff)
+    except (OSError, InfraError) as error:
+        raise InfraError(
+            f"your edits of torch stay in {copy}, since no diff could be written: {error}"
+        ) from None
+    (folder / _UNKEPT).unlink(missing_ok=True)
+    return path if diff else None

@@ -14,7 +14,7 @@ from torchbisect.cli.flags import Dispatch
 from torchbisect.model.errors import UsageError
 from torchbisect.model.records import LOCATED, Run, cell_text
 from torchbisect.model.words import short
-from torchbisect.reports import Format, render, sides
+from torchbisect.reports import Format, render, repeat, sides
 from torchbisect.reports.text import duration, plain
 from torchbisect.store import Store
 
@@ -49,7 +49,7 @@ def status(id: str | None, as_json: bool) -> int:
     ending = "" if run.exit_code is None else f", exit code {run.exit_code}"
     rows = [
         ("run", run.id),
-        ("command", shlex.join(["bisect", *run.argv])),
+        ("command", repeat.typed(run)),
         ("state", f"{run.state.replace('_', ' ')}{ending}"),
         ("time", duration(seconds) if seconds else "unknown"),
         ("probes", ", ".join(f"{n} {name}" for name, n in counts.items()) or "none run"),

@@ -12,7 +12,7 @@ from torchbisect.model.errors import UsageError
 from torchbisect.model.records import Run
 from torchbisect.reports.repeat import Flag, as_typed, name_of, parsed
 from torchbisect.store import Store
-from torchbisect_workers.redact import MASK
+from torchbisect_workers.redact import MASK, PLACEHOLDER
 
 _HOW_IT_RAN = (
     *("--ranks", "--with", "--timeout", "--as-of", "--python", "--device", "--block", "--on-cpu"),
@@ -28,7 +28,8 @@ def words_for(
         return ReproWords((repro, *(("--config", config_path) if config_path else ())))
     with suppress(UsageError):  # the run was forgotten, or its config is gone
         words = _as_run(store.load_run(run_id), repro)
-        if words and not any(MASK in word for word in (*words.own, *words.trailing)):
+        line = " ".join([*words.own, *words.trailing]) if words else ""
+        if MASK not in line and not PLACEHOLDER.search(line):
             return words
     return None
 

@@ -21,6 +21,7 @@ from torchbisect.config.wording import shown, suggest
 from torchbisect.git import checkout
 from torchbisect.model.errors import UsageError
 from torchbisect.model.options import Selection
+from torchbisect_workers.redact import redact_words
 from torchbisect_workers.types import digest_of
 
 Sets = dict[str, list[str]]
@@ -108,8 +109,13 @@ def _command(words: Sequence[str], sets: Sets) -> ReproEntry:
     template = Template(place, (commands.runnable(tuple(words)),))
     axes = _free_axes(sets)
     check_placeholders(template, axes)
-    scope = checkout.identity(Path.cwd() / f"command-{digest_of(ascii(words))[:12]}")
+    scope = checkout.identity(Path.cwd() / f"command-{_digest(words)}")
     return ReproEntry("command", scope, Path.cwd(), place, ReproSection(), axes, {None: template})
+
+
+def _digest(words: Sequence[str]) -> str:
+    """The same whatever the secrets among them, so that a renewed one keeps its history."""
+    return digest_of(ascii(tuple(redact_words(words))))[:12]
 
 
 def _with_arguments(entry: ReproEntry, words: tuple[str, ...]) -> ReproEntry:
@@ -122,7 +128,9 @@ def _with_arguments(entry: ReproEntry, words: tuple[str, ...]) -> ReproEntry:
         for case, each in entry.templates.items()
     }
     return replace(
-        entry, templates=templates, scope=f"{entry.scope} {digest_of(ascii(words))[:12]}"
+        entry,
+        templates=templates,
+        scope=f"{entry.scope} {_digest(words)}",
     )
 
 

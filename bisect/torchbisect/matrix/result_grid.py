@@ -16,6 +16,7 @@ from torchbisect.model.records import Outcome, Result, Signature
 from torchbisect.plumbing.grouping import grouped
 from torchbisect.search.rules import fails_when
 from torchbisect.store import Store
+from torchbisect_workers.redact import redact_variables, redact_words
 from torchbisect_workers.types import digest_of
 
 GridIndex = tuple[int, int]  # the index of the build, and of the job
@@ -44,7 +45,8 @@ class SharedFailure:
 
 
 def job_digest(job: Job) -> str:
-    return digest_of(job.commands, job.env, job.ranks, job.timeout, job.repro.setup)[:16]
+    commands, setup = (list(map(redact_words, each)) for each in (job.commands, job.repro.setup))
+    return digest_of(commands, redact_variables(job.env), job.ranks, job.timeout, setup)[:16]
 
 
 class ResultGrid:

@@ -9,11 +9,18 @@ _NUMBER = rf"(?:{_DIGITS}(?:\.{_DIGITS}|\.(?!\.))?|\.{_DIGITS})(?:e[+-]?{_DIGITS
 _PART = re.compile(rf"({_NUMBER}) *([a-z]*) *")
 
 
-def parse(text: str) -> float | None:
-    """The seconds in `90`, `1e3`, `45m` or `1h30m`. None unless it is a finite time above 0."""
-    text = text.strip().lower().removeprefix("+")
-    parts = _PART.findall(text)
-    if _PART.sub("", text) or any(unit not in _UNITS for _, unit in parts):
+def parse(text: str, *, strict: bool = False) -> float | None:
+    """The seconds in `90`, `1e3`, `45m` or `1h30m`. None unless it is a finite time above 0.
+
+    `strict` refuses a sign and a number with no unit, which other tools read in other ways.
+    """
+    text = text.strip().lower()
+    at = 1 if text.startswith("+") and not strict else 0
+    parts = []
+    while part := _PART.match(text, at):
+        parts.append(part.groups())
+        at = part.end()
+    if at < len(text) or any(unit not in _UNITS or (strict and not unit) for _, unit in parts):
         return None
     total = sum(float(number) * _UNITS[unit] for number, unit in parts)
     return total if 0 < total < math.inf else None

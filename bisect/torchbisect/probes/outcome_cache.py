@@ -18,6 +18,7 @@ from torchbisect.probes.repro_files import ReproFiles
 from torchbisect.store import Store
 from torchbisect_workers.blobs import Blobs
 from torchbisect_workers.inputs import Surroundings
+from torchbisect_workers.redact import redact_variables, redact_words
 from torchbisect_workers.types import EnvSpec, Observed, Overlay, digest_of
 
 
@@ -140,11 +141,12 @@ def _slim(outcome: Outcome) -> Outcome:
 def recipe_of(probe: Probe, passed: Mapping[str, str], machine: str, warm: bool) -> str:
     """A digest of all that decides an outcome, apart from the environment. Stores hold it."""
     job, repro = probe.job, probe.job.repro
+    commands = tuple(tuple(redact_words(words)) for words in job.commands)
     is_of_suite = job.junit or job.tests or job.tests_done
     return digest_of(
         repro.inputs.digest,
         repro.script and ascii(os.path.relpath(repro.script, repro.workdir)),
-        ascii((sorted(job.cell.items()), sorted(job.env.items()), job.commands)),
+        ascii((sorted(job.cell.items()), sorted(redact_variables(job.env).items()), commands)),
         ascii(sorted(shell_variables.without_secrets(passed).items())),
         [(metric.name, metric.regex) for metric in repro.metrics],
         (job.ranks, probe.build.device, machine),

@@ -75,6 +75,7 @@ class PendingProbe:
             commands=job.commands,
             variables=job.env,
             passed=self.passed,
+            pass_env=job.repro.pass_env,
             warm=plan,
             package=self.package,
             record=job.record,

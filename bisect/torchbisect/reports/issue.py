@@ -40,7 +40,7 @@ _WORDS = {"pass": "good", "target": "**bad**", "other": "another failure"}
 
 @dataclass(frozen=True)
 class Material:
-    files: dict[str, str]  # the script first
+    files: dict[str, str]  # the repro's own script, unless it is too long
     left_out: list[str]
     commands: str
     versions: str
@@ -52,7 +52,7 @@ class Room(NamedTuple):
 
 
 def render_issue(sides: Sides, material: Material, scrub: Scrubber) -> str:
-    """The longest report that fits. Long listings are cut first, and then files are left out."""
+    """The longest report that fits. Listings are cut first, and then the script is left out."""
     count = len(material.files)
     rooms = [Room(200, count), *(Room(40, n) for n in range(count, -1, -1)), Room(5, 0)]
     for room in rooms:
@@ -136,7 +136,7 @@ class _Issue:
             yield self._said(("Save as ", Code(name), ":"))
             yield fence(source, "python" if name.endswith(".py") else "text")
         if missing := [*names[self._room.files :], *self._material.left_out]:
-            yield self._said(("Not shown here: ", *listed(map(Code, missing)), "."))
+            yield self._said(("Not shown here: ", *listed(map(Code, missing), most=40), "."))
         yield "Run:"
         yield fence(plain(self._scrub(self._material.commands)), "sh")
 

@@ -1,6 +1,7 @@
 """Commands for a reader to paste."""
 
 import os
+import re
 import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -10,6 +11,7 @@ from torchbisect.model.builds import Build
 from torchbisect.model.options import SearchOptions
 from torchbisect.model.records import LOCATED, Cell, Culprit, Finding, Result, Run
 from torchbisect.reports.sides import finding_of
+from torchbisect_workers.redact import PLACEHOLDER, with_placeholders, without_credentials
 
 Flag = tuple[str, ...]  # with its value, as one word or two
 
@@ -29,8 +31,15 @@ _DEFAULTS = {**_HOW_IT_RUNS, "--from-source": "ask"}
 _SWITCHES = ("--bisect", "--json", "--relock", "--rerun", "--on-cpu")  # they take no value
 
 
+def storable(argv: Sequence[str]) -> tuple[str, ...]:
+    """The command with placeholders for its secrets. An index's URL just loses its login."""
+    end = argv.index("--") if "--" in argv else len(argv)
+    words = with_placeholders([*map(without_credentials, argv[:end]), *argv[end:]])
+    return tuple(word.encode(errors="replace").decode() for word in words)
+
+
 def typed(run: Run) -> str:
-    return shlex.join(["bisect", *run.argv])
+    return _line(run.argv)
 
 
 def one_cell(run: Run, result: Result, test: str = "") -> str:
@@ -48,7 +57,7 @@ def one_cell(run: Run, result: Result, test: str = "") -> str:
 
 
 def amended(argv: Sequence[str], remedy: Sequence[str]) -> str:
-    return shlex.join(["bisect", *with_flags(argv, remedy)])
+    return _line(with_flags(argv, remedy))
 
 
 def with_flags(argv: Sequence[str], remedy: Sequence[str]) -> list[str]:
@@ -134,7 +143,19 @@ def _flags(run: Run) -> list[Flag]:
 
 def _command(verb: str, repro: Sequence[str], flags: Iterable[Flag], after: Sequence[str]) -> str:
     words = [word for flag in flags for word in flag]
-    return shlex.join(["bisect", verb, *repro, *words, *["--"] * bool(after), *after])
+    return _line([verb, *repro, *words, *(["--", *after] if after else [])])
+
+
+def _line(argv: Sequence[str]) -> str:
+    return " ".join(map(_quoted, ["bisect", *storable(argv)]))
+
+
+def _quoted(word: str) -> str:
+    """For a shell, which fills each placeholder and takes all else as it is."""
+    if not PLACEHOLDER.search(word):
+        return shlex.quote(word)
+    special = rf'(?!{PLACEHOLDER.pattern})[$`"\\]'
+    return '"' + re.sub(special, r"\\\g<0>", word).replace("!", '"\\!"') + '"'
 
 
 def _operand(repro: str, argv: Sequence[str]) -> list[str]:

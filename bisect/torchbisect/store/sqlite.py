@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -15,6 +16,8 @@ from torchbisect.model.errors import InfraError, UsageError
 from torchbisect.model.records import Cell, Outcome, PastSearch, Result, Run, Signature, UsedProbe
 from torchbisect.store import forms
 from torchbisect.store.forms import NoteKind
+from torchbisect.store.redaction import redacted
+from torchbisect_workers.redact import with_placeholders
 from torchbisect_workers.types import Observed, digest_of
 
 T = TypeVar("T")
@@ -41,7 +44,16 @@ BUSY_SECONDS = 120
 
 
 def _cell_key(cell: Cell) -> str:
-    return msgspec.json.encode(cell, order="sorted").decode()
+    return msgspec.json.encode(redacted(cell), order="sorted").decode()
+
+
+def _encode(record: T, kind: type[T]) -> bytes:
+    return forms.encode(redacted(record), kind)
+
+
+def _without_secrets_in_command(run: Run) -> Run:
+    """Needed when reading too: older releases stored most commands as they were typed."""
+    return replace(run, argv=tuple(with_placeholders(run.argv)))
 
 
 class Store:
@@ -65,7 +77,7 @@ class Store:
             self._db.close()
 
     def save_run(self, run: Run) -> None:
-        row = (run.id, run.config, run.started, forms.encode(run, Run))
+        row = (run.id, run.config, run.started, _encode(_without_secrets_in_command(run), Run))
         self._write("INSERT OR REPLACE INTO runs VALUES (?, ?, ?, ?)", [row])
 
     def forget_run(self, id: str) -> None:
@@ -82,7 +94,7 @@ class Store:
             recent = self._read("SELECT id FROM runs ORDER BY started DESC LIMIT 3")
             hint = f" The latest: {', '.join(row[0] for row in recent)}." if recent else ""
             raise UsageError(f"{'several runs match' if rows else 'no run has'} ID {id!r}.{hint}")
-        return self._decode(rows[0][1], Run)
+        return _without_secrets_in_command(self._decode(rows[0][1], Run))
 
     def runs(self, config: str | None = None, limit: int | None = None) -> list[Run]:
         rows = self._read(
@@ -91,12 +103,12 @@ class Store:
             config,
             -1 if limit is None else limit,
         )
-        return [self._decode(data, Run) for (data,) in rows]
+        return [_without_secrets_in_command(self._decode(data, Run)) for (data,) in rows]
 
     def add_outcome(
         self, key: str, attempt: int, run_id: str, repro: str, cell: Cell, outcome: Outcome
     ) -> None:
-        cell_json, data = forms.encode(cell, Cell).decode(), forms.encode(outcome, Outcome)
+        cell_json, data = _encode(cell, Cell).decode(), _encode(outcome, Outcome)
         row = (key, attempt, run_id, repro, cell_json, outcome.status, data)
         self._write("INSERT INTO outcomes VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", [row])
 
@@ -131,7 +143,7 @@ class Store:
 
     def save_compared(self, run_id: str, outcome: Outcome) -> None:
         """Note what a comparison with its baseline made of an outcome, which itself stays."""
-        data = forms.encode(outcome, Outcome).decode()
+        data = _encode(outcome, Outcome).decode()
         self.remember("parity", f"{run_id} {outcome.log}", data)
 
     def save_observed(self, observed: Observed) -> str:
@@ -165,7 +177,7 @@ class Store:
 
     def add_results(self, run_id: str, scope: str, channel: str, results: Iterable[Result]) -> None:
         rows = [
-            (run_id, scope, r.repro, _cell_key(r.cell), channel, forms.encode(r, Result))
+            (run_id, scope, r.repro, _cell_key(r.cell), channel, _encode(r, Result))
             for r in results
         ]
         self._write("INSERT INTO results VALUES (NULL, ?, ?, ?, ?, ?, ?)", rows)
@@ -190,13 +202,13 @@ class Store:
         return [row[0] for row in self._read(f"{query} ORDER BY max(seq)", scope, repro)]
 
     def save_used_probes(self, run_id: str, used: list[UsedProbe]) -> None:
-        self.remember("probes used", run_id, forms.encode(used, list[UsedProbe]).decode())
+        self.remember("probes used", run_id, _encode(used, list[UsedProbe]).decode())
 
     def used_probes(self, run_id: str) -> list[UsedProbe]:
         return self._decode(self.recall("probes used", run_id) or "[]", list[UsedProbe])
 
     def save_past_searches(self, key: str, searches: list[PastSearch]) -> None:
-        self.remember("searched", key, forms.encode(searches, list[PastSearch]).decode())
+        self.remember("searched", key, _encode(searches, list[PastSearch]).decode())
 
     def past_searches(self, key: str) -> list[PastSearch]:
         return self._decode(self.recall("searched", key) or "[]", list[PastSearch])

@@ -11,12 +11,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from torchbisect_workers.redact import looks_secret, redact
+from torchbisect_workers.redact import redact, secrets_of
 
 TIMEOUT = 3600.0
 _KEPT_LINES = 5000
 _LONGEST_LINE = 20_000
-_SHORTEST_SECRET = 8  # masking "1" or "true" everywhere would only garble the text
 _PROGRESS = re.compile(
     r" *(?:Download(?:ing|ed) [\w.-]+(?: \(.*\))?|\w+ \d+ packages? in .*|Using Python .*)"
 )
@@ -108,9 +107,5 @@ def finish(
         process.wait()
         stdin.close()
     reader.join(2)  # a daemon in a session of its own may keep the pipe open
-    secrets = [
-        value
-        for name, value in variables.items()
-        if len(value) >= _SHORTEST_SECRET and looks_secret(name, "")
-    ]
+    secrets = secrets_of(variables)
     return Completed(code, redact(b"".join(lines.copy()).decode(errors="replace"), secrets))

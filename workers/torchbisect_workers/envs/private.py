@@ -2,12 +2,11 @@
 
 import os
 import shutil
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from torchbisect_workers.envs.environment import READY, SCRATCH, Environment
-from torchbisect_workers.envs.files import children, readable, size_of, walk
+from torchbisect_workers.envs.files import children, readable, size_of
 from torchbisect_workers.envs.pythons import lend_pip
 from torchbisect_workers.envs.usage import FOOTPRINT
 from torchbisect_workers.errors import InfraError
@@ -40,16 +39,3 @@ def copy_of(env: Environment, folder: Path) -> Environment:
 
     places = {name: moved(getattr(env, name)) for name in ("python", "bin", "site_packages")}
     return replace(env, path=folder, scratch=folder / SCRATCH, **places)  # type: ignore[arg-type]
-
-
-def edited(env: Environment, copy: Environment, package: str) -> Iterator[str]:
-    """The package's Python files that may differ in the copy, by their paths in site-packages."""
-    old, new = (
-        {
-            os.path.relpath(path, site): (status.st_size, status.st_mtime_ns)
-            for path, status in walk(site / package)
-            if path.endswith(".py")
-        }
-        for site in (env.site_packages, copy.site_packages)
-    )
-    yield from sorted(name for name in {*old, *new} if old.get(name) != new.get(name))

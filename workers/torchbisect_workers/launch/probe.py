@@ -20,7 +20,7 @@ from torchbisect_workers.launch.channel import Channel, Message
 from torchbisect_workers.launch.watch import Watch
 from torchbisect_workers.machine import memory_limit
 from torchbisect_workers.orders import Host, NodeShare, ProbeOrder, WarmPlan
-from torchbisect_workers.redact import looks_secret, redact
+from torchbisect_workers.redact import redact, secrets_of
 from torchbisect_workers.types import OUT_MARK, UNSEEN_TESTS, ProbeEnd, RankEnd, RanTest, digest_of
 
 PORT_TRIES = 3
@@ -294,5 +294,5 @@ class ProbeLaunch:
 
     @cached_property
     def _secrets(self) -> list[str]:
-        shown = {**self.order.variables, **self.order.passed}.items()
-        return [value for name, value in shown if len(value) >= 6 and looks_secret(name, value)]
+        order = self.order
+        return secrets_of({**order.variables, **order.passed}, order.commands, order.pass_env)
