@@ -11,7 +11,7 @@ from torchbisect.model.builds import Build
 from torchbisect.model.records import Outcome, Run
 from torchbisect.store import Store
 
-LOG = "Fine on 2.6.0, broken on 2.7.0:\nValueError: the kiln is far too cold\n"
+LOG = "Fine on torch 2.6.0, broken on 2.7.0:\nValueError: the kiln is far too cold\n"
 ENDS = "--like job.log --good 2.6.0 --bad 2.7.0"
 
 

@@ -29,7 +29,7 @@ def changes(report):
         (["pass", VIEW, VIEW, INDEX, "pass"], [None, "new", "still", "changed", "fixed"], "01010"),
         ([VIEW, VIEW], [None, "still"], "10"),
         (["pass", "error", VIEW, "error", VIEW], [None, None, "new", None, "still"], "03130"),
-        ([VIEW, "skip", "skip", VIEW], [None, "now_skipped", None, "still"], "1110"),
+        ([VIEW, "skip", "skip", VIEW], [None, "now_skipped", "now_skipped", "still"], "1330"),
         (["skip", VIEW], [None, "new"], "11"),
     ],
 )

@@ -22,7 +22,7 @@ def changes(report):
 
 
 def test_each_test_has_its_history(nights):
-    tests = {"old": between(0, 2, OLD), "same": between(1, 3, OLD), "off": between(2, 9, "skip")}
+    tests = {"old": between(0, 2, OLD), "same": between(1, 3, OLD), "off": between(2, 2, "skip")}
     with_tests(nights, tests)
     reports = [nights.run(night) for night in range(5)]
     assert list(map(changes, reports)) == [
@@ -32,7 +32,7 @@ def test_each_test_has_its_history(nights):
         ("still", {"old": "fixed", "same": "still"}),
         ("fixed", {"same": "fixed"}),
     ]
-    assert [exit_code(report, "new") for report in reports] == [1, 1, 0, 0, 0]
+    assert [exit_code(report, "new") for report in reports] == [1, 1, 3, 0, 0]
 
 
 def test_a_test_that_was_kept_from_running_is_no_pass_and_keeps_its_past(nights):

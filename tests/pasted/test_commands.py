@@ -106,10 +106,8 @@ def test_triage_names_an_issue_that_holds_its_own_repro(site):
 
 
 def test_list_shows_all_that_an_issue_gives(site):
-    text = (
-        "Fine on 2.1, broken on 2.2.\n```python\nimport torch\ntorch.f()\n```\nOSError: it is cold"
-    )
-    site.write("whole.md", text)
+    text = "Fine on torch 2.1, broken on 2.2.\n```python\nimport torch\ntorch.f()\n```\n"
+    site.write("whole.md", f"{text}OSError: it is cold")
     assert site.here("list", "whole.md").splitlines()[-3:] == [
         "took     --good 2.1",
         "took     --bad 2.2",

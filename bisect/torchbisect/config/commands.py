@@ -101,15 +101,17 @@ class Filler:
         The shell must not parse a value, so one that it could misread is passed as a variable.
         """
         script = _PLACEHOLDER.sub(lambda found: self._texts.get(found[2], found[0]), script)
+        has_here_document = "<<" in script  # which may expand no variables
+        # Each quoted stretch as a run of its quotation mark, so that a position tells its quoting
+        quoting = _QUOTED.sub(lambda found: found[0][0] * len(found[0]), script)
 
         def value(found: re.Match[str]) -> str:
             text, name = self._value(found), found[2]
             if name not in self._values or text == shlex.quote(text):
                 return text
-            if name == "out" and "<<" in script:  # a here-document may expand no variables
+            if name == "out" and has_here_document:
                 return text
-            quote = re.search("['\"]", _QUOTED.sub("", script[: found.start()]))
-            form = {"'": "'\"%s\"'", '"': "%s"}.get(quote[0] if quote else "", '"%s"')
+            form = {"'": "'\"%s\"'", '"': "%s"}.get(quoting[found.start()], '"%s"')
             return form % ("${" + variable_of(name) + "}")
 
         return _PLACEHOLDER.sub(value, script)

@@ -27,6 +27,14 @@ def age(build: Build) -> Version:
     return _version("" if build.kind == "commit" else build.label)
 
 
+def oldest_first(builds: Sequence[Build]) -> list[int]:
+    """The builds' indices. If one has no version, the order given is all there is."""
+    indices = range(len(builds))
+    if any(age(build).release == (0,) for build in builds):
+        return list(indices)
+    return sorted(indices, key=lambda index: age(builds[index]))
+
+
 def change_between(old: Outcome, new: Outcome, earlier: Iterable[Outcome] = ()) -> Change | None:
     """How the outcome changed. None when there is nothing to tell, as when both passed.
 

@@ -1,7 +1,8 @@
 """A suite's outcome, taken apart by test. No I/O."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import lru_cache
 
 from torchbisect.model.records import Outcome, Signature, SuiteTest
 from torchbisect_workers.inside.pytest_plugin import ancestors
@@ -24,8 +25,44 @@ def outside(outcome: Outcome) -> tuple[Signature, ...]:
 
 
 def unrun(outcome: Outcome) -> list[str]:
-    """The tests that a failure kept from running."""
+    """The tests that should have a verdict, and have none."""
     return [id for id, test in outcome.tests.items() if test.status == "error"]
+
+
+def judged(outcome: Outcome) -> list[str]:
+    """The tests that have a verdict, or OUTSIDE for a cell that has one and no tests."""
+    tests = outcome.tests or {OUTSIDE: SuiteTest(outcome.status)}
+    return [id for id, test in tests.items() if test.status in ("pass", "fail")]
+
+
+def without_verdict(outcome: Outcome, ids: Iterable[str]) -> dict[str, str]:
+    """Those of the tests that were skipped or not collected, each with the reason.
+
+    The failure of a whole file, or of a cell before any test, is the verdict of the tests in it.
+    """
+    if not outcome.tests and outcome.status in ("fail", "error"):
+        return {}
+    found = {}
+    for id in ids:
+        test = outcome.tests.get(id) or holder(outcome, id) or outcome.tests.get(UNSEEN_TESTS)
+        if id == OUTSIDE or not outcome.tests:
+            if outcome.status == "skip" or id != OUTSIDE:
+                found[id] = outcome.reason or "the command reported no tests"
+        elif test and test.status == "skip":
+            found[id] = test.reason or "it is skipped"
+        elif not test and not _holds_tests(outcome, id):
+            found[id] = "it is not collected"
+    return found
+
+
+def file_of(id: str) -> str:
+    return id.partition("::")[0]
+
+
+def holder(outcome: Outcome, id: str) -> SuiteTest | None:
+    """What became of the test's file or folder, if that was skipped or could not be collected."""
+    names = (name for name in (".", *ancestors(id)) if "::" not in name)
+    return next(filter(None, map(outcome.tests.get, names)), None)
 
 
 def part(outcome: Outcome, id: str) -> Outcome:
@@ -52,11 +89,32 @@ def _beside_tests(outcome: Outcome) -> SuiteTest:
 
 
 def _absent(outcome: Outcome, id: str) -> SuiteTest:
-    for holder in (".", *ancestors(id)):
-        if (test := outcome.tests.get(holder)) and "::" not in holder:
-            return SuiteTest("skip", reason=test.reason or f"{holder} could not be collected")
+    if test := holder(outcome, id):
+        return SuiteTest("skip", reason=test.reason or f"{file_of(id)} could not be collected")
     # A file has an entry only if it could not be collected.
-    inside = (f"{id}::", f"{id}/")
-    if "::" not in id and any(id == "." or other.startswith(inside) for other in outcome.tests):
+    if _holds_tests(outcome, id):
         return SuiteTest("pass")
     return outcome.tests.get(UNSEEN_TESTS) or SuiteTest("skip", reason="it is not among the tests")
+
+
+def _holds_tests(outcome: Outcome, id: str) -> bool:
+    """Whether the ID is that of a file or folder in which the outcome has tests."""
+    return "::" not in id and id in _holders(_ByIdentity(outcome))
+
+
+class _ByIdentity:
+    """A cache key for an outcome, which is too large to hash each time."""
+
+    def __init__(self, outcome: Outcome) -> None:
+        self.outcome = outcome
+
+    def __hash__(self) -> int:
+        return id(self.outcome)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _ByIdentity) and other.outcome is self.outcome
+
+
+@lru_cache(maxsize=128)
+def _holders(key: _ByIdentity) -> set[str]:
+    return {".", *(name for id in key.outcome.tests for name in ancestors(id) if "::" not in name)}

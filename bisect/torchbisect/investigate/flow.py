@@ -51,7 +51,7 @@ def investigate(context: Context, plan: Plan) -> Investigation:
     if not plan.jobs:
         raise UsageError(f"{plan.repro.name} has no cell to run: check --set, --case and `exclude`")
 
-    origin, hint = plan.repro.origin, None
+    origin, hint, flags = plan.repro.origin, None, context.options
     if origin:
         context = reported.with_ends(context, origin)
         hint = None if named else reported.target(context, origin)
@@ -69,7 +69,11 @@ def investigate(context: Context, plan: Plan) -> Investigation:
         found = [one._replace(finding=first.advised(one.finding)) for one in found]
         return _narrowed(trials, found, suite and suite.before_narrowing)
 
-    return _unless_stopped(plan, search)
+    result = _unless_stopped(plan, search)
+    while wider := reported.without_wrong_ends(context, flags, result.findings):
+        context = wider
+        result = _unless_stopped(plan, search)
+    return result
 
 
 def investigate_failure(

@@ -1,5 +1,6 @@
-"""Fills in what the flags leave open with what an issue's text says."""
+"""Fills in what the flags leave open with what an issue's text says. That only steers."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -10,7 +11,11 @@ from torchbisect.investigate.context import Context
 from torchbisect.investigate.targets import FailureTarget, headline
 from torchbisect.model.builds import Build
 from torchbisect.model.errors import InfraError, UsageError
+from torchbisect.model.options import SearchOptions
 from torchbisect.model.plans import Origin
+from torchbisect.model.records import LOCATED, Finding
+
+_NOT_THE_ENDS = ("budget", "errors", "max_probes", "no_start")  # other ends would fare no better
 
 
 def with_ends(context: Context, origin: Origin) -> Context:
@@ -29,7 +34,7 @@ def with_ends(context: Context, origin: Origin) -> Context:
                 say(f"left out --{name} {text}, which cannot be had here")
     given = _usable(context, options.good or options.bad or "")
     good, bad = (ends.get(name, given) for name in ("good", "bad"))
-    is_fix = options.find == "fix" or (len(ends) == 2 and good != bad)
+    is_fix = options.find == "fix"
     if good and bad and age(good) >= age(bad) and not (is_fix and good != bad):
         ends.pop("good" if "good" in ends else "bad", None)
     for name, build in ends.items():
@@ -37,6 +42,28 @@ def with_ends(context: Context, origin: Origin) -> Context:
     good_label, bad_label = (ends[n].label if n in ends else None for n in ("good", "bad"))
     options = replace(options, good=options.good or good_label, bad=options.bad or bad_label)
     return replace(context, options=options)
+
+
+def without_wrong_ends(
+    context: Context, flags: SearchOptions, findings: Sequence[Finding]
+) -> Context | None:
+    """The context to search again with, if the runs did not bear out an end that the text gave."""
+    options, kinds = context.options, {finding.kind for finding in findings}
+    sought = {*LOCATED} if flags.find in ("fix", "all") else {*LOCATED} - {"fix"}
+    is_cut_short = any(finding.stop.code in _NOT_THE_ENDS for finding in findings)
+    if kinds & sought or is_cut_short:
+        return None
+    good, bad = flags.good, flags.bad
+    if kinds == {"always_failing"}:
+        bad = options.bad
+    elif kinds == {"no_failure"}:
+        good = options.good
+    ends = (("good", options.good, good), ("bad", options.bad, bad))
+    wrong = [f"--{name} {taken}" for name, taken, kept in ends if taken != kept]
+    if not wrong:
+        return None
+    context.progress.say(f"the runs do not bear out the issue's {' '.join(wrong)}: searching on")
+    return replace(context, options=replace(options, good=good, bad=bad))
 
 
 def target(context: Context, origin: Origin) -> FailureTarget | None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from torchbisect.investigate.context import Context
-from torchbisect.matrix import gate, probing
+from torchbisect.matrix import gate, later_steps, probing
 from torchbisect.matrix.report import Report
 from torchbisect.matrix.result_grid import ResultGrid
 from torchbisect.matrix.run_lock import run_lock
@@ -49,6 +49,7 @@ def run_matrix(
             return Report(notes=("the budget ran out before any cell ran",), out_of_budget=True)
         _probe(grids, on_progress)
         for grid in grids:
+            later_steps.judge(grid)
             gate.apply(grid)
         results = [grid.results() for grid in grids]
         report = _report(grids, [result for each in results for result in each.values()])

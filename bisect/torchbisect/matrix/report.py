@@ -29,4 +29,7 @@ def exit_code(report: Report, fail_on: Literal["any", "new"] = "any") -> int:
     # An old failure that keeps other tests from running may hide a new one.
     if "error" in statuses or any(suites.unrun(result.outcome) for result in report.results):
         return 3
-    return 0 if statuses & {"pass", "fail"} else 1
+    if not statuses & {"pass", "fail"}:
+        return 1
+    # Only a scheduled run, which fails on news alone, may leave cells for its next turn.
+    return 3 if report.out_of_budget and fail_on == "any" else 0

@@ -2,18 +2,20 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import NamedTuple
 
 from torchbisect.failures import signatures, suites
-from torchbisect.failures.changes import age
+from torchbisect.failures.changes import age, oldest_first
 from torchbisect.investigate.context import Context
 from torchbisect.investigate.metric_search import MetricPolicy
-from torchbisect.matrix import comparing, known
+from torchbisect.matrix import comparing, known, lost
 from torchbisect.matrix.history import History
 from torchbisect.model.builds import Build
 from torchbisect.model.plans import Job, Plan, Probe
 from torchbisect.model.records import Outcome, Result, Signature
 from torchbisect.plumbing.grouping import grouped
+from torchbisect.plumbing.hashes import file_hash
 from torchbisect.search.rules import fails_when
 from torchbisect.store import Store
 from torchbisect_workers.redact import redact_variables, redact_words
@@ -63,6 +65,7 @@ class ResultGrid:
         self.known = [known.entries_for(plan.repro, build, context.catalog) for build in plain]
         self._digests = [job_digest(job) for job in plan.jobs]
         self.history_order = sorted(range(len(builds)), key=lambda i: age(builds[i]))
+        self._source_digest = cache(self._read_source)
 
     def past(
         self,
@@ -99,6 +102,7 @@ class ResultGrid:
             results.update(zip(((column, row) for row in rows), marked, strict=True))
         for row in range(len(self.plan.jobs)):
             self._compare(row, results)
+            self._mark_lost(row, results)
         return results
 
     def _result(self, column: int, row: int) -> Result:
@@ -120,6 +124,30 @@ class ResultGrid:
                     results[at], past, watched, next(iter(older), None)
                 )
                 now.setdefault(self.channels[column], []).insert(0, results[at])
+
+    def _mark_lost(self, row: int, results: dict[GridIndex, Result]) -> None:
+        """Hold each build to what the run's older builds judged, and to its own history."""
+        own = {c: results[c, row] for c in oldest_first(self.builds) if (c, row) in results}
+        in_run: lost.Baselines = {}
+        for column, result in own.items():
+            at = (column, row)
+            if self.builds[column].is_patched:  # its past is the plain build before it
+                baselines = lost.baselines_in(own[column - 1]) if column - 1 in own else {}
+            else:
+                past = comparing.not_after(result.outcome.build, self.past(at))
+                baselines = lost.in_history(result, past, self._source_digest) | in_run
+                in_run = lost.baselines_in(result) | in_run
+            wanted = self.plan.jobs[row].tests
+            result = lost.marked(result, baselines, self.known[column], wanted)
+            files = dict.fromkeys(map(suites.file_of, result.outcome.tests))
+            results[at] = replace(result, sources={f: self._source_digest(f) for f in files})
+
+    def _read_source(self, file: str) -> str:
+        """The digest of a file of tests. Another runner's IDs name none, so all inputs count."""
+        try:
+            return file_hash(str(self.plan.repro.workdir / file))[:16]
+        except (OSError, ValueError):
+            return self.plan.repro.inputs.digest[:16]
 
     def _needs_company(self, whole: Outcome, part: Result) -> bool:
         """Whether the whole suite, as it is now and on this build, failed one of these tests."""

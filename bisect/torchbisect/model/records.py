@@ -132,6 +132,7 @@ class Result:
     job: str = ""  # the digest of what the config made this cell run
     tests: dict[str, Standing] = field(default_factory=dict)  # of those that have any to tell
     others: dict[str, Standing] = field(default_factory=dict)  # of failures outside tests, by ID
+    sources: dict[str, str] = field(default_factory=dict)  # the digest of each file of tests
 
 
 @dataclass(frozen=True)

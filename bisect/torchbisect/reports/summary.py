@@ -36,8 +36,8 @@ from torchbisect.reports.upgrade import Upgrade, pins_section
 
 MOST_ITEMS = 10
 UNRUN_ADVICE: Phrase = (
-    "The run is not green until they have run: mend or deselect what stops them, drop `-x`, or"
-    " add `--continue-on-collection-errors`",
+    "The run is not green until they have run: mend or deselect what stops them, drop `-x`, add"
+    " `--continue-on-collection-errors`, or accept a skip with a `known` entry",
 )
 _STATES = {
     "running": "Not finished",

@@ -6,7 +6,7 @@ from functools import cached_property
 from itertools import pairwise
 
 from torchbisect.failures import changes, suites
-from torchbisect.model.records import LOCATED, Cell, MetricValue, Pin, Result, cell_text
+from torchbisect.model.records import LOCATED, Cell, MetricValue, Pin, Result, Standing, cell_text
 from torchbisect.model.words import count, short
 from torchbisect.plumbing.grouping import grouped
 from torchbisect.reports.grid import Grid, Shown, Table
@@ -45,10 +45,9 @@ class Upgrade:
         self._tables = [t for t in grid.tables.values() if len(t.builds) > 1]
         results = (r for t in self._tables for line in t.lines for r in line.results if r)
         results = (result for result in results if not result.outcome.build.is_patched)
-        ages = {grid.build_name(result): changes.age(result.outcome.build) for result in results}
-        # A commit or a wheel may have no version, and then the order given is all there is.
-        is_dated = all(age.release != (0,) for age in ages.values())
-        self.builds = sorted(ages, key=ages.__getitem__) if is_dated else list(ages)
+        builds = {grid.build_name(result): result.outcome.build for result in results}
+        names = list(builds)
+        self.builds = [names[index] for index in changes.oldest_first(list(builds.values()))]
         self._columns = self.builds
         if any(result.outcome.build.is_patched for result in self._run.results):
             self._columns = list(dict.fromkeys(b for table in self._tables for b in table.builds))
@@ -152,7 +151,7 @@ class Upgrade:
 
 def _compare(old: Result | None, new: Result | None, step: Step) -> None:
     if new is None or new.outcome.status == "error":
-        step.untested += 1
+        step.untested += max(len(suites.unrun(new.outcome)), 1) if new else 1
         return
     base = old.outcome if old else replace(new.outcome, status="error", signatures=(), tests={})
     compared = changes.with_changes(new, base)
@@ -161,17 +160,17 @@ def _compare(old: Result | None, new: Result | None, step: Step) -> None:
             step.known += 1
         elif standing.change != "still":
             step.new.append(Shown(new, test, signature, standing))
-    if not base.tests:
+    if base.tests:
+        step.fixed += sum(standing.change == "fixed" for standing in compared.tests.values())
+    else:
         step.fixed += compared.change == "fixed"
-        step.untested += new.outcome.status == "skip" and base.status != "skip"
-        step.untested += len(suites.unrun(new.outcome))
-        return
-    step.fixed += sum(standing.change == "fixed" for standing in compared.tests.values())
-    tested = [id for id, test in base.tests.items() if test.status in ("pass", "fail")]
-    now = new.outcome.tests
-    lost = (id for id in tested if id not in now or now[id].status == "skip")
-    gone = (id for id in lost if suites.part(new.outcome, id).status != "pass")
-    step.untested += len({*gone, *suites.unrun(new.outcome)})
+    step.untested += len(suites.unrun(new.outcome))
+    # Those that nobody accepted are errors by now, except in a run of an earlier release.
+    for id in suites.without_verdict(new.outcome, suites.judged(base)):
+        if (new.tests.get(id, Standing()) if id else new).expected:
+            step.known += 1
+        else:
+            step.untested += 1
 
 
 def _largest_change(row: MetricRow) -> float:

@@ -133,6 +133,7 @@ class Result(Struct):
     job: str = ""
     tests: dict[str, Standing] = {}
     others: dict[str, Standing] = {}
+    sources: dict[str, str] = {}
 
 
 class Step(Struct):

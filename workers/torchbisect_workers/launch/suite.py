@@ -83,6 +83,7 @@ def _tests(events: Sequence[dict[str, Any]], stopped: float) -> Iterator[RanTest
     collecting, is_whole = None, True
     ended: dict[str, RanTest] = {}
     running: dict[str, tuple[RanTest, float]] = {}
+    raised: dict[str, list[str]] = {}  # by each running test, which may have many subtests
     for event in events:
         kind, id = event["event"], event.get("id", "")
         if kind == "session":
@@ -93,16 +94,19 @@ def _tests(events: Sequence[dict[str, Any]], stopped: float) -> Iterator[RanTest
             collected, is_whole = event["ids"], event["whole"]
         elif kind == "start":  # again, if a plugin retries it
             running[id] = RanTest(id, "pass", rank=rank), event["at"]
+            raised[id] = []
         elif id in running and kind == "finish":
             test, began = running.pop(id)
-            ended[id] = replace(test, seconds=event["at"] - began)
+            ended[id] = replace(test, seconds=event["at"] - began, tracebacks=tuple(raised[id]))
         elif id in running:
             running[id] = _after(running[id][0], event), running[id][1]
+            raised[id] += filter(None, [event.get("traceback")])
     if collecting:
         running[collecting[0]] = RanTest(collecting[0], "pass", rank=rank), collecting[1]
     yield from ended.values()
     for test, began in running.values():
-        yield replace(test, state="cut", seconds=stopped - began)
+        tracebacks = tuple(raised.get(test.id, ()))
+        yield replace(test, state="cut", seconds=stopped - began, tracebacks=tracebacks)
     unrun = [*collected, *([] if is_whole else [UNSEEN_TESTS])]
     yield from (RanTest(id, "unrun", rank=rank) for id in unrun)
 
@@ -111,5 +115,4 @@ def _after(test: RanTest, event: dict[str, Any]) -> RanTest:
     """The test after one phase of it, or one subtest, failed or was skipped."""
     if event["event"] == "skip":
         return test if test.state == "fail" else replace(test, state="skip", said=event["said"])
-    raised = tuple(filter(None, (*test.tracebacks, event["traceback"])))
-    return replace(test, state="fail", tracebacks=raised, said=event["said"])
+    return replace(test, state="fail", said=event["said"])

@@ -12,6 +12,7 @@ from torchbisect.config.pasted.magics import without_magics
 
 MOST_LINES = 5000  # of one block that has no fence
 MOST_STARTS = 200
+MOST_CUTS = 30  # of one block, each at the line of a syntax error
 _OF_PYTHON = ("", "python", "python3", "py", "py3", "pycon", "ipython", "ipython3")
 _IMPORT = re.compile(r"[ \t]*(?:import [A-Za-z_][\w.]*|from [\w.]+ import )")
 _PROMPT = re.compile(r"[ \t]*(?:>>>|\.\.\.:?|In \[\d*\]:)(?: |$)")
@@ -58,7 +59,7 @@ class Block:
 def candidates(text: str) -> list[Block]:
     """The blocks that could be the repro, or a part of it."""
     lines = text.split("\n")
-    for blocks in (list(_fenced(text)), list(_unfenced(lines, 1))):
+    for blocks in map(list, (_fenced(text), _unfenced(lines, 1))):
         distinct = list({ast.dump(block.tree): block for block in reversed(blocks)}.values())[::-1]
         if found := _plausible(sorted(distinct, key=lambda block: block.first)):
             return found
@@ -70,13 +71,15 @@ def _plausible(blocks: Sequence[Block]) -> list[Block]:
     whole = whole or [b for b in blocks if "torch" in python_text.free_names(b.tree)]
     # A quoted piece of torch's own source imports things too, but runs nothing.
     running = [block for block in whole if block.acts or block.broken]
+    certain = {block.first for block in running or whole}
+    last_needed = {name: block.first for block in running for name in block.needs}
     kept: list[Block] = []
     defined: set[str] = set()
     for block in blocks:
         uses = block.needs or python_text.free_names(block.tree)
         could_run = block.acts and uses and block.needs <= defined
-        later = (other for other in running if other.first > block.first)
-        if block in (running or whole) or could_run or any(block.defines & b.needs for b in later):
+        is_needed = any(last_needed.get(name, 0) > block.first for name in block.defines)
+        if block.first in certain or could_run or is_needed:
             kept.append(block)
             defined |= block.defines
     return kept
@@ -86,7 +89,7 @@ def _fenced(text: str) -> Iterator[Block]:
     from markdown_it import MarkdownIt
 
     # With HTML on, a fence right after `<details>` would be a part of that tag.
-    for token in MarkdownIt("commonmark", {"html": False}).parse(text):
+    for token in MarkdownIt("commonmark", {"html": False}).disable("inline").parse(text):
         if token.type == "fence" and token.map:
             first, language = token.map[0] + 2, token.info.strip().partition(" ")[0].lower()
             lines = token.content.removesuffix("\n").split("\n")
@@ -141,7 +144,7 @@ def _longest(lines: Sequence[str], first: int) -> Block | None:
     margin = lines[0][: len(lines[0]) - len(lines[0].lstrip())]
     outside = (at for at, line in enumerate(lines) if line.strip() and not line.startswith(margin))
     lines = [line.removeprefix(margin) for line in lines[: next(outside, len(lines))]]
-    while lines:
+    for _ in range(MOST_CUTS):
         try:
             without_magics("\n".join(lines).translate(_QUOTES))
         except SyntaxError as error:
@@ -149,7 +152,7 @@ def _longest(lines: Sequence[str], first: int) -> Block | None:
             continue
         while lines and lines[-1].strip()[:1] in ("", "#"):  # which may be a heading
             lines.pop()
-        return _block(lines, first)
+        return _block(lines, first) if lines else None
     return None
 
 

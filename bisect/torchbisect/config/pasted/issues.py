@@ -16,7 +16,10 @@ from torchbisect.model.plans import Origin
 
 MOST_LISTED = 20
 _PROCESSES = re.compile(r"--nproc(?:[-_]per[-_]node)?[= ]+[\"']?([1-9]\d{0,2})\b")
-_LAUNCH = re.compile(r"((?:\b[A-Z_]+=\S+ )*)\b(?:python3?|torchrun\b.*?) \S+\.py((?: -[^\n`]*)?)")
+_LAUNCH = re.compile(
+    r"((?:\b[A-Z_]{1,60}=\S{1,200} ){0,20})\b(?:python3?|torchrun\b.{0,300}?) \S{1,300}\.py"
+    r"((?: -[^\n`]*)?)"
+)
 _RANK = re.compile(r"\[rank(\d{1,2})\]:")
 _JOINS = re.compile(r"init_process_group|init_device_mesh|DeviceMesh\(|[\"'](?:LOCAL_)?RANK[\"']")
 _LAUNCHES_ITSELF = re.compile(
@@ -29,12 +32,12 @@ def read(path: Path, text: str, chosen: Sequence[int]) -> Program:
     """`chosen` numbers the blocks to take, from 1. Without any, there must be just one."""
     text = text.replace("\xa0", " ").replace("\u200b", "")
     blocks, lines = _chosen(candidates(text), chosen, path), text.split("\n")
-    source = ""
+    taken = [""] * blocks[-1].last
     for block in blocks:
-        source += "\n" * (block.first - 1 - source.count("\n")) + f"{block.code}\n"
+        taken[block.first - 1 : block.last] = block.code.split("\n")
         # A `raise` in the repro, or a message that it prints, is not what happened.
         lines[block.first - 1 : block.last] = [""] * (block.last - block.first + 1)
-    source += _calls_of_tests(blocks, path)
+    source = "\n".join([*taken, _calls_of_tests(blocks, path)])
     said, errors = read_report(text), read_report("\n".join(lines)).signatures
     ranks = _ranks(text, source)
     where = ", ".join(f"{block.first} to {block.last}" for block in blocks)
@@ -62,18 +65,17 @@ def _calls_of_tests(blocks: Sequence[Block], path: Path) -> str:
         for node in defined
         if isinstance(node, ast.FunctionDef) and node.name.startswith("test") and not node.args.args
     ]
+    runners = {*tests, "pytest", "unittest", "run_tests"}
     acts = any(block.acts for block in blocks)
-    if tests and not any(block.acts and _names(block, tests) for block in blocks):
+    if tests and not any(block.acts and _names(block, runners) for block in blocks):
         return "".join(f"{name}()\n" for name in tests)
     if defined and not acts and not any(getattr(node, "decorator_list", ()) for node in defined):
         raise Place(str(path)).error("its Python only defines things. Add the call that fails.")
     return ""
 
 
-def _names(block: Block, tests: Sequence[str]) -> bool:
-    """Whether it runs the tests itself, or has a runner do so."""
-    used = (getattr(node, "id", "") for node in ast.walk(block.tree))
-    return any(name in (*tests, "pytest", "unittest", "run_tests") for name in used)
+def _names(block: Block, names: set[str]) -> bool:
+    return any(getattr(node, "id", "") in names for node in ast.walk(block.tree))
 
 
 def _chosen(blocks: Sequence[Block], numbers: Sequence[int], path: Path) -> list[Block]:

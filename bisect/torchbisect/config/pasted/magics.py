@@ -1,145 +1,230 @@
-"""A notebook's cell as plain Python, with each line where it was. No I/O."""
+"""A notebook's cell as plain Python, with each line where it was. No I/O.
+
+A magic is translated, or dropped if it is known to leave the result alone. Any other is refused.
+"""
 
 import re
 import shlex
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+from torchbisect.config.pasted import shell_lines
 from torchbisect.config.pasted.python_text import parse
 
 _MAGIC = re.compile(
-    r"(?P<indent>\s*)(?:(?:(?P<names>[\w, ]+)=\s*)?(?P<call>[%!].*)"
-    r"|(?P<bare>pip3? install .*)|\?{1,2}[\w.]+|[\w.]+\?{1,2})\s*"
+    r"(?:(?P<names>[\w, ]+)=\s*)?(?P<call>[%!].*)|(?P<bare>pip3? install .*)"
+    r"|\?{1,2}[\w.]+|[\w.]+\?{1,2}"
+)
+_LINE = re.compile(r"[^\n]*")
+_CONTINUED_LINE = re.compile(r"(?:[^\n]*\\\n)*[^\n]*")
+# All that decides where a statement ends. A string that is never closed matches too.
+_TOKEN = re.compile(
+    r"""(?s)("{3}|'{3})(?:\\.|[^\\])*?(?:\1|\\?\Z)|"(?:\\.|[^"\\\n])*"?|'(?:\\.|[^'\\\n])*'?"""
+    r"|#[^\n]*|\\\n|[][(){}\n]"
 )
 _CELL_MAGIC = re.compile(r"(?:[ \t]*(?:#.*)?\n)*%%(\w+)(.*)")
-_RUNS_ITS_CODE = ("time", "timeit", "prun", "capture", "memit", "px", "python", "python3")
+_MOST_NESTED = 5  # cell magics; a further one is refused as an unknown line magic
+_RUNS_ITS_CODE = ("time", "timeit", "prun", "memit")
 _OPTIONS = re.compile(r"(?:-[nrplsTD] ?\S+ +|-[oqc] +)*")
-_INSTALL = re.compile(r"\bpip3?\s+(?:-\S+\s+)*install\s+([^;&|>\n]*(?:(?<=\S)>=?[^;&|>\n]*)*)")
-_LAUNCHES = re.compile(
-    r"(?:^|[;&|]\s*)(?:\w+=\S*\s+|(?:time|env|nohup|uv run)\s+)*"
-    r"((?:torchrun|deepspeed|accelerate launch|pytest|mpirun|python[\d.]*|\{sys\.executable\}"
-    r"|(?:(?:ba)?sh +)?\S+\.(?:sh|py))(?!\S)[^;&|]*)"
+_SHOWN_CELLS = ("markdown", "html", "HTML", "latex", "svg", "javascript", "js")
+_ONLY_SHOWS = re.compile(
+    r"(?:matplotlib|config|tensorboard|watermark|lsmagic|history|who|whos|pinfo2?|pdoc|psource"
+    r"|pycat|xmode|tb|pwd|ls|ll|cat|autosave|autoreload|aimport)(?: .*)?|env(?: \w+)?"
+    r"|(?:re)?load_ext +(?:autoreload|tensorboard|watermark|(?:line|memory)_profiler|memray)"
 )
-_ONLY_LOOKS = re.compile(r" -m pip | --version| -V\b|collect_env")
-_SCRIPT = re.compile(r"(?:!python3?(?: -u)?|%run(?: -i)?) +([\w./-]+\.py)\b([^;&|<>$`{]*)")
-_VALUED = (
-    *("-i", "-f", "-r", "-c", "-t", "--index-url", "--extra-index-url", "--find-links"),
-    *("--requirement", "--constraint", "--target", "--no-binary", "--only-binary"),
-)
+_SCRIPT = re.compile(r"(!python3?(?: -u)?|%run(?: -i)?) +([\w./-]+\.py)((?: [^;&|<>`*]*)?)")
+_EXPANDED = re.compile(r"[${]")  # IPython would fill in the notebook's variables
+_OS, _SYS = '__import__("os")', '__import__("sys")'
+# As in Jupyter, what is in the working folder can be imported, also if it is new.
+_USE_WORKING_FOLDER = f'{_SYS}.path.insert(0, ""); __import__("importlib").invalidate_caches();'
+
+
+class MagicError(Exception):
+    """A magic or a shell line that cannot run here as it would in Jupyter."""
 
 
 @dataclass
 class Cell:
+    number: int
     code: str = ""
     packages: list[str] = field(default_factory=list)  # the words of its `pip install`s
-    files: dict[str, str] = field(default_factory=dict)  # the modules that it writes
-    skipped: list[str] = field(default_factory=list)  # shell lines
-    launches: list[str] = field(default_factory=list)  # those of them that would run the job
+    # The Python that it writes or runs apart. As files beside the script, `--on-cpu` finds it.
+    modules: dict[str, str] = field(default_factory=dict)
+    writes: str | None = None
+    reloads: bool = False  # it turns `%autoreload` on
 
 
-def translated(source: str) -> Cell:
-    """Raises SyntaxError if what is no magic is no Python either."""
-    cell, whole = Cell(), _CELL_MAGIC.match(source)
-    if whole:
+def translated(source: str, number: int) -> Cell:
+    """Raises MagicError, or SyntaxError if what is no magic is no Python either."""
+    cell = Cell(number)
+    for _ in range(_MOST_NESTED):
+        if not (whole := _CELL_MAGIC.match(source)):
+            break
+        name, rest = whole[1], whole[2].strip()
         head, body = "\n" * whole[0].count("\n"), source[whole.end() :]
-        is_python = whole[1] == "script" and "python" in whole[2]
-        if whole[1] not in _RUNS_ITS_CODE and not is_python:
-            statement = _of_cell(whole[1], whole[2], body.removeprefix("\n"), cell)
-            cell.code = head + statement + body.replace("\n", "\n# ")
+        # With a name, `%%capture` would define a variable.
+        is_quiet = name == "capture" and all(word.startswith("-") for word in rest.split())
+        if name not in _RUNS_ITS_CODE and not is_quiet:
+            statement = _of_cell(name, rest, body.removeprefix("\n"), cell)
+            cell.code = head + statement + "\n" * body.count("\n")
             return cell
-        set_up = _OPTIONS.sub("", f"{whole[2].strip()} ", count=1) if whole[1] == "timeit" else ""
+        set_up = _OPTIONS.sub("", f"{rest} ", count=1) if name == "timeit" else ""
         source = head + set_up.strip() + body
-    cell.code = _without_line_magics(source, cell)
+    cell.code = _replaced(source, lambda call, is_kept: _of_line(call, is_kept, cell))
     return cell
 
 
 def without_magics(source: str) -> str:
-    """The Python alone. What a magic would run, install or write is dropped."""
-    return _without_line_magics(source, None)
+    """The Python alone, without what a magic would run, install or write. Raises SyntaxError."""
+    return _replaced(source, lambda call, _: _as_python(call) or "")
 
 
-def _without_line_magics(source: str, cell: Cell | None) -> str:
-    # Only the parser knows whether a leading % is a magic, an operator or part of a string.
-    lines = source.split("\n")
-    while True:
-        try:
-            parse("\n".join(lines))
-            return "\n".join(lines)
-        except SyntaxError as error:
-            at = min(error.lineno or 1, len(lines)) - 1
-            if not _MAGIC.fullmatch(lines[at]):
-                raise
-        end = at
-        while lines[end].endswith("\\") and end + 1 < len(lines):
-            end += 1
-        found = _MAGIC.fullmatch(" ".join(line.removesuffix("\\") for line in lines[at : end + 1]))
-        assert found
-        call = found["call"] or (f"!{found['bare']}" if found["bare"] else "")
-        code = _of_line(call.strip(), cell)
-        code = f"{found['names']}= {code or '[]'}" if found["names"] else code or "pass"
-        lines[at : end + 1] = [found["indent"] + code, *[""] * (end - at)]
+def _replaced(source: str, translate: Callable[[str, bool], str]) -> str:
+    """`translate` is given each magic, and whether its value is assigned."""
+    pieces = []
+    for text, magic in _statements(source):
+        if magic:
+            call = magic["call"] or (f"!{magic['bare']}" if magic["bare"] else "%pinfo")
+            code = translate(call, bool(magic["names"]))
+            code = f"{magic['names']}= {code or '[]'}" if magic["names"] else code or "pass"
+            indent = text[: len(text) - len(text.lstrip())]
+            pieces.append(indent + code + "\n" * text.count("\n"))
+        else:
+            pieces.append(text)
+    python = "\n".join(pieces)
+    parse(python)
+    return python
 
 
-def _of_line(call: str, cell: Cell | None) -> str:
-    name, _, rest = call.lstrip("%").partition(" ")
-    if name in _RUNS_ITS_CODE and not name.startswith("python"):
-        return _OPTIONS.sub("", rest.strip(), count=1)
-    if name in ("env", "set_env") and (found := re.fullmatch(r"\s*(\w+)[= ]\s*(.*)", rest)):
-        return f'__import__("os").environ[{found[1]!r}] = {found[2]!r}'
-    if cell is None:
+def _statements(source: str) -> Iterator[tuple[str, re.Match[str] | None]]:
+    """Each logical line, and its magic. Only where one begins is a % no operator and no text."""
+    start = 0
+    while start <= len(source):
+        line = _LINE.match(source, start)
+        if line and _MAGIC.fullmatch(line[0].strip()):
+            line = _CONTINUED_LINE.match(source, start)
+        magic = _MAGIC.fullmatch(line[0].replace("\\\n", " ").strip()) if line else None
+        end = line.end() if line and magic else _end_of_statement(source, start)
+        yield source[start:end], magic
+        start = end + 1
+
+
+def _end_of_statement(source: str, start: int) -> int:
+    depth = 0
+    for token in _TOKEN.finditer(source, start):
+        if token[0] in ("(", "[", "{"):
+            depth += 1
+        elif token[0] in (")", "]", "}"):
+            depth -= 1
+        elif token[0] == "\n" and depth <= 0:
+            return token.start()
+    return len(source)
+
+
+def _as_python(call: str) -> str | None:
+    """The code of a magic that only measures it, or that sets a variable."""
+    name, _, rest = call.removeprefix("%").partition(" ")
+    rest = rest.strip()
+    if name in _RUNS_ITS_CODE and not rest.startswith(("%", "!")):
+        return _OPTIONS.sub("", rest, count=1)
+    found = re.fullmatch(r"(\w+)[= ]([^${]*)", rest) if name in ("env", "set_env") else None
+    return f"{_OS}.environ[{found[1]!r}] = {found[2].lstrip('= ')!r}" if found else None
+
+
+def _of_line(call: str, is_kept: bool, cell: Cell) -> str:
+    if (code := _as_python(call)) is not None:
+        return code
+    if is_kept:
+        raise MagicError(call)
+    call = call.removeprefix("%time").lstrip() if call.startswith("%time ") else call
+    name, _, rest = call[1:].partition(" ")
+    if _ONLY_SHOWS.fullmatch(call.removeprefix("%")):
+        cell.reloads |= name == "autoreload"
         return ""
-    if name == "cd":
-        folder = " ".join(_words(rest)) or "."  # Jupyter goes on, too, if it is not there
-        return f'__import__("os").path.isdir({folder!r}) and __import__("os").chdir({folder!r});'
+    if name in ("cd", "mkdir") and call != f"!cd {rest}":  # a shell's `cd` ends with its line
+        return _of_folders(call, name, [word for word in _words(rest, call) if word != "-p"])
     if script := _SCRIPT.fullmatch(call):
-        return _running(script[1], _words(script[2]), apart=call.startswith("!"))
-    if call.startswith("!") or name in ("pip", "uv", "conda", "mamba", "sx", "system", "run"):
-        _shell(call.lstrip("%!"), cell)
+        return _running(script[1], script[2], _words(script[3], call))
+    if name not in ("pip", "uv") and not call.startswith("!"):
+        raise MagicError(call)
+    _shell(call.lstrip("%!"), cell)
     return ""
 
 
-def _running(script: str, args: list[str], *, apart: bool) -> str:
-    path = f'__import__("os").path.join(__import__("os").path.dirname(__file__), {script!r})'
-    if apart:
-        words = f'[__import__("sys").executable, {path}, *{args!r}]'
-        return f'__import__("subprocess").call({words}) and __import__("sys").exit(1)'
-    run = f'__import__("runpy").run_path({path}, run_name="__main__")'
+def _of_folders(call: str, name: str, folders: list[str]) -> str:
+    if not folders or not all(re.fullmatch(r"[\w./][\w./ -]*", each) for each in folders):
+        raise MagicError(call)
+    if name == "mkdir":
+        return "".join(f"{_OS}.makedirs({folder!r}, exist_ok=True);" for folder in folders)
+    folder = " ".join(folders)  # Jupyter goes on, too, if it is not there
+    return f"if {_OS}.path.isdir({folder!r}): {_OS}.chdir({folder!r}); {_USE_WORKING_FOLDER}"
+
+
+def _beside_script(name: str) -> str:
+    return f"{_OS}.path.join({_OS}.path.dirname(__file__), {name!r})"
+
+
+def _located(name: str) -> str:
+    """A file's path: the notebook's neighbour, unless a cell has written it or changed folder."""
+    beside = _beside_script(name)
+    is_here = f'"" in {_SYS}.path and {_OS}.path.exists({name!r})'
+    return f"({name!r} if {is_here} or not {_OS}.path.exists({beside}) else {beside})"
+
+
+def _running(how: str, script: str, args: list[str]) -> str:
+    path = _located(script)
+    if how.startswith("!"):
+        return _apart(path, args)
+    shared = "globals()" if how.endswith("-i") else "None"
+    run = f'__import__("runpy").run_path({path}, {shared}, "__main__")'
     kept = f'{{k: v for k, v in {run}.items() if not k.startswith("__")}}'
-    return f'__import__("sys").argv[1:] = {args!r}; globals().update({kept})'
+    return f"{_SYS}.argv[1:] = {args!r}; globals().update({kept})"
+
+
+def _apart(path: str, args: list[str]) -> str:
+    words = f"[{_SYS}.executable, {path}, *{args!r}]"
+    return f'__import__("subprocess").call({words}) and {_SYS}.exit(1);'
 
 
 def _of_cell(name: str, rest: str, body: str, cell: Cell) -> str:
-    if name in ("writefile", "file") and (words := _words(rest)):
-        path, appends = words[-1], len(words) > 1
-        if re.fullmatch(r"(?:\./)?(?:[\w-]+/)*[\w-]+\.py", path) and not appends:
-            cell.files[path.removeprefix("./")] = body
-            return ""
-        return (
-            f'print({body!r}, end="", file=open({path!r}, {"a" if appends else "w"!r}), flush=True)'
-        )
-    if name in ("bash", "sh", "shell", "script"):
+    call, module = f"%%{name} {rest}".strip(), f"_cell_{cell.number}.py"
+    program = rest if name == "script" else f"{name} {rest}".strip()
+    body = body if body.endswith("\n") else f"{body}\n"
+    if program in ("python", "python3"):
+        cell.modules[module] = body
+        return _apart(_beside_script(module), [])
+    if program in ("bash", "sh", "shell"):
         for line in body.replace("\\\n", " ").split("\n"):
-            if line.strip() and not line.lstrip().startswith("#"):
-                _shell(line.strip(), cell)
-    return ""
+            _shell(line.strip(), cell)
+        return ""
+    if name in _SHOWN_CELLS:
+        return ""
+    words = _words(rest, call)
+    paths = [word for word in words if word not in ("-a", "--append")]
+    if name not in ("writefile", "file") or len(paths) != 1 or paths[0].startswith(("-", "~")):
+        raise MagicError(call)
+    cell.writes, text = paths[0], repr(body)
+    if cell.writes.endswith(".py"):
+        cell.modules[module] = body
+        text = f'__import__("pathlib").Path({_beside_script(module)}).read_text("utf-8")'
+    if words != paths:
+        old = f'__import__("pathlib").Path({_located(cell.writes)})'
+        text = f'({old}.read_text("utf-8") if {old}.exists() else "") + {text}'
+    write = f'__import__("pathlib").Path({cell.writes!r}).write_text({text}, "utf-8")'
+    return f"{write}; {_USE_WORKING_FOLDER}"
 
 
 def _shell(line: str, cell: Cell) -> None:
-    installs = _INSTALL.findall(line)
-    for words in map(iter, map(_words, installs)):
-        for word in words:
-            if word in _VALUED:
-                value = next(words, "")
-                cell.skipped += [f"pip install -r {value}"] * (word in ("-r", "--requirement"))
-            elif not word.startswith("-"):
-                cell.packages.append(word)
-    cell.skipped += [] if installs else [line]
-    launches = [line] if line.startswith("run ") else _LAUNCHES.findall(line)
-    is_look = "__version__" in line
-    cell.launches += [each for each in launches if not (is_look or _ONLY_LOOKS.search(each))]
+    packages = shell_lines.installed_by(line)
+    if packages is None:
+        raise MagicError(f"!{line}")
+    cell.packages += packages
 
 
-def _words(text: str) -> list[str]:
+def _words(text: str, call: str) -> list[str]:
+    if _EXPANDED.search(text) or len(text) > shell_lines.LONGEST:
+        raise MagicError(call)
     try:
         return shlex.split(text, comments=True)
     except ValueError:
-        return text.split()
+        raise MagicError(call) from None

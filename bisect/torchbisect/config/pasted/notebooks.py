@@ -3,7 +3,8 @@
 import re
 import textwrap
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from os.path import normpath
 from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
@@ -13,6 +14,7 @@ from torchbisect.config.document import Place, decode
 from torchbisect.config.pasted import magics, python_text
 from torchbisect.config.pasted.program import Program
 from torchbisect.config.wording import shown
+from torchbisect.model.errors import UsageError
 from torchbisect.model.plans import Origin
 from torchbisect.model.words import count
 
@@ -23,26 +25,20 @@ _FOLLOWING = ("torchvision", "torchaudio")  # a pin of these would be for one to
 def read(path: Path, text: str) -> Program:
     place = Place(str(path))
     cells = [_cell(source, n, place) for n, source in enumerate(_sources(text, place), 1)]
-    source, starts = "\n", []
-    for number, cell in enumerate(cells, 1):
-        source += f"# %% cell {number}\n"
-        starts.append(source.count("\n"))
-        source += f"{cell.code}\n"
+    _check_reloads(cells, place)
+    lines, starts = [""], []
+    for cell in cells:
+        lines.append(f"# %% cell {cell.number}")
+        starts.append(len(lines))
+        lines += cell.code.split("\n")
+    source = "\n".join([*lines, ""])
     if not any(type(each).__name__ != "Pass" for each in python_text.parse(source).body):
         raise place.error("the notebook has no Python to run.")
-    requires, unread = list[str](), [line for cell in cells for line in cell.skipped]
-    for word in (word for cell in cells for word in cell.packages):
-        try:
-            requires += _requirement(word)
-        except InvalidRequirement:
-            unread.append(f"pip install {word}")
-    told = [f"{path.name}: took {count(len(cells), 'code cell')}"]
-    told[0] += f", and the packages {', '.join(requires)}" if requires else ""
-    if unread:
-        lines = ", ".join(map(shown, unread[:3])) + ", ..." * (len(unread) > 3)
-        told.append(f"{path.name}: left out {count(len(unread), 'shell line')}: {lines}")
-    modules = {name: text for cell in cells for name, text in cell.files.items()}
-    origin = Origin(path, tuple(told), tuple(starts))
+    requires = [each for cell in cells for each in _requirements(cell, place)]
+    told = f"{path.name}: took {count(len(cells), 'code cell')}"
+    told += f", and the packages {', '.join(requires)}" if requires else ""
+    modules = {name: text for cell in cells for name, text in cell.modules.items()}
+    origin = Origin(path, (told,), tuple(starts))
     return Program(python_text.completed(source), origin, modules, tuple(requires))
 
 
@@ -66,24 +62,46 @@ def _sources(text: str, place: Place) -> list[str]:
 
 def _cell(source: str, number: int, place: Place) -> magics.Cell:
     try:
-        cell = magics.translated(textwrap.dedent(source))
+        cell = magics.translated(textwrap.dedent(source), number)
         cell.code = python_text.echoing(cell.code, python_text.parse(cell.code).body[-1:])
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             compile(cell.code, "cell", "exec")  # which refuses a bare `await`, as a script would
     except SyntaxError as error:
         raise place.error(f"code cell {number}, line {error.lineno or 1}: {error.msg}.") from None
-    if cell.launches:  # leaving it out would pass without running the job
-        raise place.error(
-            f"code cell {number} runs {shown(cell.launches[0])} in a shell. Save its script, and "
-            "give that line after `--`."
-        )
+    except magics.MagicError as error:
+        raise _refusal(number, str(error), place) from None
     return cell
 
 
-def _requirement(word: str) -> Iterator[str]:
-    name = canonicalize_name(Requirement(word).name)
-    if word.endswith((".whl", ".tar.gz", ".zip")) and "@" not in word:
-        raise InvalidRequirement
-    if not _TORCHS_OWN.fullmatch(name):
-        yield name if name in _FOLLOWING else word
+def _refusal(number: int, magic: str, place: Place) -> UsageError:
+    """Leaving the magic out might pass without running the job."""
+    advice = "Write it in Python, or remove it."
+    if magic.startswith("!"):
+        advice = (
+            "Remove it: give a package with --with, prepare files beforehand, or, if it starts "
+            "the job, save its script and give that line after `--`."
+        )
+    return place.error(
+        f"code cell {number} has {shown(magic)}, which cannot run here as in Jupyter. {advice}"
+    )
+
+
+def _check_reloads(cells: Sequence[magics.Cell], place: Place) -> None:
+    """`%autoreload` does nothing, unless the notebook rewrites a module."""
+    written = [normpath(cell.writes) for cell in cells if cell.writes and cell.modules]
+    reloading = next((cell for cell in cells if cell.reloads), None)
+    if reloading and len(set(written)) < len(written):
+        raise _refusal(reloading.number, "%autoreload", place)
+
+
+def _requirements(cell: magics.Cell, place: Place) -> Iterator[str]:
+    for word in cell.packages:
+        try:
+            name = str(canonicalize_name(Requirement(word).name))
+        except InvalidRequirement:
+            name = ""
+        if not name or (word.endswith((".whl", ".tar.gz", ".zip")) and "@" not in word):
+            raise _refusal(cell.number, f"!pip install {word}", place)
+        if not _TORCHS_OWN.fullmatch(name):
+            yield name if name in _FOLLOWING else word

@@ -18,9 +18,11 @@ from torchbisect.failures.signatures.identity import (
 )
 from torchbisect.failures.signatures.wording import likeness, share, swapped
 from torchbisect.model.records import Frame, Signature
+from torchbisect.plumbing.grouping import grouped
 
 # Wrappers that are left as the type when they did not say what they wrapped.
 _UNTYPED = (DYNAMO_WRAPPER, "TorchRuntimeError")
+_MOST_MERGED = 300  # wordings of one probe's failures
 
 
 def same(a: Signature, b: Signature) -> bool:
@@ -92,10 +94,11 @@ def wordings(
 def distinct(signatures: Iterable[Signature]) -> list[Signature]:
     """One signature for each bug, with all its ranks, by lowest rank."""
     ordered = sorted(signatures, key=lambda signature: min(signature.ranks, default=1 << 30))
+    by_id = grouped(ordered, lambda signature: signature.id)
     merged = []
-    for indices in group(ordered):
-        ranks = {rank for index in indices for rank in ordered[index].ranks}
-        merged.append(replace(ordered[indices[0]], ranks=tuple(sorted(ranks))))
+    for bug in wordings(ordered, _MOST_MERGED):
+        ranks = {rank for one in bug for each in by_id[one.id] for rank in each.ranks}
+        merged.append(replace(bug[0], ranks=tuple(sorted(ranks))))
     return merged
 
 

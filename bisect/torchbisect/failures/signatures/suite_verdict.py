@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 from torchbisect.failures.logtext import plain
@@ -13,6 +14,7 @@ from torchbisect.failures.signatures.compare import distinct, one_for_each_id, s
 from torchbisect.failures.signatures.identity import identified
 from torchbisect.failures.signatures.roots import exit_signature, own, roots
 from torchbisect.failures.signatures.scan import scan
+from torchbisect.failures.signatures.sightings import Sightings
 from torchbisect.failures.signatures.unwrap import read_exception
 from torchbisect.failures.signatures.verdict import Verdict
 from torchbisect.model.records import Signature, SuiteTest
@@ -84,6 +86,10 @@ class _Cuts:
         self._used: list[Signature] = []
         self._slowest = max((t.seconds for t in end.tests or () if t.state != "cut"), default=0)
 
+    @cached_property
+    def _seen(self) -> Sightings:
+        return scan([self._log])
+
     def of(self, test: RanTest) -> list[Signature]:
         """Nothing if it was only stopped with the rest."""
         end, name = self._end, test.id.partition("[")[0].rpartition("::")[2]
@@ -91,7 +97,7 @@ class _Cuts:
         def in_it(signature: Signature) -> bool:
             return any(name == f.function or name.endswith(f.file) for f in signature.frames)
 
-        if found := list(filter(in_it, scan([self._log]).of("crash"))):
+        if found := list(filter(in_it, self._seen.of("crash"))):
             is_our_abort = end.ending == "timeout" and found[-1].type == "SIGABRT"
             if test.lost_worker or not is_our_abort:
                 # Workers that died one after another, in one function, each left a dump.
@@ -112,8 +118,7 @@ class _Cuts:
             ][:1]
         code = next((rank.code for rank in end.ranks if rank.rank == test.rank), None)
         if code is None and test.rank is not None:
-            exits = scan([self._log]).exits
-            code = exits.get(test.rank)
+            code = self._seen.exits.get(test.rank)
         return [] if code is None or code < 0 else [exit_signature(code, "", test.rank)]
 
 

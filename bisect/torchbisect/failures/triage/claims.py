@@ -13,13 +13,22 @@ _MENTION = re.compile(
     rf"(?:(?<![\w.])|(?<=torch)){VERSION}(?:\.[x*]|\+)?"
     r"(?![\w%/]|\.\d| ?(?:[mµn]?s|sec\w*|[kmgt]i?b|times|it/s)\b)"
 )
-_RELEASE = re.compile(r"(?:1\.(?:1[0-3]|\d)|2\.[12]?\d)(?!\d)")
+_RELEASE = re.compile(r"[1-9]\.(?:0|[1-9]\d?)(?!\d)")
+_NAMES_TORCH = re.compile(r"\b(?:py)?torch(?![a-z_]|[./-][a-z])|\bpt ?\d")
 _TORCH = re.compile(r"(?:py)?torch|pt|torch\.__version__")
 # The words that come before a version and are no package's name.
 _FILLER = re.compile(r"versions?|releases?|nightly|stable|builds?|v|the|latest|both|only|just")
 _LEADS_IN = re.compile(
     r"on|in|with|under|using|use|for|to|from|and|or|nor|since|between|before|after|until|till|than"
     r"|unlike|vs|versus|through|of|as|at|that|when|e\.g|not|also|even|tried|old|new|older|newer"
+)
+_OF_VERSIONS = re.compile(r"\d\.\d\d?\.\d|\bv\d\.\d|\b(?:version|release|nightly|(?:up|down)grad)")
+# After these a number belongs to the word before, as in `a temperature of 2.0`...
+_LINKS = ("of", "to", "from", "at", "between")
+# ...unless that word speaks of changing or comparing builds.
+_OF_BUILDS = re.compile(
+    r"(?:up|down)(?:grad|dat)\w*|(?:bump|mov|switch|revert|roll|migrat|merg|land|compar|go)\w*"
+    r"|went|back|prior|up|regression"
 )
 _PROGRAMS_WORDS = re.compile(r'\w(?:Error|Warning|Exception): .*|File ".*|https?://\S+')
 _RUNS_ON = re.compile(r"\b(?:on|in|with|to|from|but|and|not|is|it|(?:py)?torch)$")
@@ -62,18 +71,36 @@ class _Part:
     leads: bool = False  # its verdict comes before its versions, so a list of them may follow
 
 
-def claims(text: str) -> Iterator[Claim]:
+def claims(text: str, installed: str | None) -> Iterator[Claim]:
+    """What is said of each number that the text ties to torch. `installed` is one that it does."""
     lines = _lines(text)
     heading = ""  # such as `Works on:`, above a list
-    for line in lines:
+    opening = ""  # the headings of the list or table that this line is in
+    has_torch = bool(installed) or any("torch" in line for line in lines)
+
+    def is_tied(sentence: str, context: str) -> bool:
+        if _NAMES_TORCH.search(f"{context} {sentence}"):
+            return True
+        numbers = _MENTION.findall(sentence)
+        # A sentence may go on from the installed version, or plainly be about versions.
+        is_installed = any(f"{installed}.".startswith(f"{number}.") for number in numbers)
+        return is_installed or (has_torch and bool(_OF_VERSIONS.search(sentence)))
+
+    for above, line in pairwise(["", *(line for line in lines if line.strip("|-: "))]):
         item = re.fullmatch(rf"(?:[-+•] *)?((?:py)?torch\W*)?{VERSION}\W*", line)
-        if not item and line:
+        if not item:
             heading = line if line.endswith(":") and not _MENTION.search(line) else ""
+        is_listed = bool(item) or line.startswith(("|", "-", "+", "•"))
+        if not is_listed and not heading:
+            opening = ""
+        elif not _MENTION.search(line):
+            opening = f"{opening[-200:]} {line}"
         if _RELEASE.search(line):
             for sentence in _SENTENCE_END.split(f"{heading} {line}" if item else line):
-                yield from _in_sentence(sentence)
-    for above, below in pairwise(line for line in lines if line.strip("|-: ")):
-        yield from _in_columns(above, below)
+                if is_tied(sentence, opening if is_listed else ""):
+                    yield from _in_sentence(sentence)
+        if "|" in line and is_tied(f"{above} {line}", opening):
+            yield from _in_columns(above, line)
 
 
 def _lines(text: str) -> list[str]:
@@ -134,13 +161,18 @@ def _torch_versions(text: str, of_torch: bool) -> tuple[list[re.Match[str]], boo
     for found in _MENTION.finditer(text):
         before = _MENTION.sub(" ", text[: found.start()])
         words = [w for w in re.findall(r"[a-z][\w.-]*\w|[a-z]", before) if not _FILLER.fullmatch(w)]
+        if len(words) > 1 and words[-1] in _LINKS and not _OF_BUILDS.fullmatch(words[-2]):
+            words.pop()
         owner = words[-1] if words and words[-1] != "regression" else ""
         named = bool(_TORCH.fullmatch(owner))
         if named:
             of_torch = True
         elif owner and not _LEADS_IN.fullmatch(owner) and verdict_in(owner, nouns=False) is None:
             of_torch = False
-        plausible = named or found[1][0] == "2" or found[1].count(".") > 1 or "torch" in text
+        # Python's 3.12 is no torch, but `torch 3.0` would be.
+        major = found[1][0]
+        is_old = major == "1" and (found[1].count(".") > 1 or "torch" in text)
+        plausible = named or major == "2" or is_old
         in_code = not named and before.endswith(("[", "=")) and not before.endswith(">=")
         if of_torch and plausible and not in_code and _RELEASE.match(found[1]):
             kept.append(found)

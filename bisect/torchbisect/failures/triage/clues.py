@@ -98,7 +98,8 @@ class Clues:
         return {axis: found[axis] for axis in AXES if axis in found}
 
     def versions(self) -> Versions:
-        return settle(claims(self._head + self._tail), self._version, self._reliability == 3)
+        said = claims(self._head + self._tail, self._version)
+        return settle(said, self._version, self._reliability == 3)
 
     def feed(self, block: str) -> None:
         room = _PROSE - len(self._head)

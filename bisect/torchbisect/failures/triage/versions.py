@@ -8,6 +8,7 @@ from packaging.version import InvalidVersion, Version
 
 from torchbisect.failures.triage.claims import Claim
 
+_MOST_CLAIMS = 100  # they are compared in pairs
 _PUBLISHED = re.compile(r"(\d+\.\d+(?:\.\d+)?(?:\.dev\d{8})?)(?:\+(?:cpu|xpu|cu\d+|rocm[\d.]+))?")
 
 
@@ -23,7 +24,7 @@ def settle(claims: Iterable[Claim], installed: str | None, is_sure: bool) -> Ver
     `installed` is the one that the text names as its own, and `is_sure` says that a tool printed
     it. It counts as bad if the text calls no other so.
     """
-    said = [claim for claim in dict.fromkeys(claims) if _number(claim.version)]
+    said = [claim for claim in dict.fromkeys(claims) if _number(claim.version)][:_MOST_CLAIMS]
     goods = [claim.version for claim in said if claim.verdict != "bad"]
     bads = [claim.version for claim in said if claim.verdict == "bad"]
     is_good = installed and any(_overlap(installed, good) for good in goods if _number(installed))

@@ -130,7 +130,7 @@ class SuiteProber:
 
     def _restarts(self, probe: Probe, choice: Choice) -> Iterator[Probe]:
         """The run of these tests. Once that is known, the run of those that it left, and so on."""
-        done: tuple[str, ...] = ()
+        done = probe.job.tests_done
         for _ in range(MOST_RESTARTS):
             run = replace(probe, job=self._job(probe.job, choice, done))
             yield run
