@@ -4,13 +4,14 @@ import sys
 import tempfile
 from pathlib import Path
 
+from speed.folder import folder
 from speed.headline import headline
 from speed.matrix import matrix
 from speed.overhead import overhead
 from speed.scale import scale
 from speed.suite import suite
 
-PARTS = {part.__name__: part for part in (matrix, suite, overhead, scale, headline)}
+PARTS = {part.__name__: part for part in (matrix, suite, overhead, folder, scale, headline)}
 
 if unknown := set(sys.argv[1:]) - PARTS.keys():
     sys.exit(f"no such part: {', '.join(unknown)}. The parts are {', '.join(PARTS)}.")

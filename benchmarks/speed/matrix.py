@@ -49,9 +49,9 @@ def matrix(scratch: Path) -> Iterator[Row]:
     ratio = median(lines).seconds / script.seconds
     measured = f"{spread(lines)}, {ratio:.2f} times"
     yield Row("the same as a `torchrun` line", "the script", measured, "1.2 times", ratio <= 1.2)
-    stored = [_passed(bisect(*words, home=home), 12, cached=True) for _ in range(9)]
+    stored = [_passed(bisect(*words, "--reuse", home=home), 12, cached=True) for _ in range(9)]
     yield Row(
-        "the same again, all stored", "", spread(stored, 2), "1 s", median(stored).seconds < 1
+        "the same again, with `--reuse`", "", spread(stored, 2), "1 s", median(stored).seconds < 1
     )
 
 

@@ -40,7 +40,11 @@ def scale(scratch: Path) -> Iterator[Row]:
 
 
 def _whole(folder: Path, cells: int) -> tuple[float, float]:
-    commands = [("list",), ("run", "--json"), *(("show", f"--format={f}") for f in FORMATS)]
+    commands = [
+        ("list",),
+        ("run", "--reuse", "--json"),
+        *(("show", f"--format={f}") for f in FORMATS),
+    ]
     runs = [
         median([bisect(*words, home=folder / "home", cwd=folder) for _ in range(3)])
         for words in commands

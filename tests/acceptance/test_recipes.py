@@ -65,7 +65,7 @@ def test_a_torchrun_line(tmp_path):
 def test_a_project_whose_shell_script_launches_the_ranks(tmp_path):
     recipe = Recipe.copy("shell", tmp_path)
     check_one_loss(recipe.run(), 3)
-    assert [result["cached"] for result in recipe.run()] == [True] * 3
+    assert [result["cached"] for result in recipe.run("--reuse")] == [True] * 3
 
     # A checkpoint that loses the optimizer's state raises nothing.
     rest = "}, checkpoint_id=args.load"

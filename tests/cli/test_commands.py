@@ -107,7 +107,7 @@ def test_embedded_ray_shows_live_progress_and_a_stored_run_needs_neither_ray_nor
     assert first.wait() == 1 and b"to go" in shown and b"\x1b[" in shown
 
     asked = len(laptop.index.requests)
-    modules = imported(laptop, *words)
+    modules = imported(laptop, *words, "--reuse")
     assert not modules & {"ray", "requests", "torchbisect_workers.pool.client"}
     again = laptop.json("show")
     assert [r["cached"] for r in again["results"]] == [True] * 4 and again["probes"] == 0

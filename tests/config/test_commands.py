@@ -64,7 +64,6 @@ def test_a_shell_that_the_command_starts_never_parses_a_value(folder):
 def test_a_command_after_two_dashes_keeps_its_words(folder):
     [plan] = folder.plans(command=("x", "a b", "&&", "{n}"), sets=("n=1", "unused=2"))
     assert plan.jobs[0].commands == (("x", "a b", "&&", "1"),)
-    assert not plan.repro.inputs.declared
 
 
 def test_a_scripts_args(folder):

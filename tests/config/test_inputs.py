@@ -58,9 +58,9 @@ def test_a_commands_inputs_count_as_declared_only_with_files_or_project(folder):
         folder.write(name, "")
     folder.write("a.py", "import helper")
     bare = inputs(folder, "command: python a.py")
-    assert (bare.files, bare.declared) == (("a.py", "helper.py"), False)
+    assert bare.files == ("a.py", "helper.py")
     named = inputs(folder, "command: x\nfiles: [conf/, '**/*.json']")
-    assert (named.files, named.declared) == (("conf/x.toml", "d/1.json"), True)
+    assert named.files == ("conf/x.toml", "d/1.json")
 
 
 def test_a_checkout_is_what_git_tracks_or_would(folder):

@@ -238,7 +238,7 @@ def test_the_schema_accepts_real_configs_and_refuses_slips():
 def test_each_recipe_plans_and_is_quoted_as_it_is(name):
     loaded = config.load(ROOT / "examples" / name)
     [plan] = config.plan(loaded, Selection())
-    assert len(plan.jobs) > 1 and plan.repro.inputs.declared
+    assert len(plan.jobs) > 1
     assert loaded.path.read_text().partition("repros:")[2] in (ROOT / "docs/recipes.md").read_text()
 
 

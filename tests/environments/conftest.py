@@ -38,7 +38,7 @@ class World(Site):
         requires = [
             Requirement(Parsed(one).name, one) if isinstance(one, str) else one for one in requires
         ]
-        inputs = Inputs(self.folder, (), "", True)
+        inputs = Inputs(self.folder, (), "")
         fields = {"workdir": self.folder, "requires": tuple(requires), **fields}
         return Repro("repro", "scope", self.target, inputs=inputs, **fields)
 

@@ -27,8 +27,8 @@ RUN = ("run", "repro.py", "--torch", "2.8.0", "--ranks", "2", "--jobs", "1")
 def stalled(site, *words, env=None):
     site.release("2.8.0")
     site.write("repro.py", STALLS)
-    process = site.spawn(*RUN, *words, env={"MARKS": site.folder, **(env or {})})
-    eventually(lambda: len(pids_in(site.folder)) == 4 or process.poll() is not None)
+    process = site.spawn(*RUN, *words, env={"MARKS": site.folder.parent, **(env or {})})
+    eventually(lambda: len(pids_in(site.folder.parent)) == 4 or process.poll() is not None)
     assert process.poll() is None, process.communicate()
     return process
 
@@ -49,29 +49,29 @@ def test_a_killed_controller_leaves_nothing_and_resumes(request, where, number, 
     started = psutil.Process(process.pid).children(recursive=True)
     process.send_signal(number)
     assert process.wait(60) == (130 if number == signal.SIGINT else -signal.SIGKILL)
-    pids = pids_in(site.folder) + [child.pid for child in started]
+    pids = pids_in(site.folder.parent) + [child.pid for child in started]
     eventually(lambda: not any(map(is_alive, pids)), seconds=10)
-    eventually(lambda: not marked_processes(str(site.folder)))
+    eventually(lambda: not marked_processes(str(site.folder.parent)))
     assert site.json("status")["state"] == "interrupted"
 
-    site.write("gate", "")
-    resumed = site.json("resume", env={"MARKS": site.folder}, code=0)
+    site.write("../gate", "")
+    resumed = site.json("resume", env={"MARKS": site.folder.parent}, code=0)
     assert [result["status"] for result in resumed["results"]] == ["pass", "pass"]
-    assert (site.folder / "ran").read_text().split() == ["a", "b", "b"]
+    assert (site.folder.parent / "ran").read_text().split() == ["a", "b", "b"]
 
 
 def worker_above(site):
-    rank = psutil.Process(pids_in(site.folder)[0])
+    rank = psutil.Process(pids_in(site.folder.parent)[0])
     return next(p for p in rank.parents() if " ".join(p.cmdline()).startswith("ray::"))
 
 
 def test_a_dead_worker_is_retried_a_bounded_number_of_times_and_is_never_bad(site):
     process = stalled(site, "--set", "cell=b", "--launcher", "torchrun", "--json")
     for _ in range(3):
-        eventually(lambda: len(pids_in(site.folder)) == 4)
-        worker, pids = worker_above(site), pids_in(site.folder)
+        eventually(lambda: len(pids_in(site.folder.parent)) == 4)
+        worker, pids = worker_above(site), pids_in(site.folder.parent)
         for pid in pids:
-            (site.folder / f"{pid}.pid").unlink()
+            (site.folder.parent / f"{pid}.pid").unlink()
         os.kill(worker.pid, signal.SIGKILL)
         eventually(lambda: not any(map(is_alive, pids)), seconds=10)  # noqa: B023
     assert process.wait() == 3
@@ -81,9 +81,13 @@ def test_a_dead_worker_is_retried_a_bounded_number_of_times_and_is_never_bad(sit
 
 def test_an_edit_during_a_run_stores_nothing_under_the_old_files(laptop):
     laptop.release("2.8.0")
-    laptop.write("repro.py", "open(__file__, 'a').write('# edited')")
-    done = laptop.bisect("run", "repro.py", "--torch", "2.8.0", code=3)
-    assert "repro.py changed while" in done.stderr
+    waits = "open('../began', 'w')\nwhile not os.path.exists('../edited'): time.sleep(0.02)"
+    script = laptop.write("repro.py", f"import os, time\n{waits}")
+    process = laptop.spawn("run", "repro.py", "--torch", "2.8.0")
+    eventually(laptop.folder.with_name("began").exists)
+    script.write_text("pass")
+    laptop.write("../edited", "")
+    assert "repro.py changed while" in process.communicate()[1] and process.returncode == 3
     assert laptop.json("status")["probes"] == 0
 
 

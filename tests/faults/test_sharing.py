@@ -49,9 +49,9 @@ def test_embedded_ray_listens_and_connects_on_loopback_only(laptop):
 )
 def test_embedded_ray_starts_no_agent_and_no_other_idle_service(laptop):
     laptop.release("2.8.0")
-    laptop.write("repro.py", "import time; open('running', 'w'); time.sleep(600)")
+    laptop.write("repro.py", "import time; open('../running', 'w'); time.sleep(600)")
     command = laptop.spawn("run", "repro.py", "--torch=2.8")
-    eventually((laptop.folder / "running").exists)
+    eventually(laptop.folder.with_name("running").exists)
     lines = " ".join(
         " ".join(child.cmdline()[:3]) for child in psutil.Process(command.pid).children(True)
     )

@@ -203,12 +203,12 @@ def test_old_logs_go_when_asked_and_what_a_killed_command_left_goes_unasked(site
     assert "were removed" in site.bisect("logs", old.name[:8], code=2).stderr
 
 
-def test_an_issue_has_the_module_that_a_command_runs_and_names_its_data(site):
+def test_an_issue_has_the_module_that_a_command_runs(site):
     site.write("kit/__main__.py", "import torch; assert open('want.txt').read() == 'b'")
     site.write("want.txt", "a")
     site.bisect("run", "--torch=2.2", "--", "python", "-m", "kit", code=1)
     text = site.bisect("show", "--format=issue", code=0).stdout
-    assert ("`kit/__main__.py`" in text, "Not shown here: `want.txt`" in text) == (True, True)
+    assert "Save as `kit/__main__.py`" in text
 
 
 def test_an_issue_fits_github_whatever_its_files_weigh(site):

@@ -28,7 +28,7 @@ REPRO = Repro(
     "scope",
     Target("3.11"),
     Path("/job"),
-    Inputs(Path("/job"), ("sac.py",), "c" * 20, declared=True),
+    Inputs(Path("/job"), ("sac.py",), "c" * 20),
     script=Path("/job/sac.py"),
     setup=FULL.setup,
     metrics=(Metric("loss"), Metric("ms", r"took (\d+)")),

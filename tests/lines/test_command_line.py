@@ -53,9 +53,10 @@ def test_what_only_the_second_rank_runs_is_found_warm_and_told_in_each_format(si
     for form in ("markdown", "html", "junit"):
         assert "torch/ops.py:10" in site.here("show", "--format", form)
 
+    # The pair runs again, and so do the cold runs that the proof rests on.
     again = start(site, "repro.py", "--ranks", 2)
     (finding,) = again["findings"]
-    assert (again["probes"], finding["level"], finding["suspects"]) == (0, "line", [])
+    assert (again["probes"], finding["level"], finding["suspects"]) == (6, "line", [])
     culprit = finding["culprit"]
     assert culprit["locations"] == [{"file": "torch/ops.py", "function": "Op.size", "line": 10}]
     patched = site.write("packages/torch/ops.py", NEW)

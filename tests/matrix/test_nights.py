@@ -82,7 +82,7 @@ def test_an_edit_of_the_project_is_not_blamed_on_the_new_nightly(site):
     assert finding["cause"] == "project"
 
 
-def test_two_overlapping_calls_do_the_work_once(site, tmp_path):
+def test_two_overlapping_calls_take_turns_and_with_reuse_do_the_work_once(site, tmp_path):
     ran, go = tmp_path / "ran", tmp_path / "go"
     repro = f"""
         import os, time
@@ -96,7 +96,7 @@ def test_two_overlapping_calls_do_the_work_once(site, tmp_path):
     while not ran.exists():
         assert first.poll() is None, first.stderr.read()
         time.sleep(0.05)
-    second = site.spawn(*NIGHTLY)
+    second = site.spawn(*NIGHTLY, "--reuse")
     waited = any("waiting for another" in line for line in second.stderr)
     go.touch()
     assert (waited, first.wait(), second.wait()) == (True, 0, 0)
@@ -108,5 +108,5 @@ def test_files_that_setup_and_probes_write_do_not_cost_a_rerun(laptop):
     laptop.write("stamp.py", "import sys, time; print(time.time(), file=open(sys.argv[1], 'w'))")
     repro = "{project: ., setup: python stamp.py asset.txt, command: python stamp.py result.txt}"
     laptop.write("matrix.yaml", f"repros: {{train: {repro}}}")
-    assert [laptop.json("run", code=0)["probes"] for _ in range(2)] == [1, 0]
+    assert [laptop.json("run", "--reuse", code=0)["probes"] for _ in range(2)] == [1, 0]
     assert (laptop.folder / "asset.txt").exists()

@@ -120,7 +120,7 @@ def test_an_upgrade_says_whether_a_later_release_has_the_fix_each_time(nights):
             (("a",), "1.3.0", "1.12.0", None),
             (("b",), "1.2.0", None, "1.19.0"),
         ]
-    assert not nights.prober.ran
+    assert {probe.build.label for probe in nights.prober.ran} == {"1.0.0"}  # where they last passed
 
 
 def test_many_distinct_failures_share_their_probes(nights):

@@ -34,9 +34,13 @@ def test_an_upgrade_in_every_report(site):
     site.write("matrix.yaml", CONFIG)
     words = ("run", "--torch=2.1,2.2,2.3", "--bisect", "--depth=release")
     first, second = (site.json(*words, code=1) for _ in range(2))
-    assert second["probes"] == 0
-    for key in ("upgrade", "pins", "findings"):
+    assert not any(result["cached"] for result in second["results"])
+    for key in ("upgrade", "pins"):
         assert first[key] == second[key]
+    told = [
+        [(f["tests"], f["after"], f["fixed_in"]) for f in r["findings"]] for r in (first, second)
+    ]
+    assert told[0] == told[1]
     assert first["upgrade"]["newest_safe"] == "2.2.0"
     assert [(p["torch"], p["package"], p["needs"]) for p in first["pins"]] == [
         ("2.3.0", "kernels", "torch<2.3")

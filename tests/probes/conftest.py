@@ -11,7 +11,7 @@ from torchbisect.config.commands import split
 from torchbisect.failures.signatures import judge
 from torchbisect.failures.signatures.suite_verdict import suite_verdict
 from torchbisect.probes.command_forms import may_start_warm, python_call
-from torchbisect.probes.command_start import command_plan, with_libraries
+from torchbisect.probes.command_start import command_plan, with_first_imports
 from torchbisect.probes.warm_start import warm_plan
 from torchbisect_workers.envs.environment import read_ready
 from torchbisect_workers.launch import warm
@@ -20,7 +20,13 @@ from torchbisect_workers.orders import Host, Needs, ProbeOrder
 from torchbisect_workers.types import EnvSpec
 
 FILES = {
-    "torch/_dynamo/__init__.py": "import os\nLEVEL = os.environ.get('DYNAMO_LEVEL')\n",
+    "torch/_dynamo/__init__.py": "import os\nLEVEL = os.environ.get('DYNAMO_LEVEL')\n"
+    "if os.environ.get('HEN'): from . import hen\n",
+    # These two load only if the hen comes first.
+    "torch/_dynamo/hen.py": "import warnings\nHEN = 1\nimport torch.egg\n"
+    "warnings.warn('old hen', FutureWarning)\n",
+    "torch/egg.py": "import sys\nEARLY = 'torch._dynamo.hen' not in sys.modules\n"
+    "if EARLY: from torch._dynamo.hen import EGG\n",
     "torch/_inductor/__init__.py": "",
     # As in 2.7.
     "torch/_inductor/compile_fx.py": "import os, subprocess\n"
@@ -93,7 +99,7 @@ class Node:
         call, plan = None if source else python_call(commands), None
         if warm and source:
             plan = warm_plan([source.encode()])
-            plan = plan and with_libraries(plan, [script], (), self.root)
+            plan = plan and with_first_imports(plan, [script], (), self.root)
         elif warm and call and may_start_warm(call):
             plan = command_plan(call, self.root, more.get("tests", ()))
         order = ProbeOrder(
@@ -114,6 +120,7 @@ class Node:
             tests_done=more.get("tests_done", ()),
             junit=more.get("junit"),
             root=self.root,
+            notes_files=more.get("notes_files", False),
         )
         host = Host(self.cache, 10**9, {"PATH": os.environ["PATH"], **more.get("shell", {})})
         return ProbeLaunch(order, host, self.environment, self.root, self.folder)

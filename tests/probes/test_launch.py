@@ -12,9 +12,9 @@ from torchbisect_workers.types import OUT_MARK
 
 HEAD = "import os, subprocess, sys, time, torch\nrank = int(os.environ.get('RANK', 0))\n"
 DAEMON = """
-child = subprocess.Popen(["sh", "-c", "sleep 600 & : > $!.pid"], start_new_session=True)
+child = subprocess.Popen(["sh", "-c", "sleep 600 & : > ../$!.pid"], start_new_session=True)
 child.wait()
-open(f"{os.getpid()}.pid", "w").close()
+open(f"../{os.getpid()}.pid", "w").close()
 """
 
 
@@ -80,20 +80,22 @@ def test_a_commands_own_ranks_give_their_stacks_too(node):
 
 def test_nothing_outlives_a_probe(node, is_warm):
     assert node.run(HEAD + DAEMON, ranks=2, warm=is_warm).status == "pass"
-    pids = pids_in(node.root)
+    pids = pids_in(node.root.parent)
     assert len(pids) == 4 and not any(map(is_alive, pids))
 
 
 def test_a_killed_supervisor_is_no_verdict_and_leaves_nothing(node):
     def kill_supervisor():
-        eventually(lambda: len(pids_in(node.root)) == 2)
-        rank = next(p for p in map(psutil.Process, pids_in(node.root)) if p.name() != "sleep")
+        eventually(lambda: len(pids_in(node.root.parent)) == 2)
+        rank = next(
+            p for p in map(psutil.Process, pids_in(node.root.parent)) if p.name() != "sleep"
+        )
         os.kill(rank.parent().ppid(), signal.SIGKILL)
 
     threading.Thread(target=kill_supervisor).start()
     with pytest.raises(InfraError, match="watched the probe was killed"):
         node.run(HEAD + DAEMON + "time.sleep(600)")
-    assert not any(map(is_alive, pids_in(node.root)))
+    assert not any(map(is_alive, pids_in(node.root.parent)))
 
 
 def test_a_guard_serves_probe_after_probe_and_is_replaced_when_it_dies(node):

@@ -48,7 +48,7 @@ def settled(message):
     had, launches = Caution(), 1
     while True:
         outcome = outcome_of(replace(PROBE, cold=had.cold), failure(message))
-        if not isinstance(result := verdict(outcome, None, had), Retry):
+        if not isinstance(result := verdict(outcome, had), Retry):
             return launches, result.status
         had, launches = had.plus(result.caution), launches + 1
 
@@ -87,4 +87,4 @@ def test_one_run_with_every_kind_of_trouble_and_the_next(laptop):
     assert "too many files" in results[2]["reason"] and results[3]["launcher"] == "cold"
     assert results[4]["signature"]["type"] == "AssertionError"
     laptop.write("limit.txt", "high")
-    assert run("fork", "reads")[0] == [("fork", "pass", True), ("reads", "pass", False)]
+    assert run("fork", "reads")[0] == [("fork", "pass", False), ("reads", "pass", False)]

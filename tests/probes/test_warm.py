@@ -32,7 +32,7 @@ def test_one_warm_process_serves_many_probes_with_fresh_state(node):
         ("import torch._dynamo as d; assert d.LEVEL == '2'", {"DYNAMO_LEVEL": "2"}, "DYNAMO_LEVEL"),
         ("import torch", {"TORCH_LOGS": "+dynamo"}, "TORCH_LOGS"),
         (
-            "import os; os.environ['DYNAMO_LEVEL'] = '2'\n"
+            "import os, torch; os.environ['DYNAMO_LEVEL'] = '2'\n"
             "import torch._dynamo as d; assert d.LEVEL == '2'",
             {},
             "sets a variable",
@@ -129,15 +129,48 @@ def test_a_leak_report_at_exit_is_not_the_repros_last_word(node):
 def test_a_script_that_gave_up_is_not_started_warm_again(node):
     source = """
     import os, torch
-    print("start", file=open("starts", "a"), flush=True)
+    print("start", file=open("../starts", "a"), flush=True)
     os.environ["TORCH_LOGS"] = "+dynamo"
     """
     for _ in range(2):
         assert node.run(source, warm=True).status == "pass"
-    assert len((node.root / "starts").read_text().split()) == 3
+    assert len((node.root.parent / "starts").read_text().split()) == 3
 
 
 def test_compile_workers_that_start_on_import_do_not_force_a_cold_launch(node):
     source = "import os, torch._inductor.compile_fx; print(os.environ.get('TORCH_WARM_POOL'))"
     node.run(source, warm=True)
     assert (node.end.launcher, node.log()) == ("warm", "None\n")
+
+
+HASHES = "import os, torch; print(hash('layer.weight'))"
+
+
+@pytest.mark.parametrize(("shell", "distinct"), [({}, 3), ({"PYTHONHASHSEED": "7"}, 1)])
+def test_each_rank_has_its_own_hash_seed_unless_the_user_fixed_one(node, is_warm, shell, distinct):
+    node.run(HASHES, ranks=3, warm=is_warm, shell=shell)
+    assert node.end.launcher == ("warm" if is_warm else "cold")
+    assert len({node.log(f"rank{number}") for number in range(3)}) == distinct
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import torch.egg\ndef f(): torch.optim",
+        "import torch\ndef f(): torch.optim\nprint()\nimport torch.egg",
+        "import torch\ndef unused(): import torch._dynamo.hen\ndef f(): import torch.egg\nf()",
+        "import importlib, torch\ndef f(): torch.optim\nimportlib.import_module('torch.egg')",
+        "import torch, warnings\nwarnings.simplefilter('error')\nimport torch._dynamo.hen",
+        "import warnings\nwarnings.simplefilter('error')\nimport torch._dynamo.hen",
+    ],
+)
+def test_an_import_that_fails_in_a_fresh_process_fails_warm(node, source):
+    warm, cold = (node.run(source, warm=is_warm, shell={"HEN": "1"}) for is_warm in (True, False))
+    assert warm.signatures[0].type in ("ImportError", "FutureWarning")
+    assert warm.signatures[0].id == cold.signatures[0].id
+
+
+def test_what_an_import_prints_is_in_each_ranks_log(node):
+    node.run("import torch._dynamo.hen", ranks=2, warm=True)
+    assert node.end.launcher == "warm"
+    assert ["old hen" in node.log(name) for name in ("rank0", "rank1")] == [True, True]

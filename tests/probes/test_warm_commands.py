@@ -101,7 +101,7 @@ def test_what_is_not_wholly_understood_starts_cold(line):
         ("env TORCH_LOGS=+x python a.py", {}, "TORCH_LOGS"),
         (
             "python b.py",
-            {"b.py": "import sys; sys.path.insert(0, 'own'); import a"},
+            {"b.py": "import sys, torch; sys.path.insert(0, 'own'); import a"},
             "torch.py hides",
         ),
     ],
@@ -119,7 +119,7 @@ def test_an_imports_warning_is_an_error_warm_as_it_is_cold(node, is_warm):
     assert [signature.type for signature in verdict.signatures] == ["DeprecationWarning"]
 
 
-USES = "import os, transformers as t; print(t.LOADED_BY != os.getpid(), t.HOME)"
+USES = "import os, torch, transformers as t; print(t.LOADED_BY != os.getpid(), t.HOME)"
 
 
 @pytest.mark.parametrize(
@@ -127,7 +127,7 @@ USES = "import os, transformers as t; print(t.LOADED_BY != os.getpid(), t.HOME)"
     [
         (USES, {}, "True None"),
         (f"{USES}; t.its_helper.clear_for_a_moment()", {}, "True None"),
-        (f"import os; os.environ['HF_HOME'] = 'a'\n{USES}", {}, "False a"),
+        (f"import os, torch; os.environ['HF_HOME'] = 'a'\n{USES}", {}, "False a"),
         (USES, {"variables": {"HF_HOME": "b"}}, "False b"),
         (USES, {"shell": {"QUIRK": "thread"}}, "False None"),
         (USES, {"shell": {"QUIRK": "rank"}, "ranks": 1}, "False None"),

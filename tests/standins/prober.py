@@ -1,7 +1,7 @@
 """A prober that runs nothing: a function says what each probe does, and the clock is simulated."""
 
 from collections import Counter
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -36,7 +36,7 @@ def failure(message, type="RuntimeError", rank=0, kind="exception"):
 
 
 def plan_of(*cells, name="repro", **fields):
-    inputs = Inputs(Path(), (), "digest", declared=True)
+    inputs = Inputs(Path(), (), "digest")
     repro = Repro(name, "scope", Target("3.11"), Path(), inputs, **fields)
     jobs = (Job(repro, cell, 60, ranks=int(cell.get("cp", 1))) for cell in cells or [{}])
     return Plan(repro, tuple(jobs))
@@ -45,14 +45,18 @@ def plan_of(*cells, name="repro", **fields):
 class SimulatedProber:
     """`behave(probe)` gives a status, a signature, a list of them, metrics, or an Outcome."""
 
-    def __init__(self, behave, width=1, *, installed=(), store=None, budget=None, duration=None):
+    def __init__(
+        self, behave, width=1, *, installed=(), store=None, earlier=None, budget=None, duration=None
+    ):
+        """`store` holds the run's own outcomes, and `earlier` those of other commands."""
+        self.earlier, self._steering = earlier or {}, None
         self.behave, self._width, self.budget = behave, width, budget
         self.duration = duration or (lambda probe: 1)
         self.installed = set(installed)
         self.store = {} if store is None else store
         self.ran, self.cancelled, self.prefetched = [], [], []
-        self.clock = 0
-        self._ready, self._queued, self._running = [], [], {}
+        self.clock = max((outcome.finished for outcome in self.store.values()), default=0)
+        self._ready, self._queued, self._running, self._started = [], [], {}, {}
 
     @property
     def builds(self):
@@ -76,6 +80,7 @@ class SimulatedProber:
         while self._queued and self._has_room(self._queued[0]):
             probe = self._queued.pop(0)
             self._running[probe] = self.clock + self.duration(probe)
+            self._started[probe] = self.clock
             self.ran.append(probe)
             self.installed.add(probe.build.label)
         self.clock = min(self._running.values(), default=self.clock)
@@ -113,7 +118,24 @@ class SimulatedProber:
         return True  # asked only once the budget has run out
 
     def stored(self, probe):
-        return self.store.get(_key(probe))
+        key = _key(probe)
+        if key in self.store or key not in self.earlier or probe.fresh or self._steering is None:
+            return self.store.get(key)
+        self._steering[probe] = replace(self.earlier[key], cached=True, steers=True)
+        return self._steering[probe]
+
+    @contextmanager
+    def searching(self, *, steered):
+        self._steering = {} if steered else None
+        try:
+            yield
+        finally:
+            self._steering = None
+            for probe in self.pending():
+                self.cancel(probe)
+
+    def steering(self):
+        return dict(self._steering or {})
 
     def width(self, job):
         return self._width
@@ -137,7 +159,8 @@ class SimulatedProber:
 
     def _finish(self, probe):
         del self._running[probe]
-        outcome = outcome_of(probe, self.behave(probe))
+        times = {"started": self._started.pop(probe), "finished": self.clock}
+        outcome = replace(outcome_of(probe, self.behave(probe)), **times)
         if outcome.status != "error":
             self.store[_key(probe)] = outcome
         return outcome

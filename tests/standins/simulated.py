@@ -52,7 +52,7 @@ class World:
         self.published, self.wheels = [], {}
         self.probed, self.built, self.questions = [], [], []
         self.agrees, self.nightly_index, self.budget, self.workers = False, True, None, 1
-        inputs = Inputs(folder, (), "", True)
+        inputs = Inputs(folder, (), "")
         self.job = Job(Repro("repro", "", Target("3.11"), folder, inputs), {}, 60)
         self.lists_between = False  # whether a window has the builds between its ends
         self._fillers = 0

@@ -17,8 +17,8 @@ def test_a_form_has_every_field_of_its_record(form):
     record = getattr(records, form.__name__, None) or getattr(types, form.__name__)
     keys = {f.name for f in msgspec.structs.fields(form)}
     keys = {"stop" if key in ("stop_code", "stopped_because") else key for key in keys}
-    # An overlay's swap is only a way to launch it.
-    assert keys == {f.name for f in dataclasses.fields(record)} - {"swap"}
+    # An overlay's swap is only a way to launch it, and whether an outcome steers is decided anew.
+    assert keys == {f.name for f in dataclasses.fields(record)} - {"swap", "steers"}
 
 
 def test_a_run_comes_back_as_it_was_saved(tmp_path):

@@ -1,6 +1,8 @@
 """A probe as it travels to a node, and what comes back."""
 
+import re
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Literal
 
@@ -36,9 +38,16 @@ class PythonCall:
 class WarmPlan:
     groups: tuple[str, ...]  # of torch's lazy imports, as inside/preload.py names them
     unimported: tuple[str, ...]  # dotted names that the script uses but never imports
-    # What it imports before it does anything else, in order, if a heavy library is among that.
-    # Each is a module or `module:name`, with the file that imports it.
+    # What it imports before it does anything else, in order. Each is a module or `module:name`,
+    # with the file that imports it.
     imports: tuple[tuple[str, str], ...] = ()
+    later: tuple[str, ...] = ()  # all that it may import from torch, anywhere
+    filters_warnings: bool = False  # in a way that could show or raise those of an import
+
+    def without_libraries(self) -> "WarmPlan | None":
+        """The plan that imports only torch ahead. None if something else comes before that."""
+        own = takewhile(lambda each: re.match(r"torch\b", each[0]), self.imports)
+        return replace(self, imports=imports) if (imports := tuple(own)) else None
 
 
 @dataclass(frozen=True)
@@ -84,6 +93,9 @@ class ProbeOrder:
     tests_done: tuple[str, ...] = ()  # the IDs of those to leave out
     junit: str | None = None
     pass_env: tuple[str, ...] = ()  # those of `passed` that the config asked for
+    notes_files: bool = False  # to find those that it shares with other probes
+    private: tuple[Path, ...] = ()  # in place: folders of its own, beside the working folder...
+    shared: tuple[Path, ...] = ()  # ...and what may lie inside those without being its own
 
     @property
     def in_memory(self) -> "ProbeOrder | None":

@@ -8,7 +8,6 @@ from typing import Literal
 import msgspec
 
 Installer = Literal["uv", "pip-tools"]
-InputKind = Literal["file", "listing", "modules", "variable", "variables"]
 Words = tuple[str, ...]
 Recorded = Literal["lines", "operators"]
 
@@ -63,7 +62,8 @@ class EnvSpec:
     interpreter: str | None = None  # used as it is, in place of a venv
     overlay: Overlay | None = None
     project: ProjectSpec | None = None
-    setup: tuple[Words, ...] = ()  # run once per environment, in the working folder
+    setup: tuple[Words, ...] = ()  # run in the working folder...
+    setup_for: str = field(default="", compare=False)  # ...once for each command, which this names
     blobs: tuple[str, ...] = ()  # wheels and overlay files that must be on the node first
     size: int | None = None  # of torch's wheel, to judge the room that is needed
     indexes: tuple[str, ...] = field(default=(), repr=False)  # may hold credentials: never stored
@@ -107,24 +107,6 @@ class RanTest:
 
 
 @dataclass(frozen=True)
-class Observed:
-    """What a probe was seen to depend on."""
-
-    # Each with its name and its state. A path is relative if it is in the working folder.
-    states: tuple[tuple[InputKind, str, str], ...]
-    modules: tuple[str, ...]  # the names that were looked for in each `modules` folder
-    memory_limit: int  # 0 is none
-
-
-@dataclass(frozen=True)
-class Leftover:
-    """A file of the working folder that a probe used, though another probe wrote it."""
-
-    path: str
-    racing: bool  # the other ran at the same time, so running alone may be enough
-
-
-@dataclass(frozen=True)
 class ProbeEnd:
     """How a probe's processes ended, before that is judged a pass, a fail or a skip."""
 
@@ -134,8 +116,9 @@ class ProbeEnd:
     seconds: float
     peak_rss_mib: float
     launcher: Literal["warm", "cold"] = "cold"
-    observed: Observed | None = None  # None: its inputs cannot be known
-    leftover: Leftover | None = None
+    # Outside its own folder: a file of an earlier probe that it read, and one that it left
+    read_outside: str = ""
+    left_outside: str = ""
     tests: tuple[RanTest, ...] | None = None  # None: it is no suite
     beside_tests: str = ""  # what was printed while no pytest ran
     test_statuses: tuple[int, ...] = ()  # each pytest's exit status

@@ -33,6 +33,8 @@ VISIBLE_DEVICES = {
 
 
 def is_inherited(name: str, value: str) -> bool:
+    if name == "PYTHONHASHSEED":
+        return True
     withheld = name in _WITHHELD or name.startswith(_WITHHELD_PREFIXES)
     return not withheld and not looks_secret(name, value)
 

@@ -83,7 +83,10 @@ class ProbeFlags:
     timeout: Annotated[str | None, flag("SECONDS", "A probe that takes longer has hung.")] = None
     budget: Budget = None
     jobs: Jobs = None
-    rerun: Annotated[bool, flag(None, "Ignore stored outcomes.", "--rerun")] = False
+    reuse: Annotated[
+        bool, flag(None, "Count earlier outcomes with the same declared inputs.", "--reuse")
+    ] = False
+    rerun: Annotated[bool, flag(None, "Let no earlier outcome steer or count.", "--rerun")] = False
     launcher: Annotated[
         Literal["auto", "torchrun"], flag(None, "auto forks from a warm process where it is safe.")
     ] = "auto"

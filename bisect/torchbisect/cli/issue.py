@@ -78,11 +78,6 @@ def _files(visit: Visit, test: str) -> tuple[dict[str, str], list[str]]:
             files[name] = decode(path.read_bytes()).strip("\n")
         else:
             left_out.append(path.name if name.startswith("..") else name)
-    observed = visit.work.session.store.observed(visit.result.outcome.observed)
-    for kind, name, state in observed.states if observed else ():
-        is_here = kind == "file" and state and not os.path.isabs(name)
-        if is_here and not name.endswith(".py") and os.path.isfile(repro.workdir / name):
-            left_out += [] if name in files or repro.project else [name]
     return files, list(dict.fromkeys(left_out))
 
 

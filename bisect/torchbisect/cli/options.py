@@ -35,6 +35,8 @@ def settings(
 ) -> Settings:
     builds, locks = builds or BuildFlags(), locks or LockFlags()
     probes, depth = probes or ProbeFlags(), depth or DepthFlags()
+    if probes.reuse and probes.rerun:
+        raise UsageError("--reuse counts stored outcomes, and --rerun ignores them. Keep one.")
     try:
         machine.memory_limit(os.environ)
         size = machine.size_setting(
@@ -54,6 +56,7 @@ def settings(
         ray_address=_given(probes.ray_address, "TORCHBISECT_RAY_ADDRESS") or None,
         jobs=probes.jobs,
         budget=None if probes.budget is None else seconds(probes.budget, "--budget"),
+        reuse=probes.reuse,
         rerun=probes.rerun,
         relock=locks.relock,
     )

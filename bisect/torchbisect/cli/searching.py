@@ -1,5 +1,7 @@
 """`bisect start` and `bisect run`."""
 
+import json
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -21,7 +23,9 @@ from torchbisect.model.errors import UsageError
 from torchbisect.model.options import SearchOptions, Selection
 from torchbisect.model.plans import Plan
 from torchbisect.model.records import Finding, LeftOut, Run, cell_text
+from torchbisect.probes import shell_variables
 from torchbisect.reports import copies, repeat
+from torchbisect.store import Store
 from torchbisect_workers.machine import require_linux
 
 
@@ -55,6 +59,8 @@ class Work:
         selection = _with_python_of(named_builds, selection, flags)
         self.plans = config.plan(self.config, selection, settings.home)
         self.settings = settings
+        if call.resumes:
+            _take_up(Store(settings.home), call.resumes, self.plans)
         builds = named_builds or self.config.torch
         if call.argv[0] == "start":  # the variant that one end names serves the other
             builds = [end for end in named_builds if "+" in end] or named_builds
@@ -176,6 +182,23 @@ def run(
         )
 
     return work.conduct(run_matrix)
+
+
+def _take_up(store: Store, id: str, plans: Sequence[Plan]) -> None:
+    """Give a resumed run's probes what its earlier ones had. Raises UsageError if that is gone."""
+    digests = {(result.repro, result.outcome.inputs) for result in store.outcomes_of(id)}
+    began = store.load_run(id).started
+    for repro in (plan.repro for plan in plans):
+        root, files = repro.inputs.root, repro.inputs.files
+        if {digest for name, digest in digests if name == repro.name} - {repro.inputs.digest}:
+            edited = [name for name in files if (root / name).stat().st_mtime > began]
+            raise UsageError(
+                f"{', '.join(edited[:3]) or f'the files of {repro.name}'} changed after run {id}"
+                " began, so its outcomes no longer hold. Undo that, or start a new run."
+            )
+    if noted := store.recall("variables", id):
+        asked_for = [name for plan in plans for name in plan.repro.pass_env]
+        shell_variables.restore(os.environ, json.loads(noted), asked_for)
 
 
 def _flag(field: str) -> str:

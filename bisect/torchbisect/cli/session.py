@@ -14,6 +14,7 @@ from torchbisect.model.errors import InfraError, OutOfBudgetError, UsageError
 from torchbisect.model.options import SearchOptions, Settings
 from torchbisect.model.plans import Plan
 from torchbisect.model.records import Run
+from torchbisect.model.words import count
 from torchbisect.reports.repeat import storable
 from torchbisect.store import Store
 from torchbisect_workers.redact import is_secret, placeholder, remember, secrets_of
@@ -101,13 +102,22 @@ class Session:
             self.run,
             seconds=round(self._earlier_seconds + time.monotonic() - self._began, 2),
             probes=self.store.count_outcomes(self.run.id),
-            notes=tuple(dict.fromkeys([*self.run.notes, *self.wiring.notes()])),
+            notes=tuple(dict.fromkeys([*self.run.notes, *self.wiring.notes(), *self._reuse()])),
         )
         used = [logs.used_probe(result) for result in self.wiring.prober.used.values()]
         self.store.save_used_probes(self.run.id, used)
         self.store.save_run(self.run)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+    def _reuse(self) -> list[str]:
+        """A note on the outcomes of earlier commands that counted, if any did."""
+        outcomes = (result.outcome for result in self.wiring.prober.used.values())
+        times = sorted(outcome.finished for outcome in outcomes if outcome.cached)
+        if not times:
+            return []
+        ends = (time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(t)) for t in (times[0], times[-1]))
+        return [f"reused {count(len(times), 'outcome')} from {' to '.join(dict.fromkeys(ends))}"]
 
 
 def _new_run(call: Invocation, config: str) -> Run:

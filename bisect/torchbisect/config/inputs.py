@@ -113,10 +113,10 @@ def digest(files: Iterable[str], anchor: Path) -> str:
     return digest_of(sorted((ascii(_relative(file, anchor)), file_hash(file)) for file in files))
 
 
-def collected(files: Collection[str], workdir: Path, anchor: Path, declared: bool) -> Inputs:
+def collected(files: Collection[str], workdir: Path, anchor: Path) -> Inputs:
     root = Path(os.path.commonpath({str(workdir), *map(os.path.dirname, files)}))
     names = tuple(sorted(_relative(file, root) for file in files))
-    return Inputs(root, names, digest(files, anchor), declared)
+    return Inputs(root, names, digest(files, anchor))
 
 
 def _relative(file: str, folder: Path) -> str:

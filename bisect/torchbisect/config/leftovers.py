@@ -1,4 +1,4 @@
-"""Files that `setup` or a probe wrote into a project. They are output, until someone edits them."""
+"""Files that `setup` or an install wrote into a project. They are output, until edited."""
 
 import contextlib
 import json

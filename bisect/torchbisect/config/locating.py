@@ -78,11 +78,10 @@ def _locate(entry: ReproEntry, home: Path | None) -> ReproPaths:
     files.update(named, map(str, modules))
     files -= _reports(entry, workdir)
     plain = script if not launcher else None
-    declared = bool(plain or section.files or project)
     anchor = script.parent if script else workdir
     return ReproPaths(
         workdir,
-        inputs.collected(files, workdir, anchor, declared),
+        inputs.collected(files, workdir, anchor),
         plain,
         launcher,
         project,

@@ -196,7 +196,7 @@ class ReproSection(Launch, Defaults):
     max_ranks: Ranks | None = _doc("Larger cells are left out.")
     project: ProjectSection | None = None
     files: Several[str] = _doc("Files, folders and globs that it depends on.", [])
-    setup: Several[Text] = _doc("Commands run once per environment.", [])
+    setup: Several[Text] = _doc("Commands run before an environment's first probe.", [])
     requires: Several[RequirementSection] = _doc("Packages beside torch.", [])
     as_of: Annotated[Text, AfterValidator(values.date)] | None = _doc("Resolve them at this date.")
     pass_env: Several[Variable] = _doc("Variables to pass on although they look secret.", [])

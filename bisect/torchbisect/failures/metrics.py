@@ -15,7 +15,7 @@ import msgspec
 from torchbisect.failures.logtext import parse_line
 from torchbisect.model.plans import Metric, Parity
 from torchbisect.model.records import Cell, MetricValue, Outcome, Signature, cell_text
-from torchbisect_workers.redact import looks_secret, redact
+from torchbisect_workers.redact import MASK, looks_secret, redact
 
 MOST_METRICS = 100  # beside the declared ones
 DEFAULT_RTOL = 0.05  # unless it is `exact`
@@ -134,8 +134,9 @@ def _declared(text: str, metric: Metric) -> Iterator[MetricValue]:
             yield _value(printed[2])
         else:
             token = token if metric.regex else token.rstrip(",;.)")
-            if token and (metric.regex or metric.compare == "exact" or _HASH.fullmatch(token)):
-                yield redact(token)[:200]
+            is_text = metric.regex or metric.compare == "exact" or _HASH.fullmatch(token)
+            if token and is_text and MASK not in redact(token):  # all secrets would look alike
+                yield token[:200]
 
 
 def _grouped(token: str) -> bool:

@@ -7,12 +7,14 @@ from dataclasses import dataclass, replace
 from torchbisect.failures import suites
 from torchbisect.failures.changes import age
 from torchbisect.investigate import (
+    carry_over,
     cell_flow,
     cell_search,
     findings,
     groups,
     levels,
     reported,
+    steering,
     targets,
 )
 from torchbisect.investigate.context import Context
@@ -24,7 +26,7 @@ from torchbisect.investigate.run_log import RunLog
 from torchbisect.investigate.stops import OUT_OF_TIME
 from torchbisect.investigate.suites import flow as suite_flow
 from torchbisect.investigate.targets import FailureTarget
-from torchbisect.investigate.trials import LeftoverError, Trials
+from torchbisect.investigate.trials import CarryOverError, OutOfProbesError, Trials
 from torchbisect.investigate.windows import first_window
 from torchbisect.model.builds import Build, Window
 from torchbisect.model.errors import OutOfBudgetError, UsageError
@@ -69,10 +71,10 @@ def investigate(context: Context, plan: Plan) -> Investigation:
         found = [one._replace(finding=first.advised(one.finding)) for one in found]
         return _narrowed(trials, found, suite and suite.before_narrowing)
 
-    result = _unless_stopped(plan, search)
+    result = _conducted(context, plan, search)
     while wider := reported.without_wrong_ends(context, flags, result.findings):
         context = wider
-        result = _unless_stopped(plan, search)
+        result = _conducted(context, plan, search)
     return result
 
 
@@ -96,7 +98,7 @@ def investigate_failure(
         found, suite = _from_an_end(trials, plan, jobs, signature, tests, fix=False)
         return _narrowed(trials, found, suite and suite.before_narrowing)
 
-    return _unless_stopped(plan, search)
+    return _conducted(context, plan, search)
 
 
 def investigate_metric(
@@ -110,7 +112,7 @@ def investigate_metric(
             trials, MetricSurvey(trials, jobs, metric_named(plan.repro, name)).search()
         )
 
-    return _unless_stopped(plan, search)
+    return _conducted(context, plan, search)
 
 
 def with_later_releases(context: Context, plan: Plan, finding: Finding, bad: Build) -> Finding:
@@ -151,14 +153,14 @@ def with_later_releases(context: Context, plan: Plan, finding: Finding, bad: Bui
         trials = trials.over(Window(trials.window.builds[at:]))
 
 
-def _unless_stopped(plan: Plan, search: Callable[[], Investigation]) -> Investigation:
+def _conducted(context: Context, plan: Plan, search: Callable[[], Investigation]) -> Investigation:
     try:
-        return search()
+        return steering.steered(context, search)
     except OutOfBudgetError:
         return _stopped(plan, OUT_OF_TIME)
     except NeverStartsError as error:
         return Investigation((error.finding,))
-    except LeftoverError as error:
+    except CarryOverError as error:
         return _stopped(plan, Stop("errors", str(error)))
 
 
@@ -240,11 +242,17 @@ def _narrowed(
     trials: Trials, found: Sequence[Found], prepare: Callable[[Found], None] | None = None
 ) -> Investigation:
     """The findings, each as deep as it goes. It comes last, so a budget buys coarse ones first."""
+    located = [one.bracket.placed(one.finding) if one.bracket else one.finding for one in found]
+    steering.confirm(trials, located)
+    for bracket in filter(None, (one.bracket for one in found)):
+        with suppress(OutOfBudgetError, OutOfProbesError):  # its own runs stand
+            carry_over.check(bracket, trials)
     result, queue = [], sorted(found, key=lambda one: one.bracket is None)
     while queue:
         one = queue.pop(0)
         if not one.bracket:
-            result.append(findings.with_beyond(one.finding, trials.window.beyond))
+            finding = carry_over.noted(one.finding, trials.log)
+            result.append(findings.with_beyond(finding, trials.window.beyond))
             continue
         if prepare and trials.context.options.depth != "release":
             prepare(one)
@@ -258,6 +266,10 @@ def _narrowed(
             queue.insert(0, theirs)
         trail = (*one.finding.trail, *trials.log.trail[earlier:])
         result.append(replace(last.placed(one.finding), trail=trail))
+    try:
+        steering.confirm(trials, result)
+    except OutOfBudgetError:
+        result = [replace(finding, stop=OUT_OF_TIME) for finding in located]
     cut_short = any(finding.stop.code == "budget" for finding in result)
     if trials.out_of_time and not cut_short:
         note = "The time budget ran out, so `bisect resume` may find more."

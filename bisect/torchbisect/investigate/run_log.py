@@ -1,12 +1,14 @@
 """The runs of one investigation, and which of them to trust. No I/O."""
 
 from collections import defaultdict
+from collections.abc import Iterable
+from copy import copy
 from typing import NamedTuple
 
 from torchbisect.investigate.targets import timed_out
 from torchbisect.model.builds import Build
 from torchbisect.model.plans import Job, Probe
-from torchbisect.model.records import Outcome, Step, cell_text
+from torchbisect.model.records import Cell, Outcome, Step, cell_text
 
 
 class Trial(NamedTuple):
@@ -21,6 +23,20 @@ class Trial(NamedTuple):
     def plain(self) -> bool:
         """Whether neither a warm launch nor the load of other probes can have decided it."""
         return self.cold and (self.probe.alone or not timed_out(self.outcome))
+
+
+def outside_advice(runs: Iterable[Trial]) -> str:
+    """What these runs were seen to share outside the working folder, and what to do about it."""
+    outcomes = [trial.outcome for trial in runs]
+    seen = "The repro may keep state outside its working folder"
+    if read := next((o.read_outside for o in outcomes if o.read_outside), None):
+        seen = f"The repro read {read}, which an earlier probe had written"
+    elif left := next((o.left_outside for o in outcomes if o.left_outside), None):
+        seen = f"The repro writes {left}, which later probes find there"
+    return (
+        f"{seen}. Have it write in its working folder or under BISECT_OUT, or download in `setup`,"
+        " and remove what it left"
+    )
 
 
 class RunLog:
@@ -57,6 +73,17 @@ class RunLog:
 
     def every(self, job: Job, build: Build) -> list[Trial]:
         return self._runs.get((job, build), [])
+
+    def of_cell(self, cell: Cell) -> list[Trial]:
+        return [
+            trial for (job, _), runs in self._runs.items() if job.cell == cell for trial in runs
+        ]
+
+    def without_runs(self) -> "RunLog":
+        """A log that shares this one's budget and numbering of probes."""
+        log = copy(self)
+        log._runs = defaultdict(list)
+        return log
 
     def trusted(self, job: Job, build: Build) -> list[Trial]:
         """The runs, without those of a kind that has been seen to change this job's verdict."""

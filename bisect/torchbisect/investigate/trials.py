@@ -9,7 +9,7 @@ from pathlib import Path
 from packaging.version import InvalidVersion, Version
 
 from torchbisect.investigate.context import Context
-from torchbisect.investigate.run_log import RunLog, Trial
+from torchbisect.investigate.run_log import RunLog, Trial, outside_advice
 from torchbisect.model.builds import Build, Window
 from torchbisect.model.errors import InfraError, OutOfBudgetError
 from torchbisect.model.plans import Job, Probe
@@ -20,8 +20,15 @@ IMPORT_SECONDS = 120
 _LAUNCHES = ((False, False), (True, False), (False, True), (True, True))  # cold, alone
 
 
-class LeftoverError(InfraError):
-    """A probe used another's file, so the probes of this repro cannot be compared."""
+class CarryOverError(InfraError):
+    """Something outside the working folder passes from probe to probe, and changes verdicts."""
+
+    def __init__(self, evidence: str, runs: Sequence[Trial]) -> None:
+        super().__init__(f"{evidence}. {outside_advice(runs)}")
+
+
+class StaleError(Exception):
+    """A new run disagrees with the stored outcomes that steered the search."""
 
 
 class OutOfProbesError(Exception):
@@ -51,6 +58,10 @@ class Trials:
     def over(self, window: Window) -> "Trials":
         """The same investigation on other builds. What has run, and the time left, are shared."""
         return Trials(self.context, window, self.log)
+
+    def anew(self, build: Build) -> "Trials":
+        """The same on one build, on which only further runs count."""
+        return Trials(self.context, Window((build,)), self.log.without_runs())
 
     # What is known
 
@@ -179,12 +190,22 @@ class Trials:
             for probe, outcome in arrived:
                 if probe in self.log.taken:
                     self.log.add(Trial(probe, outcome))
-            if spoiled := next((outcome for _, outcome in arrived if outcome.leftover), None):
-                for probe in self.pending():
-                    self.cancel(probe)
-                raise LeftoverError(f"on {spoiled.build.name} {spoiled.reason}")
+            for probe, _ in arrived:
+                self._check_agreement(probe)
             for trial in arrived:
                 self.on_arrival(Trial(*trial))
+
+    def _check_agreement(self, probe: Probe) -> None:
+        """Raise if a build has passed and failed, and there is a likelier cause than flakiness."""
+        runs = self.log.every(probe.job, probe.build)
+        if not {"pass", "fail"} <= {trial.outcome.status for trial in runs}:
+            return
+        if any(trial.outcome.steers for trial in runs):
+            raise StaleError
+        if any(trial.outcome.read_outside for trial in runs):
+            for other in self.pending():
+                self.cancel(other)
+            raise CarryOverError(f"{probe.build.name} has both passed and failed", runs)
 
     def finish(self) -> None:
         while self.pending():
@@ -271,12 +292,12 @@ class Trials:
         return self._prober.site_packages(job.repro, build)
 
     def aside(
-        self, payer: Job, wanted: Sequence[tuple[Job, Build]], attempt: int = 0, fresh: bool = False
+        self, payer: Job, wanted: Sequence[tuple[Job, Build]], attempt: int = 0
     ) -> list[Outcome]:
         """The outcomes of runs that are no evidence about the payer, and count against its cell."""
         self.require_room(payer)
         cold = payer in self.log.cold_only
-        probes = [Probe(job, build, attempt, cold, fresh=fresh) for job, build in wanted]
+        probes = [Probe(job, build, attempt, cold) for job, build in wanted]
         outcomes = self._prober.run(probes)
         for trial in map(Trial, probes, outcomes):
             self.log.charge(payer, trial)

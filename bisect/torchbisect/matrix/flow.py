@@ -110,7 +110,7 @@ def _report(grids: Sequence[ResultGrid], results: Sequence[Result]) -> Report:
     missing = sum(len(grid.builds) * len(grid.plan.jobs) for grid in grids) - len(results)
     notes = []
     if missing:
-        notes.append(f"the budget ran out with {missing:,} to run; the next run goes on from there")
+        notes.append(f"the budget ran out with {missing:,} to run; `bisect resume` runs those")
     elif _is_repeat(results):
         notes.append("no new build and no edit: this repeats the previous verdict")
     for test in sorted(test for grid in grids for test in grid.passed_alone)[:3]:

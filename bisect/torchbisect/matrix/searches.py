@@ -82,7 +82,7 @@ class Searches:
             self._note_no_start(group, title)
             return
         marks = frozenset(_mark(found[0], shown.test) for shown, found in passes.items())
-        if self._was_searched(group, marks, searched, title):
+        if not self._is_upgrade(group) and self._was_searched(group, marks, searched, title):
             return
         self._begun += 1
         if self._begun > MOST_SEARCHES:
@@ -102,7 +102,7 @@ class Searches:
             elif not any(map(_was_prevented, findings)):
                 answer = f"run {run_id}: {'; '.join(map(_answer, findings))}"
                 signature = replace(group.signatures[0], traceback="")
-                searched.append(PastSearch(signature, marks, answer, run_id))
+                searched.append(PastSearch(signature, marks, answer))
 
     def _keep(self, findings: Iterable[Finding]) -> None:
         """The search for one rank's failure may find another's again."""
@@ -117,7 +117,7 @@ class Searches:
     def _was_searched(
         self, group: SharedFailure, marks: frozenset[str], searched: list[PastSearch], title: str
     ) -> bool:
-        """Whether an earlier run has the answer, which is then told again."""
+        """Whether an earlier run has the answer, which a note then names."""
         is_old = all(self._changes[shown] == "still" for shown in group.shown)
         same = signatures.same if is_old else signatures.same_subject
         # Each test is searched once, though it may join a failure that others began.
@@ -127,29 +127,9 @@ class Searches:
             is_covered = marks <= old.last_passes if has_news else marks & old.last_passes
             if is_covered and any(alike):
                 searched[index] = replace(old, last_passes=old.last_passes | marks)
-                if found := self._findings_of(old, group):
-                    self._keep(self._with_fixes(found, group))
-                else:
-                    self.notes.append(f"{title} was bisected in {old.answer}")
+                self.notes.append(f"{title} was bisected in {old.answer}")
                 return True
         return False
-
-    def _findings_of(self, old: PastSearch, group: SharedFailure) -> list[Finding]:
-        """What that search found, if the run compares builds: its report must not lose that."""
-        repro = self._grid.plan.repro
-        if not old.run or not self._is_upgrade(group):
-            return []
-        try:
-            findings = [f for f in self._store.load_run(old.run).findings if f.repro == repro.name]
-        except UsageError:  # it was cut short before it was saved
-            return []
-        gated = metrics.gated_by(old.signature, repro.metrics)
-        return [
-            finding
-            for finding in findings
-            if (finding.signature and signatures.same(finding.signature, old.signature))
-            or (gated and finding.metric and finding.metric.name == gated.name)
-        ]
 
     def _is_upgrade(self, group: SharedFailure) -> bool:
         """Whether an older build of this very run is free of the failure."""

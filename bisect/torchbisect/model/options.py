@@ -24,7 +24,8 @@ class Settings:
     ray_address: str | None = None
     jobs: int | None = None
     budget: float | None = None  # seconds
-    rerun: bool = False
+    reuse: bool = False  # outcomes of earlier commands count
+    rerun: bool = False  # they do not even steer
     relock: bool = False  # resolve the requirements afresh
 
 

@@ -61,7 +61,6 @@ class Inputs:
     root: Path  # holds the working folder, the script and every file
     files: tuple[str, ...]  # relative to root
     digest: str  # of names and content; the same wherever the files lie
-    declared: bool  # False for a command with no `files` or `project`: nothing may be reused
 
 
 @dataclass(frozen=True)

@@ -70,6 +70,15 @@ class Prober(Protocol):
     def stored(self, probe: Probe) -> Outcome | None:
         """What `submit` would answer without running anything."""
 
+    def searching(self, *, steered: bool) -> AbstractContextManager[None]:
+        """The time of one search. If it is `steered`, earlier commands' outcomes answer probes.
+
+        Those outcomes are marked, and are forgotten after the block, as is all that is pending.
+        """
+
+    def steering(self) -> dict[Probe, Outcome]:
+        """The outcomes that have steered this search."""
+
     def width(self, job: Job) -> int:
         """How many probes of this job can run at once."""
 

@@ -99,8 +99,11 @@ class Outcome:
     project_commit: str | None = None
     finished: float = 0.0  # Unix time
     cached: bool = False  # stored by an earlier command
-    observed: str = ""  # the digest of what it was seen to depend on; empty if that is unknown
-    leftover: str = ""  # another probe's file that it used, which makes it an error
+    steers: bool = False  # it is not of this run, so no answer may rest on it unconfirmed
+    started: float = 0.0  # Unix time, at the earliest
+    # Outside its own folder: a file of an earlier probe that it read, and one that it left
+    read_outside: str = ""
+    left_outside: str = ""
     tests: dict[str, SuiteTest] = field(default_factory=dict)  # by ID, in the order of running
     torch_needs: dict[str, str] = field(default_factory=dict)  # what each package asks of torch
     cpu_seconds: float = 0.0  # of the ranks, or of a command as a whole
@@ -311,4 +314,3 @@ class PastSearch:
     signature: Signature
     last_passes: frozenset[str]
     answer: str
-    run: str = ""  # that has its findings

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from torchbisect.plumbing.imports import module_files, with_imports
 from torchbisect.probes.command_forms import pytest_paths
-from torchbisect.probes.first_imports import first_imports
+from torchbisect.probes.first_imports import first_imports, reaches_torch
 from torchbisect.probes.warm_start import warm_plan
 from torchbisect_workers.orders import PythonCall, WarmPlan
 
@@ -21,7 +21,7 @@ def command_plan(call: PythonCall, workdir: Path, tests: Sequence[str]) -> WarmP
     folders = [workdir, workdir / "src"]
     entries = entry_files(call, workdir, tests)
     if not entries:  # an installed module, of which nothing is known
-        return WarmPlan((), ()) if call.kind == "module" and not call.is_pytest else None
+        return None
     try:
         sources = [path.read_bytes() for path in with_imports(entries, folders)]
     except OSError:
@@ -31,13 +31,16 @@ def command_plan(call: PythonCall, workdir: Path, tests: Sequence[str]) -> WarmP
     if len(entries) > MOST_ENTRIES or any(port and port in source for source in sources):
         return None
     plan = warm_plan(sources, is_command=True)
-    return plan and with_libraries(plan, entries, folders, workdir)
+    return plan and with_first_imports(plan, entries, folders, workdir)
 
 
-def with_libraries(
+def with_first_imports(
     plan: WarmPlan, entries: Sequence[Path], folders: Sequence[Path], workdir: Path
-) -> WarmPlan:
+) -> WarmPlan | None:
+    """None if anything runs before torch is imported, since a warm launch would reverse that."""
     found = first_imports(entries, folders)
+    if not reaches_torch(found):
+        return None
     return replace(plan, imports=tuple((n, os.path.relpath(file, workdir)) for n, file in found))
 
 

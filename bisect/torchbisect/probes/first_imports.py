@@ -1,4 +1,4 @@
-"""The imports that a program makes before it does anything else, up to its last heavy library.
+"""The imports that a program makes before it does anything else.
 
 Making exactly those ahead of it, in its own order, leaves nothing for it to have done first.
 """
@@ -6,20 +6,22 @@ Making exactly those ahead of it, in its own order, leaves nothing for it to hav
 import ast
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from torchbisect.plumbing.imports import module_files, parsed
 
-# Their imports take seconds, and look at neither the working folder nor the arguments.
+# These libraries' imports look at neither the working folder nor the arguments.
 OVER_TORCH = (
     *("accelerate", "diffusers", "lightning", "peft", "pytorch_lightning", "timm", "torchao"),
     *("torchaudio", "torchmetrics", "torchvision", "transformers", "trl"),
 )
-HEAVY = frozenset({*OVER_TORCH, "datasets", "pandas", "scipy", "sklearn"})
 _HARMLESS = frozenset(
-    {"torch", "numpy", "einops", "safetensors", "tokenizers", "tqdm", "yaml", "PIL"}
+    {
+        *("torch", *OVER_TORCH, "datasets", "pandas", "scipy", "sklearn"),
+        *("numpy", "einops", "safetensors", "tokenizers", "tqdm", "yaml", "PIL"),
+    }
 )
 _SKIPPED = frozenset({*sys.stdlib_module_names, "pytest"})  # importing them later changes nothing
 
@@ -41,8 +43,11 @@ def first_imports(entries: Sequence[Path], folders: Sequence[Path]) -> list[Impo
         for entry in entries:
             for name, file in _leading(entry, [entry.parent, *folders], set()):
                 found.setdefault(name, file)
-    heavy = [at for at, name in enumerate(found) if _top(name) in HEAVY]
-    return list(found.items())[: heavy[-1] + 1] if heavy else []
+    return list(found.items())
+
+
+def reaches_torch(imports: Iterable[tuple[str, object]]) -> bool:
+    return any(_top(name) in ("torch", *OVER_TORCH) for name, _ in imports)
 
 
 def _leading(file: Path, folders: Sequence[Path], seen: set[Path]) -> Iterator[Import]:
@@ -60,7 +65,7 @@ def _leading(file: Path, folders: Sequence[Path], seen: set[Path]) -> Iterator[I
                 yield from () if path in seen else _leading(path, folders, seen)
             if local or _top(name) in _SKIPPED:
                 continue
-            if _top(name) not in HEAVY | _HARMLESS or name.endswith("*"):
+            if _top(name) not in _HARMLESS or name.endswith("*"):
                 raise _CodeRunsError
             yield name, file
 

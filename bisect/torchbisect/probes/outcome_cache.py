@@ -1,8 +1,10 @@
 """What decides a probe's outcome, and when a stored one answers it."""
 
+import json
 import os
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Literal
 
 from packaging.utils import canonicalize_name
 
@@ -17,9 +19,8 @@ from torchbisect.probes.pending import PendingProbe
 from torchbisect.probes.repro_files import ReproFiles
 from torchbisect.store import Store
 from torchbisect_workers.blobs import Blobs
-from torchbisect_workers.inputs import Surroundings
 from torchbisect_workers.redact import redact_variables, redact_words
-from torchbisect_workers.types import EnvSpec, Observed, Overlay, digest_of
+from torchbisect_workers.types import EnvSpec, Overlay, digest_of
 
 
 class OutcomeCache:
@@ -35,7 +36,7 @@ class OutcomeCache:
         self._settings, self._store, self._run_id = settings, store, run_id
         self._cluster, self._environments = cluster, environments
         self._package = package and canonicalize_name(package)
-        self._unchanged: dict[tuple[Repro, str], bool] = {}  # by the digest of what was observed
+        self.search: Literal["steered", "afresh"] | None = None
         self._files: dict[Repro, ReproFiles] = {}
         self._passed: dict[tuple[Repro, frozenset[str]], dict[str, str]] = {}
 
@@ -69,53 +70,55 @@ class OutcomeCache:
         placement = self._cluster.place(run.needs)
         return run.unrun("skip", placement) if isinstance(placement, str) else None
 
-    def keep(
-        self, run: PendingProbe, outcome: Outcome, observed: Observed | None = None
-    ) -> Outcome:
-        """Store the outcome, and return it as it is stored."""
-        outcome = replace(outcome, observed=self._store.save_observed(observed) if observed else "")
+    def keep(self, run: PendingProbe, outcome: Outcome) -> None:
         job, key = run.probe.job, key_of(run.recipe, run.env) if run.env else ""
-        attempt = run.probe.attempt
         overlay_notes.keep(outcome, self._settings)
+        if run.env:
+            self._store.remember("key", self._name_in_run(run, run.env), key)
         self._store.add_outcome(
-            key, attempt, self._run_id, job.repro.name, job.cell, _slim(outcome)
+            key, run.probe.attempt, self._run_id, job.repro.name, job.cell, _slim(outcome)
         )
-        return outcome
 
     def keep_compared(self, outcome: Outcome) -> None:
         self._store.save_compared(self._run_id, _slim(outcome))
 
     def _stored(self, run: PendingProbe, env: EnvSpec) -> Outcome | None:
-        probe = run.probe
-        rows = self._store.outcomes(key_of(run.recipe, env), probe.attempt)
+        probe, key = run.probe, key_of(run.recipe, env)
+        rows = self._store.outcomes(key, probe.attempt)
+        if (other := self._store.recall("key", self._name_in_run(run, env))) not in (None, key):
+            resumed = self._store.outcomes(str(other), probe.attempt)
+            rows += [row for row in resumed if row[0] == self._run_id]
         # This run's own come first, so that resuming it replays what it saw.
-        limit = probe.job.timeout
-        rows.sort(key=lambda row: (row[0] != self._run_id, row[1].timeout != limit))
+        rows.sort(key=lambda row: (row[0] != self._run_id, row[1].timeout != probe.job.timeout))
         for run_id, outcome in rows:
-            own = run_id == self._run_id
-            reusable = is_reusable(outcome, probe, same_run=own, rerun=self._settings.rerun)
-            if reusable and (not outcome.observed or self._is_unchanged(probe.job.repro, outcome)):
+            is_own = run_id == self._run_id
+            use = self._use_of(outcome, run, is_own)
+            # Some answers are read from the logs, so an outcome without them is not whole.
+            if use and answers(outcome, probe) and os.path.isdir(outcome.log):
                 seen = outcome.build
                 commit = probe.build.commit or seen.commit
                 build = replace(
                     probe.build, version=seen.version, variant=seen.variant, commit=commit
                 )
-                return replace(outcome, build=build, cached=not own)
+                return replace(outcome, build=build, cached=not is_own, steers=use == "steers")
         return None
 
-    def _is_unchanged(self, repro: Repro, outcome: Outcome) -> bool:
-        """Whether all that the probe was seen to depend on is still as it was."""
-        key = repro, outcome.observed
-        if key not in self._unchanged:
-            observed = self._store.observed(outcome.observed)
-            self._unchanged[key] = (
-                observed is not None
-                and any(
-                    node.memory_limit == observed.memory_limit for node in self._cluster.nodes()
-                )
-                and Surroundings(repro.workdir, os.environ).holds(observed)
-            )
-        return self._unchanged[key]
+    def _use_of(
+        self, outcome: Outcome, run: PendingProbe, is_own: bool
+    ) -> Literal["counts", "steers"] | None:
+        # A search compares builds, so it must not mix two kinds of machine.
+        if is_own and not (self.search and outcome.machine != (run.needs.machine or "")):
+            return "counts"
+        if run.probe.fresh or (self._settings.rerun and not is_own):
+            return None
+        if not is_own and (self._settings.reuse or run.probe.job.repro.reuse):
+            return "counts"
+        return "steers" if self.search == "steered" else None
+
+    def _name_in_run(self, run: PendingProbe, env: EnvSpec) -> str:
+        """Names the probe within this run, whatever terminal or machine that is resumed from."""
+        anywhere = recipe_of(run.probe, {}, "", run.warm)
+        return f"{self._run_id} {key_of(anywhere, env)} {run.probe.attempt}"
 
     def _passed_on(self, job: Job, files: ReproFiles) -> dict[str, str]:
         in_words = shell_variables.mentioned(
@@ -123,12 +126,12 @@ class OutcomeCache:
         )
         key = (job.repro, frozenset(in_words))
         if key not in self._passed:
-            self._passed[key] = shell_variables.passed_on(
-                os.environ,
-                job.repro.pass_env,
-                files.variables | in_words,
-                same_machine=self._cluster.is_local,
-            )
+            asked = (os.environ, job.repro.pass_env, files.variables | in_words)
+            is_local = self._cluster.is_local
+            self._passed[key] = shell_variables.passed_on(*asked, same_machine=is_local)
+            earlier = json.loads(self._store.recall("variables", self._run_id) or "{}")
+            noted = json.dumps({**shell_variables.for_resuming(*asked), **earlier})
+            self._store.remember("variables", self._run_id, noted)
         return self._passed[key]
 
 
@@ -160,12 +163,9 @@ def key_of(recipe: str, env: EnvSpec) -> str:
     return digest_of(recipe, env.key)[:32]
 
 
-def is_reusable(outcome: Outcome, probe: Probe, *, same_run: bool, rerun: bool) -> bool:
-    """Whether it may answer the probe, provided that what it was seen to depend on is unchanged."""
+def answers(outcome: Outcome, probe: Probe) -> bool:
+    """Whether an outcome with the probe's key holds under its time limit too."""
     if outcome.status == "error":
-        return False
-    known = probe.job.repro.inputs.declared and outcome.observed
-    if not same_run and (rerun or probe.fresh or not known):
         return False
     if outcome.timeout == probe.job.timeout:
         return True

@@ -16,7 +16,7 @@ from torchbisect.probes.repro_files import ReproFiles
 from torchbisect.probes.spoiling import Caution
 from torchbisect_workers.orders import Needs, ProbeOrder, ProbeReply, PythonCall
 from torchbisect_workers.redact import redact
-from torchbisect_workers.types import OUT_MARK, EnvSpec
+from torchbisect_workers.types import EnvSpec
 
 # Two probes with the same slot are the same run, though their jobs may be different objects.
 Slot = tuple[str, Build, int, bool, float]
@@ -39,6 +39,7 @@ class PendingProbe:
     caution: Caution = Caution()  # noqa: RUF009 - it is immutable
     env: EnvSpec | None = None  # set once it has gone to the pool
     id: str = field(default_factory=new_id)  # of its latest launch
+    started: float = 0.0  # when that went to the pool
     askers: dict[Probe, None] = field(default_factory=dict)  # the probes that wait for it
 
     @property
@@ -54,15 +55,17 @@ class PendingProbe:
         words = f"{self.probe.build.label[:20]} {cell_text(self.probe.job.cell)}"
         return logs / f"{self.id}-{re.sub(r'[^A-Za-z0-9.]+', '_', words.strip())[:80]}"
 
-    def order(self, env: EnvSpec, session: str, logs: Path, *, same_machine: bool) -> ProbeOrder:
+    def order(
+        self, env: EnvSpec, session: str, home: Path, logs: Path, *, same_machine: bool
+    ) -> ProbeOrder:
         job = self.probe.job
-        # Probes that ran side by side would read each other's JUnit file.
-        shares_file = job.junit is not None and OUT_MARK not in job.junit
+        # Probes that ran side by side would read each other's JUnit file, if it lies outside.
+        shares_file = job.junit is not None and job.junit.startswith(("/", ".."))
         plan = (
             self.files.plan(self.call, job.tests) if self.warm and not self.caution.cold else None
         )
         if plan and self.package:  # it must be imported where the probe is watched
-            plan = replace(plan, imports=())
+            plan = plan.without_libraries()
         return ProbeOrder(
             id=self.id,
             session=session,
@@ -86,6 +89,9 @@ class PendingProbe:
             tests=job.tests,
             tests_done=job.tests_done,
             junit=job.junit,
+            notes_files=self.probe.cold,  # those that a search's answer rests on
+            private=self.files.script_folders,
+            shared=(home,),
         )
 
     def unrun(self, status: Status, reason: str) -> Outcome:
@@ -100,6 +106,7 @@ class PendingProbe:
             lock=requirements.digest(self.env) if self.env else "",
             inputs=repro.inputs.digest,
             project_commit=repro.project_commit,
+            started=self.started,
             finished=time.time(),
         )
 
@@ -133,4 +140,6 @@ class PendingProbe:
             tests=verdict.tests,
             torch_needs=reply.torch_needs,
             cpu_seconds=reply.end.cpu_seconds,
+            read_outside=reply.end.read_outside,
+            left_outside=reply.end.left_outside,
         )

@@ -16,7 +16,7 @@ from torchbisect.model.errors import InfraError, OutOfBudgetError, UntestableErr
 from torchbisect.model.options import Settings
 from torchbisect.model.plans import Job, Probe, Repro
 from torchbisect.model.protocols import Catalog, Watcher
-from torchbisect.model.records import Outcome, Result, cell_text
+from torchbisect.model.records import Outcome, Result, Status, cell_text
 from torchbisect.probes import spoiling
 from torchbisect.probes.cluster import Cluster
 from torchbisect.probes.environments import Environments
@@ -29,7 +29,7 @@ from torchbisect.store import Store
 from torchbisect_workers.cuda import Gpu
 from torchbisect_workers.orders import Needs, ProbeReply
 from torchbisect_workers.pool.messages import Call, Done, Down
-from torchbisect_workers.types import EnvSpec, Observed
+from torchbisect_workers.types import EnvSpec
 
 T = TypeVar("T")
 
@@ -52,7 +52,9 @@ class PoolProber:
         self.cache = OutcomeCache(settings, store, run_id, self.cluster, self.environments, package)
         self.used: dict[Slot, Result] = {}  # for `bisect logs`, stored ones included
         self._catalog_for = catalog_for
-        self._watcher, self._logs = watcher, settings.home / "logs" / run_id
+        self._watcher, self._home = watcher, settings.home
+        self._logs = settings.home / "logs" / run_id
+        self._steering: dict[Probe, Outcome] = {}
         self._deadline = time.monotonic() + (settings.budget or float("inf"))
         self._waiting = WaitingList()
         self._prefetcher = Prefetcher(self.environments.stage, self._events.put, self.cluster.room)
@@ -125,7 +127,23 @@ class PoolProber:
     def stored(self, probe: Probe) -> Outcome | None:
         ended = self._waiting.outcomes
         found = [ended.get(run.slot) or self.cache.known(run) for run in self._runs_for(probe)]
-        return _combined(probe.job, list(filter(None, found))) if all(found) else None
+        return self._given(probe, list(filter(None, found))) if all(found) else None
+
+    @contextmanager
+    def searching(self, *, steered: bool) -> Iterator[None]:
+        self.cache.search = "steered" if steered else "afresh"
+        try:
+            yield
+        finally:
+            for probe in self.pending():
+                self.cancel(probe)
+            ended = self._waiting.outcomes
+            for slot in [slot for slot, outcome in ended.items() if outcome.steers]:
+                del ended[slot], self.used[slot]
+            self.cache.search, self._steering = None, {}
+
+    def steering(self) -> dict[Probe, Outcome]:
+        return dict(self._steering)
 
     def width(self, job: Job) -> int:
         if self._cautions.get(job.repro, Caution()).alone:
@@ -183,9 +201,6 @@ class PoolProber:
         """The probe's own run, and then its baseline's if that is another."""
         jobs = filter(None, (probe.job, probe.job.baseline))
         runs = [self.cache.keyed(replace(probe, job=job)) for job in jobs]
-        stored = probe.job.check and self.cache.known(runs[0])
-        if stored and stored.log and not os.path.isdir(stored.log):  # what it printed is gone
-            runs[0] = self.cache.keyed(replace(probe, fresh=True))
         return list({run.slot: run for run in runs}.values())
 
     def _start(self, run: PendingProbe) -> None:
@@ -245,7 +260,8 @@ class PoolProber:
             return
         cluster, run.env = self.cluster, staged.result
         run.caution = run.caution.plus(self._cautions.get(run.probe.job.repro, Caution()))
-        order = run.order(run.env, cluster.session, self._logs, same_machine=cluster.is_local)
+        run.started, places = time.time(), (self._home, self._logs)
+        order = run.order(run.env, cluster.session, *places, same_machine=cluster.is_local)
         if staged.environment:
             cluster.warm_up(order, staged.environment)
         cluster.pool.submit(order)
@@ -257,11 +273,11 @@ class PoolProber:
         if self.cluster.is_local:
             run.files.check_unchanged()
         had = run.caution.plus(Caution(alone=run.probe.alone))
-        result = spoiling.verdict(run.judged(reply, self._logs), reply.end.leftover, had)
+        result = spoiling.verdict(run.judged(reply, self._logs), had)
         if isinstance(result, Retry):
             self._retry(run, result)
         else:
-            self._keep(run, result, reply.end.observed)
+            self._keep(run, result)
 
     def _retry(self, run: PendingProbe, retry: Retry) -> None:
         repro, again = run.probe.job.repro, [run]
@@ -279,8 +295,8 @@ class PoolProber:
         for each in again:
             self._dispatch(each, self._staged[each.stage])
 
-    def _keep(self, run: PendingProbe, outcome: Outcome, observed: Observed | None = None) -> None:
-        outcome = self.cache.keep(run, outcome, observed)
+    def _keep(self, run: PendingProbe, outcome: Outcome) -> None:
+        self.cache.keep(run, outcome)
         if run.probe.job.baseline and any(asker.job is run.probe.job for asker in run.askers):
             self._untold[run.slot] = run.probe
         else:
@@ -318,7 +334,13 @@ class PoolProber:
             self._prefetcher.release(stage)
 
     def _answer(self, probe: Probe) -> Outcome:
-        return _combined(probe.job, self._waiting.outcomes_of(probe))
+        return self._given(probe, self._waiting.outcomes_of(probe))
+
+    def _given(self, probe: Probe, outcomes: Sequence[Outcome]) -> Outcome:
+        answer = _combined(probe.job, outcomes)
+        if any(outcome.steers for outcome in outcomes):
+            answer = self._steering[probe] = replace(answer, steers=True)
+        return answer
 
     def _check_budget(self) -> None:
         if self.is_late():
@@ -334,11 +356,7 @@ def _combined(job: Job, outcomes: Sequence[Outcome]) -> Outcome:
         return own
     if parity.metric not in baseline.metrics or baseline.status != "pass":
         reason = f"its baseline ({cell_text(job.baseline.cell)}) gave no {parity.metric} to compare"
-        return replace(
-            own,
-            status="error" if baseline.status in ("error", "pass") else "skip",
-            reason=reason,
-            leftover=baseline.leftover,
-        )
+        status: Status = "error" if baseline.status in ("error", "pass") else "skip"
+        return replace(own, status=status, reason=reason)
     failure = parity_failure(parity, own, baseline, job.baseline.cell)
     return replace(own, status="fail", signatures=(failure,)) if failure else own

@@ -4,13 +4,14 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
+from pathlib import Path
 
 from torchbisect.model.errors import InfraError
 from torchbisect.model.plans import Inputs, Repro
 from torchbisect.plumbing.hashes import file_hash
 from torchbisect.probes import shell_variables
 from torchbisect.probes.command_forms import may_start_warm
-from torchbisect.probes.command_start import command_plan, with_libraries
+from torchbisect.probes.command_start import command_plan, with_first_imports
 from torchbisect.probes.warm_start import warm_plan
 from torchbisect_workers.blobs import Blobs
 from torchbisect_workers.orders import PythonCall, WarmPlan
@@ -27,6 +28,13 @@ class ReproFiles:
         self._plans: dict[str, WarmPlan | None] = {}
         self.workdir = os.path.relpath(repro.workdir, repro.inputs.root)
         self.script = os.path.relpath(repro.script, repro.inputs.root) if repro.script else None
+
+    @cached_property
+    def script_folders(self) -> tuple[Path, ...]:
+        """Those that the script may write in by way of `__file__`."""
+        script, origin = self._repro.script, self._repro.origin
+        files = (script, script and script.resolve(), origin and origin.path)
+        return tuple(file.parent for file in files if file)
 
     @cached_property
     def warm(self) -> WarmPlan | None:
@@ -48,7 +56,7 @@ class ReproFiles:
         if key not in self._plans and call:
             self._plans[key] = command_plan(call, repro.workdir, files)
         elif key not in self._plans and self.warm and repro.script:
-            self._plans[key] = with_libraries(self.warm, [repro.script], (), repro.workdir)
+            self._plans[key] = with_first_imports(self.warm, [repro.script], (), repro.workdir)
         return self._plans.get(key)
 
     @cached_property
@@ -74,8 +82,8 @@ class ReproFiles:
             name = next(name for name, after, before in pairs if after != before)
             raise InfraError(
                 f"{self._repro.inputs.root / name} changed while {self._repro.name} ran, so its"
-                " probes cannot be compared. Run the command again. If the repro writes that file,"
-                " write it under BISECT_OUT, or list it in .gitignore."
+                " probes cannot be compared. Run the command again. If `setup` writes that file,"
+                " list it in .gitignore."
             )
 
     def _read(self, names: set[str]) -> Iterator[bytes]:

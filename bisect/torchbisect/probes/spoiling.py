@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from torchbisect.failures.machine import ADVICE, trouble_in
 from torchbisect.model.records import Outcome
-from torchbisect_workers.types import Leftover
 
 
 class Caution(NamedTuple):
@@ -24,17 +23,8 @@ class Retry(NamedTuple):
     lasting: bool  # the repro's other probes would meet the same trouble
 
 
-def verdict(outcome: Outcome, leftover: Leftover | None, had: Caution) -> Outcome | Retry:
+def verdict(outcome: Outcome, had: Caution) -> Outcome | Retry:
     """The outcome, an error in its place, or a more careful launch that may avoid the trouble."""
-    if leftover and leftover.racing and not had.alone:
-        return Retry(Caution(alone=True), f"its probes all write {leftover.path}", lasting=True)
-    if leftover:
-        reason = (
-            f"it used {leftover.path}, which an earlier probe left in the working folder or which"
-            " changed during this command. Have the repro write under BISECT_OUT, and remove that"
-            " file; if it is your own input, `touch` it"
-        )
-        return replace(_error(outcome, reason), leftover=leftover.path)
     if not (found := trouble_in(outcome.signatures)):
         return outcome
     trouble, signature = found

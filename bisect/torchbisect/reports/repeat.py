@@ -28,7 +28,14 @@ _OF_A_SEARCH = (
 _OF_SCRIPTS = (".py", ".sh", ".bash", ".ipynb", ".md", ".txt")
 _HOW_IT_RUNS = {"--installer": "uv", "--launcher": "auto"}
 _DEFAULTS = {**_HOW_IT_RUNS, "--from-source": "ask"}
-_SWITCHES = ("--bisect", "--json", "--relock", "--rerun", "--on-cpu")  # they take no value
+_SWITCHES = (
+    "--bisect",
+    "--json",
+    "--relock",
+    "--rerun",
+    "--reuse",
+    "--on-cpu",
+)  # they take no value
 
 
 def storable(argv: Sequence[str]) -> tuple[str, ...]:

@@ -19,7 +19,8 @@ Value = float | str
 NoteKind = Literal[
     "probes used",  # by run ID: UsedProbe's
     "searched",  # by a digest of the scope, repro and channel: PastSearch's
-    "observed",  # by its digest: what probes were seen to depend on
+    "variables",  # by run ID: those of the user's that its probes may depend on
+    "key",  # by run ID and probe: the key of its outcome, which another terminal would not find
     "parity",  # by run ID and log folder: the outcome of a run that its baseline made fail
     "machine",  # by cluster and device: the kind of machine in use
     "choice",  # by what it is for: the index that `auto` means, or the variant of `nightly`
@@ -107,8 +108,9 @@ class Outcome(Struct):
     project_commit: str | None = None
     finished: float = 0.0
     cached: bool = False
-    observed: str = ""
-    leftover: str = ""
+    started: float = 0.0
+    read_outside: str = ""
+    left_outside: str = ""
     tests: dict[str, SuiteTest] = {}
     torch_needs: dict[str, str] = {}
     cpu_seconds: float = 0.0
@@ -280,7 +282,6 @@ class PastSearch(Struct):
     signature: Signature
     last_passes: frozenset[str]
     answer: str
-    run: str = ""
 
 
 _FORM_OF: dict[object, object] = {

@@ -1,6 +1,5 @@
 """The SQLite file, which several commands may share."""
 
-import json
 import sqlite3
 import threading
 import time
@@ -18,7 +17,6 @@ from torchbisect.store import forms
 from torchbisect.store.forms import NoteKind
 from torchbisect.store.redaction import redacted
 from torchbisect_workers.redact import with_placeholders
-from torchbisect_workers.types import Observed, digest_of
 
 T = TypeVar("T")
 
@@ -145,20 +143,6 @@ class Store:
         """Note what a comparison with its baseline made of an outcome, which itself stays."""
         data = _encode(outcome, Outcome).decode()
         self.remember("parity", f"{run_id} {outcome.log}", data)
-
-    def save_observed(self, observed: Observed) -> str:
-        """Keep it, once for all the probes that share it, and return its digest."""
-        text = json.dumps(vars(observed))  # msgspec refuses a file name that is not UTF-8
-        digest = digest_of(text)[:20]
-        self._write("INSERT OR IGNORE INTO notes VALUES ('observed', ?, ?)", [(digest, text)])
-        return digest
-
-    def observed(self, digest: str) -> Observed | None:
-        if text := self.recall("observed", digest):
-            stored = json.loads(text)
-            states = tuple(map(tuple, stored["states"]))
-            return Observed(states, tuple(stored["modules"]), stored["memory_limit"])
-        return None
 
     def count_outcomes(self, run_id: str) -> int:
         return int(self._read("SELECT count(*) FROM outcomes WHERE run = ?", run_id)[0][0])

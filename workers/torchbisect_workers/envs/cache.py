@@ -11,7 +11,7 @@ import os
 import shutil
 import time
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
@@ -74,6 +74,8 @@ class Cache:
                 using = stack.enter_context(locked(self._lock(key, "use"), shared=True))
                 ready = read_ready(self._envs / key)
                 ready = ready or self._make_once(key, spec, workdir.absolute(), variables, using)
+                if spec.setup and spec.overlay is None:
+                    self._set_up_again(key, spec, workdir.absolute(), variables, using)
                 _touch(using)
             stack.callback(_touch, using)
             yield ready.environment()
@@ -181,12 +183,25 @@ class Cache:
                 ready = self._install(maker)
             self._give_bytecode(ready, maker)
         if maker.installs_project or spec.setup:
-            # They write into the working folder, so environments take turns.
-            turn = self._lock(digest_of(str(maker.workdir))[:20], "workdir")
-            with locked(turn) as held:
+            with self._turn_in(maker.workdir) as held:
                 replace(maker, holding=(*maker.holding, held)).finish(ready)
             ready = _with_flaws(ready) if not spec.interpreter else ready
         return ready
+
+    def _set_up_again(
+        self, key: str, spec: EnvSpec, workdir: Path, variables: Mapping[str, str], using: int
+    ) -> None:
+        """Run `setup` for this command, since what it read or wrote before may have changed."""
+        folder = self._envs / key
+        maker = Maker(self.root, folder, self._log(key), spec, workdir, variables, (using,))
+        if not maker.is_set_up:
+            with self._turn_in(workdir) as held:
+                if not maker.is_set_up and (ready := read_ready(folder)):
+                    replace(maker, holding=(using, held)).finish(ready, with_project=False)
+
+    def _turn_in(self, workdir: Path) -> AbstractContextManager[int]:
+        """A project's install and `setup` write into the working folder, so they take turns."""
+        return locked(self._lock(digest_of(str(workdir))[:20], "workdir"))
 
     def _install(self, maker: Maker) -> Manifest:
         """Install, and once more if the unpacked wheels that it links to have lost files."""

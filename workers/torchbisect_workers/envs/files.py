@@ -61,6 +61,15 @@ def walk(folder: Path, leave_out: Collection[str] = ()) -> Iterator[tuple[str, o
         leave_out = ()
 
 
+def stamp(path: Path | str) -> tuple[int, int] | None:
+    """The file's size and time, or None if it is not there."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns
+
+
 def bytes_of(status: os.stat_result) -> int:
     return status.st_blocks * 512
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from torchbisect_workers.blobs import Blobs
 from torchbisect_workers.envs import lockfile, project
 from torchbisect_workers.envs.commands import Completed, run
-from torchbisect_workers.envs.environment import Environment, Manifest
+from torchbisect_workers.envs.environment import READY, Environment, Manifest
 from torchbisect_workers.envs.files import children, remove
 from torchbisect_workers.envs.installers import Workbench, workbench
 from torchbisect_workers.envs.interpreters import Description, describe
@@ -44,6 +44,14 @@ class Maker:
     def installs_project(self) -> bool:
         return self.spec.project is not None and self.spec.project.install != "none"
 
+    @property
+    def is_set_up(self) -> bool:
+        return self._set_up_mark.exists()
+
+    @property
+    def _set_up_mark(self) -> Path:
+        return self.folder / "set-up" / f"for-{self.spec.setup_for}"
+
     def install(self) -> Manifest:
         spec = self.spec
         with workbench(self.cache, self.variables, spec.indexes, self.holding) as bench:
@@ -74,20 +82,23 @@ class Maker:
         lay(base, self.folder, self.spec.overlay, Blobs(self.cache))
         return self._ready(self.folder, self.python, site_packages(self.folder), base.torch_version)
 
-    def finish(self, ready: Manifest) -> None:
+    def finish(self, ready: Manifest, *, with_project: bool = True) -> None:
         """Install the project and run `setup`. Neither may touch torch."""
         before = self._torch_marks(ready)
-        if self.installs_project:
+        if with_project and self.installs_project:
             self._project()
         for words in self.spec.setup:
             variables = _activated(self.variables, ready)
             done = run(words, variables, self.workdir, holding=self.holding, timeout=SETUP_TIMEOUT)
             self._check(done, f"The setup command `{shlex.join(words)}` on {self.spec.label}")
         if self._torch_marks(ready) != before:
+            (self.folder / READY).unlink(missing_ok=True)
             raise UntestableError(
                 f"The project or its `setup` replaced torch {ready.torch_version}. List packages "
                 "under `requires`, or install them with --no-deps."
             )
+        self._set_up_mark.parent.mkdir(exist_ok=True)
+        self._set_up_mark.touch()
 
     def _torch_marks(self, ready: Manifest) -> object:
         records = self.folder.glob("lib/*/site-packages/torch-*.dist-info/RECORD")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import os
-import posix
 import re
 import sys
 import warnings
@@ -26,6 +25,8 @@ def objection(torch: Preloaded, order: dict[str, Any], of_ranks: Iterable[str]) 
             return f"{name} is read when torch is imported"
     for name in sorted(torch.read_by_libraries.intersection(of_ranks)):
         return f"{name} is read when a library is imported"
+    if order["filters_warnings"] and torch.warned.first:
+        return f"the script may make an error of an import's warning: {torch.warned.first}"
     for name in order["unimported"]:
         if name in sys.modules and name not in torch.plain:
             return f"the script uses {name} without importing it"
@@ -41,9 +42,8 @@ def objection(torch: Preloaded, order: dict[str, Any], of_ranks: Iterable[str]) 
 
 def _hiding(torch: Preloaded, folder: str) -> str | None:
     for name in sorted(torch.top_level):
-        # Through `posix`, since a look that is watched would count as the repro's.
         for entry in (f"{name}.py", f"{name}/__init__.py"):
-            if posix.access(os.path.join(folder, entry), os.F_OK):
+            if os.path.exists(os.path.join(folder, entry)):
                 return f"{entry} hides a module that is already imported"
     return None
 

@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from torchbisect_workers.inside import devices, tuning
+from torchbisect_workers.inside import devices, processes, tuning
 
 # What torch imports only on first use. A release that lacks one simply goes without.
 GROUPS = {
@@ -38,23 +38,30 @@ NATIVE_PREFIXES = (
     *("PYTHON", "LD_", "MALLOC", "GLIBC_", "LC_", "LANG", "TZ"),
     *("TRITON", "CUDA", "HIP_", "HSA_", "ROC", "ONEAPI_", "ZE_", "PT_", "PET_"),
 )
+MOST_LATER = 8  # each is tried in a process of its own, and all at once
 CACHE_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 
 
 class Preloaded:
-    def __init__(self, groups: list[str], imports: list[str]) -> None:
-        """`imports` are the repro's own first ones, which are made in its order."""
+    def __init__(
+        self, imports: list[str], later: list[str], groups: list[str], tries_later: bool
+    ) -> None:
+        """`imports` are the repro's own first ones, and `later` those of torch that it may make.
+
+        `tries_later` is for one process to see that none of those needs another to come first.
+        """
+        self.printed = b""  # by `imports`
         self.variables = dict(os.environ)
         self.libraries: set[str] = set()  # the installed packages that `imports` bring
         self.read: set[str] = set()
         self.read_by_libraries: set[str] = set()
-        self.plain: set[str] = set()  # the modules of `imports` and a bare `import torch`
+        self.plain: set[str] = set()  # the modules of `imports`
         self.warned = _WarningNote()
         self.filters = list(warnings.filters)  # before the imports add theirs
         self.problem: str | None = None
         try:
             with _no_compile_workers(), self._noting_reads(), self.warned.noting():
-                self._load(groups, imports)
+                self._load(imports, later, groups, tries_later)
         except BaseException as error:
             self.problem = f"an import failed: {error!r}"
         self.set_by_imports = {k: v for k, v in os.environ.items() if self.variables.get(k) != v}
@@ -64,7 +71,7 @@ class Preloaded:
         # The collector would otherwise walk, and so copy, all of torch in every rank.
         gc.freeze()
 
-    def _load(self, groups: list[str], imports: list[str]) -> None:
+    def _load(self, imports: list[str], later: list[str], groups: list[str], tries: bool) -> None:
         todo = [*imports, "torch"]
         while "torch" not in sys.modules:
             _import(todo.pop(0))
@@ -72,11 +79,17 @@ class Preloaded:
         with devices.untouched(getattr(torch, "_C", torch)):
             for name in todo:
                 _import(name)
-            self.plain = set(sys.modules)
-            self.libraries = _installed(os.path.dirname(torch.__path__[0])) if imports else set()
-            for name in (name for group in groups for name in GROUPS[group]):
-                with contextlib.suppress(ModuleNotFoundError):
-                    importlib.import_module(name)
+            self.plain, self.printed = set(sys.modules), processes.read("log")
+            self.libraries = _installed(os.path.dirname(torch.__path__[0]))
+            entries = _entries(later)
+            if len(entries) > MOST_LATER:
+                raise RuntimeError("too many parts of torch are imported after other code")
+            trials = {name: _try_apart(name) for name in entries[1:] if tries}
+            for name in (*entries[:1], *(name for group in groups for name in GROUPS[group])):
+                _import_if_there(name)
+            for name, pid in trials.items():
+                if os.waitpid(pid, 0)[1]:
+                    raise ImportError(f"{name} cannot be imported by itself")
 
     @contextlib.contextmanager
     def _noting_reads(self) -> Iterator[None]:
@@ -105,7 +118,8 @@ class Preloaded:
         )
 
     def become(self, variables: dict[str, str]) -> None:
-        """Make a forked rank like a cold process: its own variables, caches and seeds."""
+        """Make a forked rank like a cold process: its own output, variables, caches and seeds."""
+        os.write(2, self.printed)
         os.environ.update({**variables, **self.set_by_imports})
         os.environ.update({name: variables[name] for name in CACHE_VARIABLES})
         for module in ("torch._inductor.utils", "torch._inductor.runtime.runtime_utils"):
@@ -150,6 +164,45 @@ def _import(name: str) -> None:
     found = __import__(module, fromlist=[attribute] if attribute else [])
     if attribute:
         getattr(found, attribute)  # a lazy package loads it only now
+
+
+def _entries(names: list[str]) -> list[str]:
+    """The modules that these imports would load now, without the parents of others."""
+    wanted = set()
+    for name in names:
+        module, _, attribute = name.partition(":")
+        parent, _, last = module.rpartition(".")
+        if module in sys.modules:
+            if attribute and attribute not in vars(sys.modules[module]):
+                wanted.add(f"{module}.{attribute}")
+        elif not hasattr(sys.modules.get(parent), "__dict__") or last not in vars(
+            sys.modules[parent]
+        ):
+            wanted.add(module)
+    return sorted(name for name in wanted if not any(o.startswith(f"{name}.") for o in wanted))
+
+
+def _import_if_there(name: str) -> None:
+    try:
+        importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):  # it is there, and lacks something
+            raise
+
+
+def _try_apart(name: str) -> int:
+    """The ID of a fork that imports it, and exits 1 if that fails.
+
+    Modules that import each other in a circle may load only in one order.
+    """
+    pid = os.fork()
+    if pid == 0:
+        try:
+            _import_if_there(name)
+            os._exit(0)
+        finally:
+            os._exit(1)
+    return pid
 
 
 def caller() -> str:

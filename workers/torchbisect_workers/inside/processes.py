@@ -7,6 +7,7 @@ import ctypes
 import os
 import signal
 import time
+from collections.abc import Iterable
 
 _SET_CHILD_SUBREAPER = 36
 _PAGE = os.sysconf("SC_PAGE_SIZE")
@@ -15,6 +16,13 @@ _PAGE = os.sysconf("SC_PAGE_SIZE")
 def adopt_orphans() -> None:
     """Become the parent of orphaned descendants, so that no `setsid` or double fork escapes."""
     ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def become_repro() -> None:
+    """Start a session, and let the kernel take it before the node's services if memory runs out."""
+    os.setsid()
+    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
+        file.write("1000")
 
 
 def read(path: str) -> bytes:
@@ -34,12 +42,13 @@ def everyone() -> frozenset[int]:
     return frozenset(int(name) for name in os.listdir("/proc") if name.isdigit())
 
 
-def descendants(spared: frozenset[int] = frozenset()) -> list[int]:
+def descendants(spared: frozenset[int] = frozenset(), keepers: Iterable[int] = ()) -> list[int]:
+    """Those of this process and of the `keepers`, apart from the `spared` and all below them."""
     children: dict[int, list[int]] = {}
     for pid in sorted(everyone() - spared):
         if fields := _stat(pid):
             children.setdefault(int(fields[1]), []).append(pid)
-    found = children.pop(os.getpid(), [])
+    found = [pid for root in (os.getpid(), *keepers) for pid in children.pop(root, [])]
     for pid in found:
         found.extend(children.pop(pid, []))
     return found

@@ -46,7 +46,7 @@ def run(scratch: str, rank: int | None, kind: str, target: str, args: list[str])
         0, os.getcwd() if kind == "module" else os.path.dirname(os.path.realpath(script))
     )
     hooks = os.listdir(scratch)
-    watching.install().begin(_settings(scratch, watching.VARIABLE))
+    watching.install(_settings(scratch, watching.VARIABLE))
     if recorders.VARIABLE in hooks:
         recorders.start(_settings(scratch, recorders.VARIABLE), "rank")
     if pytest_hook.VARIABLE in hooks:

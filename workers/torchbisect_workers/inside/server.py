@@ -1,4 +1,8 @@
-"""The warm process: it holds an imported torch, and forks a supervisor and ranks for each probe.
+"""A warm process: it holds an imported torch, and forks one rank of each probe.
+
+A fork shares its parent's hash seed, so each local rank has a warm process of its own. That of the
+first forks the probe's supervisor too. Each other forks a keeper, which stands in for the
+supervisor as its rank's parent.
 
 It lives while a client is connected, its socket is in place and its environment exists.
 """
@@ -8,6 +12,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import resource
 import select
 import shutil
 import signal
@@ -15,7 +20,7 @@ import socket
 import sys
 from typing import Any
 
-from torchbisect_workers.inside import divergence, processes, rank, supervisor, swapping, watching
+from torchbisect_workers.inside import divergence, mounts, processes, rank, supervisor, swapping
 from torchbisect_workers.inside.preload import Preloaded
 
 IMPORT_SECONDS = 600
@@ -57,13 +62,13 @@ def _host_store(listener: socket.socket) -> None:
 
 
 def _start(watcher: supervisor.Supervisor, torch: Preloaded) -> None:
-    """Fork the probe's ranks, or else the one process of its command."""
+    """Start the probe's ranks, or else the one process of its command."""
     if watcher.ranks:
         _start_ranks(watcher, torch)
     elif pid := watcher.fork():
         watcher.step_pid = pid
     else:
-        _become(watcher, torch, None, {})
+        _become(watcher.order, torch, None, watcher.order["log"], {})
 
 
 def _start_ranks(watcher: supervisor.Supervisor, torch: Preloaded) -> None:
@@ -74,14 +79,65 @@ def _start_ranks(watcher: supervisor.Supervisor, torch: Preloaded) -> None:
     if not hosted:
         listener.close()
     for number in watcher.ranks:
-        pid = watcher.fork()
-        if pid == 0:
+        variables = rank_variables(number, size, port, hosted) if order["torchrun"] else {}
+        place = (number, watcher.log_of(number), {**variables, **order["call"]["variables"]})
+        if number:
+            _ask_for_rank(watcher, order["servers"][number % len(order["servers"])], place)
+        elif pid := watcher.fork():
+            watcher.pids[number] = pid
+        else:
             listener.close()
-            variables = rank_variables(number, size, port, hosted) if order["torchrun"] else {}
-            _become(watcher, torch, number, {**variables, **order["call"]["variables"]})
-        watcher.pids[number] = pid
+            _become(order, torch, *place)
     if hosted:
         _host_store(listener)
+
+
+def _ask_for_rank(watcher: supervisor.Supervisor, server: str, place: tuple[Any, ...]) -> None:
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(server)
+        line = connection.detach()
+    supervisor.answer(line, {**watcher.order, "place": place, "supervisor": os.getpid()})
+    started = supervisor.receive(line)
+    if started is None:
+        raise OSError("a warm process could not fork its rank")
+    watcher.keepers[line], watcher.pids[place[0]] = started["keeper"], started["rank"]
+
+
+def _keep_rank(line: int, order: dict[str, Any], torch: Preloaded) -> None:
+    """Fork a rank and tell of its end. At a word from the supervisor, kill all that is left.
+
+    Only the rank leaves this function, by its SystemExit.
+    """
+    me = os.getpid()
+
+    def reap(*_: object) -> None:
+        with contextlib.suppress(OSError):
+            while (ended := os.wait4(-1, os.WNOHANG))[0]:
+                if ended[0] == pid:
+                    code, used = os.waitstatus_to_exitcode(ended[1]), rank.used(ended[2])
+                    rank.tell(order["scratch"], "ended", order["place"][0], code, *used)
+
+    try:
+        os.setsid()
+        processes.adopt_orphans()
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        if order["mounts"]:
+            mounts.join(order["supervisor"])
+        os.chdir(order["workdir"])
+        pid = os.fork()
+        if pid == 0:
+            os.close(line)
+            processes.become_repro()
+            _become(order, torch, *order["place"])
+        supervisor.answer(line, {"keeper": me, "rank": pid})
+        signal.signal(signal.SIGCHLD, reap)
+        reap()
+        os.read(line, 1)
+    finally:
+        if os.getpid() == me:
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            processes.kill_descendants()
+            os._exit(0)
 
 
 def _listener(port: int) -> socket.socket:
@@ -93,9 +149,9 @@ def _listener(port: int) -> socket.socket:
 
 
 def _become(
-    watcher: supervisor.Supervisor, torch: Preloaded, number: int | None, variables: dict[str, str]
+    order: dict[str, Any], torch: Preloaded, number: int | None, log: str, variables: dict[str, str]
 ) -> None:
-    order, scratch, call = watcher.order, watcher.scratch, watcher.order["call"]
+    scratch, call = order["scratch"], order["call"]
 
     def give_up(why: str) -> None:
         with open(os.path.join(scratch, "refused"), "w", errors="replace") as file:
@@ -103,7 +159,7 @@ def _become(
         rank.tell(scratch, "refused", 0)
         os._exit(1)
 
-    rank.redirect(scratch, order["log"] if number is None else watcher.log_of(number))
+    rank.redirect(scratch, log)
     torch.become({**order["variables"], **variables})
     divergence.watch(torch, call, give_up)
     if order["swap"]:
@@ -144,19 +200,23 @@ class Server:
         line = client.detach()
         try:
             order = supervisor.receive(line)
-            objection = order and self._objection(order)
-            if order:
+            if order and "supervisor" not in order:
+                objection = self._objection(order)
                 verdict = {"ending": "refused", "reason": objection} if objection else {}
                 supervisor.answer(line, verdict)
+                if objection or order.get("only_asks"):
+                    order = None
         except OSError:
             order = None
-        if order and not objection:
+        if order:
             if order["swap"]:
                 swapping.live_functions()
             pid = os.fork()
             if pid == 0:
                 for other in (self.listener, *self.clients):
                     other.close()
+                if "supervisor" in order:
+                    _keep_rank(line, order, self.torch)
                 supervisor.supervise(line, order, lambda watcher: _start(watcher, self.torch))
             self.supervisors.add(pid)
         os.close(line)
@@ -174,7 +234,7 @@ class Server:
                 if pid == 0:
                     return
                 self.supervisors.discard(pid)
-                if status:  # a supervisor was killed, and its ranks have passed to this process
+                if status:  # it was killed, and its ranks have passed to this process
                     for orphan in processes.descendants(spared=frozenset(self.supervisors)):
                         processes.send(orphan, signal.SIGKILL)
 
@@ -194,9 +254,8 @@ def main(descriptor: str, plan_json: str) -> None:
     listener.set_inheritable(False)
     path, bound = listener.getsockname(), _identity(listener.getsockname())
     processes.adopt_orphans()
-    watching.install()  # before the imports, which keep references to what it replaces
     signal.alarm(IMPORT_SECONDS)
-    torch = Preloaded(plan["groups"], plan["imports"])
+    torch = Preloaded(plan["imports"], plan["later"], plan["groups"], plan["tries_later"])
     signal.alarm(0)
     if processes.descendants():
         torch.problem = "an import started other processes"

@@ -12,12 +12,11 @@ from torchbisect_workers.inside import processes
 DUMP_SECONDS = 5
 
 
-def freeze() -> list[int]:
-    """Stop every descendant, and return their IDs.
+def freeze(pids: list[int]) -> list[int]:
+    """Stop these processes, and return their IDs.
 
     This comes first, because one rank's death would move the others off the line they hang on.
     """
-    pids = processes.descendants()
     for pid in pids:
         processes.send(pid, signal.SIGSTOP)
     return pids

@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from torchbisect_workers.inside import processes, rank, stacks
+from torchbisect_workers.inside import mounts, processes, rank, stacks
 from torchbisect_workers.inside.capture import Capture, open_pipe
 
 LOOK_SECONDS = 0.2
@@ -37,6 +37,7 @@ class Supervisor:
         self.step_pid: int | None = None
         self.step_code: int | None = None
         self.pids: dict[int, int] = {}
+        self.keepers: dict[int, int] = {}  # by its socket: the parent of a rank that is not ours
         self.codes: dict[int, int] = {}
         self.stacks: list[tuple[int | None, str]] = []
         self.peak_kib = self.cpu_ms = 0
@@ -61,14 +62,16 @@ class Supervisor:
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             pipes = [log.pipe for log in self.logs.values()]
-            for descriptor in (self.line, self.events, self.wake, self.alarm, *pipes):
+            for descriptor in (
+                self.line,
+                self.events,
+                self.wake,
+                self.alarm,
+                *pipes,
+                *self.keepers,
+            ):
                 os.close(descriptor)
-            os.setsid()
-            try:  # if memory runs out, the kernel takes the repro and not the node's services
-                with open("/proc/self/oom_score_adj", "w") as file:
-                    file.write("1000")
-            except OSError:
-                pass
+            processes.become_repro()
         return pid
 
     def next_step(self) -> None:
@@ -93,7 +96,7 @@ class Supervisor:
         kills = processes.kernel_memory_kills()
         start(self)
         poller, pipes = select.poll(), {log.pipe: log for log in self.logs.values()}
-        for descriptor in (self.line, self.events, self.wake, *pipes):
+        for descriptor in (self.line, self.events, self.wake, *pipes, *self.keepers):
             poller.register(descriptor, select.POLLIN)
         looked = self.began
         while self.ending is None:
@@ -102,6 +105,8 @@ class Supervisor:
                     pipes[descriptor].drain()
                 elif descriptor == self.line:
                     self.ending = "exited" if os.read(self.line, 64) else "abandoned"
+                elif descriptor in self.keepers:
+                    raise OSError("the process that kept a rank was killed")
                 else:
                     self._hear()
             if self.ending is None and time.monotonic() - looked >= LOOK_SECONDS:
@@ -168,7 +173,7 @@ class Supervisor:
 
     def _look(self, now: float) -> None:
         self.older &= processes.everyone()  # the ID of one that has ended may be used again
-        pids = processes.descendants(spared=self.older)
+        pids = processes.descendants(self.older, self.keepers.values())
         self.held = sum(map(processes.private_bytes, pids))
         total, available = processes.memory()
         if any(map(processes.is_working, pids)):
@@ -188,16 +193,17 @@ class Supervisor:
     def _finish(self) -> dict[str, Any]:
         seconds = time.monotonic() - self.began
         if self.ending == "timeout":
-            frozen = stacks.freeze()
+            frozen = stacks.freeze(processes.descendants(keepers=self.keepers.values()))
             if not self.ranks:
                 self.stacks = stacks.of_command(frozen, self.logs[self.order["log"]].drain)
             for number in sorted(self.pids.keys() - self.codes.keys()):
                 stack = stacks.take(self.pids[number], self.logs[self.log_of(number)].drain)
                 self.stacks.append((number, stack))
         processes.kill_descendants()
-        # Its time says until when the probe could write, even if the worker never reads it.
-        with contextlib.suppress(OSError):
-            os.utime(self.order["events"])
+        for keeper in self.keepers:  # each kills its own, and then hangs up
+            with contextlib.suppress(OSError):
+                os.write(keeper, b".")
+                os.read(keeper, 1)
         for log in self.logs.values():
             log.save()
         return {
@@ -242,6 +248,8 @@ def supervise(line: int, order: dict[str, Any], start: Callable[[Supervisor], No
             os.setsid()
             processes.adopt_orphans()
             resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            if order["mounts"]:
+                mounts.enter(order["mounts"])
             os.chdir(order["workdir"])
             report = Supervisor(line, order).watch(start)
         except OSError as error:

@@ -1,23 +1,25 @@
 """A probe's script or command, as the Python call that a warm process forks."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from torchbisect_workers.inside import pytest_hook
 from torchbisect_workers.launch import suite
 from torchbisect_workers.launch.channel import Message
 from torchbisect_workers.orders import ProbeOrder, PythonCall, WarmPlan
-from torchbisect_workers.types import OUT_MARK
 
 
-def forked(order: ProbeOrder, plan: WarmPlan, message: Message, bin: Path, out: Path) -> Message:
+def forked(
+    order: ProbeOrder, plan: WarmPlan, message: Message, bin: Path, filled: Callable[[str], str]
+) -> Message:
     """What the message of a cold launch needs, to be that of a warm one."""
     call = order.call or PythonCall("script", message["script"], tuple(message["args"]), {})
     torchrun, workdir = call.torchrun, message["workdir"]
     described = {
         "kind": call.kind,
-        "target": str(bin / call.target) if call.kind == "program" else call.target,
-        "args": [word.replace(OUT_MARK, str(out)) for word in call.args],
+        "target": str(bin / call.target) if call.kind == "program" else filled(call.target),
+        "args": list(map(filled, call.args)),
         "is_command": order.call is not None,
         "is_pytest": call.is_pytest,
         "importers": [os.path.realpath(os.path.join(workdir, file)) for _, file in plan.imports],
@@ -25,11 +27,16 @@ def forked(order: ProbeOrder, plan: WarmPlan, message: Message, bin: Path, out: 
         "variables": torchrun.variables if torchrun else {},
         "port": torchrun.port if torchrun else 0,
     }
-    if order.call is None:
-        return {"call": described}
-    own = {name: text.replace(OUT_MARK, str(out)) for name, text in call.variables.items()}
-    return {
+    warm = {
         "call": described,
+        "unimported": plan.unimported,
+        "filters_warnings": plan.filters_warnings,
+    }
+    if order.call is None:
+        return warm
+    own = {name: filled(text) for name, text in call.variables.items()}
+    return {
+        **warm,
         "steps": [],
         "ranks": list(range(torchrun.ranks if torchrun else 0)),
         "torchrun": torchrun is not None,

@@ -1,8 +1,8 @@
 """A probe's end counts only if its environment was whole, and could use the device."""
 
 from torchbisect_workers.envs import Cache
+from torchbisect_workers.envs.files import stamp
 from torchbisect_workers.errors import InfraError
-from torchbisect_workers.inside.watching import stamp
 from torchbisect_workers.launch.device_check import require_device
 from torchbisect_workers.launch.probe import ProbeLaunch
 from torchbisect_workers.types import ProbeEnd
@@ -10,7 +10,7 @@ from torchbisect_workers.types import ProbeEnd
 
 def run_if_intact(launch: ProbeLaunch) -> ProbeEnd:
     """How the probe ended. Raises InfraError on damage, which another try then mends."""
-    made, checked = stamp(str(launch.env.ready)), launch.work / f"intact-{launch.env.key}"
+    made, checked = stamp(launch.env.ready), launch.work / f"intact-{launch.env.key}"
     try:
         require_device(launch)
         end = launch.run()
@@ -24,9 +24,9 @@ def run_if_intact(launch: ProbeLaunch) -> ProbeEnd:
     return end
 
 
-def _check(launch: ProbeLaunch, made: str) -> None:
+def _check(launch: ProbeLaunch, made: tuple[int, int] | None) -> None:
     spec, cache = launch.order.env, Cache(launch.host.cache, launch.host.cache_size)
-    if stamp(str(launch.env.ready)) != made:
+    if stamp(launch.env.ready) != made:
         raise InfraError(f"the environment of {spec.label} was made again while the probe ran")
     if lost := cache.retire_if_damaged(spec, launch.root / launch.order.workdir):
         raise InfraError(

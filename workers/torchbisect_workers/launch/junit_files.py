@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from torchbisect_workers.inside.watching import stamp
+from torchbisect_workers.envs.files import stamp
 from torchbisect_workers.types import RanTest
 
 
@@ -14,7 +14,7 @@ class NoReportError(Exception):
     pass
 
 
-def stamps(workdir: str, pattern: str) -> dict[str, str]:
+def stamps(workdir: str, pattern: str) -> dict[str, object]:
     """The files that the path or glob names now, each with its size and time."""
     is_plain = os.path.exists(os.path.join(workdir, pattern))
     names = [pattern] if is_plain else glob.glob(pattern, root_dir=workdir, recursive=True)
@@ -22,7 +22,7 @@ def stamps(workdir: str, pattern: str) -> dict[str, str]:
     return {path: stamp(path) for path in paths if os.path.isfile(path)}
 
 
-def read(workdir: str, pattern: str, before: Mapping[str, str]) -> list[RanTest]:
+def read(workdir: str, pattern: str, before: Mapping[str, object]) -> list[RanTest]:
     """The tests of the files that were written since `before`. Raises NoReportError."""
     written = [path for path, now in stamps(workdir, pattern).items() if before.get(path) != now]
     if not written:

@@ -4,20 +4,31 @@ import glob
 import json
 import os
 import shutil
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+from torchbisect_workers import temporary
 from torchbisect_workers import variables as rules
 from torchbisect_workers.blobs import Blobs
 from torchbisect_workers.envs import Environment
 from torchbisect_workers.errors import InfraError
 from torchbisect_workers.inside import pytest_hook, recorders, watching
-from torchbisect_workers.launch import calls, cold, junit_files, logs, recordings, suite, warm
+from torchbisect_workers.launch import (
+    calls,
+    cold,
+    folders,
+    hooks,
+    junit_files,
+    logs,
+    recordings,
+    suite,
+    warm,
+)
 from torchbisect_workers.launch.channel import Channel, Message
-from torchbisect_workers.launch.watch import Watch
+from torchbisect_workers.launch.folders import Folders, View
 from torchbisect_workers.machine import memory_limit
 from torchbisect_workers.orders import Host, NodeShare, ProbeOrder, WarmPlan
 from torchbisect_workers.redact import redact, secrets_of
@@ -27,7 +38,6 @@ PORT_TRIES = 3
 IMPORT_SECONDS = 600
 KEPT_TEXT = 200_000  # of one traceback
 NEARLY_FULL = 4 << 20
-CRASHED = "a rank crashed, and a fork can be the cause of that"
 
 
 class NeedsOverlayError(Exception):
@@ -57,9 +67,22 @@ class ProbeLaunch:
     def _tests(self) -> Path:
         return self.scratch / "tests"
 
+    @property
+    def _workdir(self) -> Path:
+        return (self.root / self.order.workdir).resolve()
+
     @cached_property
-    def watch(self) -> Watch:
-        return Watch(self.order, self.host, self.env, self.root, self.folder, self.scratch.name)
+    def _common(self) -> list[Path]:
+        """The folders that probes are meant to share."""
+        variables = {**self.base_variables(), **self.order.variables}
+        tools = (self.host.cache, self.work, self.folder, temporary.sockets_of(self.order.session))
+        caches = folders.download_caches(variables, self._workdir)
+        return [*tools, *self.order.shared, *(p for p in caches if OUT_MARK not in str(p))]
+
+    @cached_property
+    def _folders(self) -> Folders:
+        own = (self._workdir, *self.order.private) if self.order.root else (self.root,)
+        return Folders.of(own, self._common)
 
     def base_variables(self) -> dict[str, str]:
         env, shell = self.env, self.host.variables
@@ -71,60 +94,79 @@ class ProbeLaunch:
         }
 
     def warm_up(self) -> None:
-        """Start the warm process's imports, ahead of a probe that is yet to be scheduled."""
+        """Start the warm processes' imports, ahead of a probe that is yet to be scheduled."""
         if self.order.warm:
             with suppress(OSError):
                 variables = self.base_variables()
-                warm.connect(self.order, self.order.warm, self.env, variables, self.work).close()
+                servers = warm.connect(self.order, self.order.warm, self.env, variables, self.work)
+                for connection in servers.values():
+                    connection.close()
 
     def run(self) -> ProbeEnd:
         try:
-            why_cold = ""
-            if self.order.warm and not self.span:
-                end = self._try_warm(self.order.warm)
-                if isinstance(end, ProbeEnd):
+            self.work.mkdir(parents=True, exist_ok=True)
+            with suppress(FileExistsError):
+                (self.work / "began").touch(exist_ok=False)
+            if folders.can_mount(self._folders, self.scratch, self.work):
+                end = self._run(mounted=True)
+                said = ((self.folder / r.log).read_bytes() for r in end.ranks if r.code)
+                if not any(error in text for text in said for error in folders.OVERLAY_ERRORS):
                     return end
-                if self.order.swap:
-                    raise NeedsOverlayError(end)
-                why_cold = end
-            with self.watch.running():
-                end = self._run_cold()
-            if why_cold:
-                (self.folder / "cold.txt").write_text(f"Launched cold: {self._masked(why_cold)}\n")
-            return end
+            return self._run(mounted=False)
         finally:
             shutil.rmtree(self.scratch, ignore_errors=True)
 
-    def _try_warm(self, plan: WarmPlan) -> ProbeEnd | str:
-        """How the probe ended when launched warm, or else the reason to launch it cold."""
-        end: ProbeEnd | str = ""
-        for each in dict.fromkeys([plan, replace(plan, imports=())]):
-            with self.watch.running():
-                end = self._run_warm(each)
-            if isinstance(end, ProbeEnd) or end == CRASHED:
-                break
-        return end
+    def _run(self, *, mounted: bool) -> ProbeEnd:
+        why_cold, plan = "", None if self.span else self.order.warm
+        for each in dict.fromkeys(filter(None, [plan, plan and plan.without_libraries()])):
+            with self._fresh_view(mounted) as view:
+                end = self._run_warm(each, view)
+            if isinstance(end, ProbeEnd):
+                return end
+            why_cold = end
+        if why_cold and self.order.swap:
+            raise NeedsOverlayError(why_cold)
+        for _ in range(PORT_TRIES):
+            with self._fresh_view(mounted) as view:
+                cold_end = self._run_cold(view)
+            if cold_end:
+                if why_cold:
+                    note = f"Launched cold: {self._masked(why_cold)}\n"
+                    (self.folder / "cold.txt").write_text(note)
+                return cold_end
+        raise InfraError("other programs keep taking torchrun's port")
 
-    def _run_warm(self, plan: WarmPlan) -> ProbeEnd | str:
-        message = {**self._fresh_message(), "unimported": plan.unimported, **self._swap()}
-        message |= calls.forked(self.order, plan, message, self.env.bin, self.folder / "out")
+    @contextmanager
+    def _fresh_view(self, mounted: bool) -> Iterator[View]:
+        """The probe's folders, with nothing in them of an earlier launch."""
+        for folder in (self.scratch, self.folder):
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir(parents=True)
+        (self.folder / "out").mkdir()
+        if mounted:
+            yield folders.mounted(self._folders, self.folder, self.scratch)
+            return
+        spec = self.order.env
+        version = spec.key if spec.setup or spec.project else ""
+        with folders.copied(self._folders, self.folder, self.work, version) as view:
+            yield view
+
+    def _run_warm(self, plan: WarmPlan, view: View) -> ProbeEnd | str:
+        """How the probe ended when launched warm, or else the reason to launch it cold."""
+        message = {**self._message(view), **self._swap()}
+        message |= calls.forked(self.order, plan, message, self.env.bin, self._words(view))
         # A script that gave up midway once would pay for its own imports twice in every cell.
-        same = (ascii(message["call"]["target"]), plan.imports, self.order.tests, self.env.key)
+        target = view.outward(message["call"]["target"])
+        same = (ascii(target), plan.imports, self.order.tests, self.env.key)
         gave_up = self.work / f"cold-{digest_of(*same)[:16]}"
         if gave_up.exists():
             return gave_up.read_text()
         try:
-            variables = self.base_variables()
-            with warm.connect(self.order, plan, self.env, variables, self.work) as connection:
-                line = Channel(connection)
-                line.send(message)
-                report = line.receive(min(IMPORT_SECONDS, max(self.order.timeout, 120)))
-                if report == {}:
-                    report = line.receive(self.order.timeout + cold.CLEAN_UP_SECONDS)
+            report = self._ask_warm(plan, message)
         except OSError as error:
-            return f"the warm process cannot be reached: {error}"
+            return f"a warm process cannot be reached: {error}"
         if report is None:
-            return "the warm process died"
+            return "a warm process died"
         if report["ending"] in ("refused", "broken"):
             if "reason" in report:
                 return str(report["reason"])
@@ -134,68 +176,88 @@ class ProbeLaunch:
             return "its edits failed in memory"
         codes = [report["step_code"] or 0, *dict(report["codes"]).values()]
         if min(codes) < 0 and report["ending"] == "exited":
-            return CRASHED
+            return "a rank crashed, and a fork can be the cause of that"
         for log in self.scratch.glob("*.log"):
             logs.rewrite(log, warm.without_leak_reports)
-        return replace(self._end(message, report), launcher="warm")
+        return replace(self._end(message, report, view), launcher="warm")
+
+    def _ask_warm(self, plan: WarmPlan, message: Message) -> Message | None:
+        """The supervisor's report, or a warm process's refusal. None if one of them died."""
+        servers = warm.connect(self.order, plan, self.env, self.base_variables(), self.work)
+        with ExitStack() as stack:
+            first, *others = [Channel(stack.enter_context(each)) for each in servers.values()]
+            message = {**message, "servers": list(map(str, servers))}
+            # The others are asked first, so that their imports take none of the probe's time.
+            for line in (*others, first):
+                line.send({**message, "only_asks": line is not first})
+                report = line.receive(min(IMPORT_SECONDS, max(self.order.timeout, 120)))
+                if report != {}:
+                    return report
+            return first.receive(self.order.timeout + cold.CLEAN_UP_SECONDS)
 
     def _swap(self) -> Message:
         blobs, plan = Blobs(self.host.cache), json.loads(self.order.swap or "[]")
         files = [{**file, "blob": str(blobs.path(file["blob"]))} for file in plan]
         return {"swap": files, "site": str(self.env.site_packages)}
 
-    def _run_cold(self) -> ProbeEnd:
-        for _ in range(PORT_TRIES):
-            message = self._fresh_message()
-            if self.order.script:
-                message["steps"] = [cold.script_words(self.env.python, message, self.span)]
-            report = cold.launch(message, self.stop)
-            if report is None:
-                raise InfraError("the process that watched the probe was killed")
-            if report["ending"] == "broken":
-                raise InfraError(f"cannot launch the probe: {report['reason']}")
-            if not (self.order.script and not report["started"] and self._lost_port(message)):
-                return self._end(message, report)
-        raise InfraError("other programs keep taking torchrun's port")
+    def _run_cold(self, view: View) -> ProbeEnd | None:
+        """None if another program took torchrun's port."""
+        message = self._message(view)
+        if self.order.script:
+            message["steps"] = [cold.script_words(self.env.python, message, self.span)]
+        report = cold.launch(message, self.stop)
+        if report is None:
+            raise InfraError("the process that watched the probe was killed")
+        if report["ending"] == "broken":
+            raise InfraError(f"cannot launch the probe: {report['reason']}")
+        if self.order.script and not report["started"] and self._lost_port(message):
+            return None
+        return self._end(message, report, view)
 
     def _lost_port(self, message: Message) -> bool:
         return "address already in use" in self._text(f"{message['log']}.log").lower()
 
-    def _fresh_message(self) -> Message:
-        order, out = self.order, self.folder / "out"
-        for folder in (self.scratch, out):
-            shutil.rmtree(folder, ignore_errors=True)
-            folder.mkdir(parents=True)
-        commands = [[word.replace(OUT_MARK, str(out)) for word in c] for c in order.commands]
+    def _words(self, view: View) -> Callable[[str], str]:
+        """Turns one of the order's words into what the probe is given."""
+        return lambda word: view.inward(word).replace(OUT_MARK, str(self.folder / "out"))
+
+    def _message(self, view: View) -> Message:
+        order, out, filled = self.order, self.folder / "out", self._words(view)
+        commands = [list(map(filled, words)) for words in order.commands]
         each = order.needs.ranks // (self.span.nodes if self.span else 1)
         first = each * self.span.position if self.span else 0
-        workdir = os.path.normpath(self.root / order.workdir)
+        workdir = view.inward(str(self._workdir))
         variables = {
             **self.base_variables(),
             **rules.cache_variables(self.scratch),
-            **{name: text.replace(OUT_MARK, str(out)) for name, text in order.variables.items()},
+            **{name: filled(text) for name, text in order.variables.items()},
             "BISECT_DEVICE": order.needs.device,
             "BISECT_OUT": str(out),
             "PWD": workdir,
         }
-        hooks = {watching.VARIABLE: self.watch.settings(variables)}
+        log = self.scratch / "watched"
+        log.touch()
+        watch = hooks.watcher_settings(log, self.env, order.package, order.notes_files)
+        settings = {watching.VARIABLE: watch}
         if order.record:
             site = self.env.site_packages
-            hooks[recorders.VARIABLE] = recordings.settings(order.record, self.scratch, site)
+            settings[recorders.VARIABLE] = recordings.settings(order.record, self.scratch, site)
         if not order.script:
             chosen = (order.tests, order.tests_done)
-            hooks[pytest_hook.VARIABLE] = suite.settings(self._tests, *chosen, workdir)
-            variables.update(hooks)
-        for name, settings in hooks.items():  # a rank starts them itself, and its launcher none
-            (self.scratch / name).write_bytes(os.fsencode(settings))
-        if order.call and order.call.is_pytest and not self.watch.is_hooked:
+            settings[pytest_hook.VARIABLE] = suite.settings(self._tests, *chosen, workdir)
+            variables.update(settings)
+        for name, text in settings.items():  # a rank starts them itself, and its launcher none
+            (self.scratch / name).write_bytes(os.fsencode(text))
+        if not hooks.install(self.env) and order.call and order.call.is_pytest:
             commands = [calls.with_plugin(order.call, commands[0], variables, self._tests)]
-        junit = order.junit and order.junit.replace(OUT_MARK, glob.escape(str(out)))
+        junit = order.junit and self._junit_place(order.junit, view)
+        script = order.script and self.root / order.script
         return {
             "scratch": str(self.scratch),
             "workdir": workdir,
-            "events": str(self.watch.log),
-            "script": order.script and str(self.root / order.script),
+            "mounts": view.mounts,
+            "began": log.stat().st_mtime_ns,
+            "script": script and view.inward(str(script.parent.resolve() / script.name)),
             "args": commands[0] if order.script and commands else [],
             "steps": [] if order.script else commands,
             "log": f"launcher{first or ''}" if order.script else "command",
@@ -205,10 +267,23 @@ class ProbeLaunch:
             "timeout": order.timeout,
             "memory": memory_limit(self.host.variables),
             "variables": variables,
-            "junit": junit and (workdir, junit, junit_files.stamps(workdir, junit)),
+            "junit": junit and (*junit, junit_files.stamps(*junit)),
         }
 
-    def _end(self, message: Message, report: Message) -> ProbeEnd:
+    def _junit_place(self, pattern: str, view: View) -> tuple[str, str]:
+        """The folder in which the JUnit files will be found, and their pattern in it."""
+        pattern = pattern.replace(OUT_MARK, glob.escape(str(self.folder / "out")))
+        path = Path(os.path.realpath(self._workdir / pattern))
+        if view.written(path) == path:
+            return str(self._workdir), pattern
+        folder = self._workdir if path.is_relative_to(self._workdir) else path.parent
+        return str(view.written(folder)), str(path.relative_to(folder))
+
+    def _end(self, message: Message, report: Message, view: View) -> ProbeEnd:
+        view.keep()
+        if view.copies:  # so that tracebacks name the user's files
+            for path in (*self.scratch.glob("*.log"), *self.scratch.glob("*.exception")):
+                logs.rewrite(path, lambda block: os.fsencode(view.outward(os.fsdecode(block))))
         log = f"{message['log']}.log"
         beside, statuses = suite.unmark(self.scratch / log)
         if report["ending"] == "unrunnable":
@@ -237,9 +312,20 @@ class ProbeLaunch:
             beside_tests=self._masked(beside.decode(errors="replace"))[-KEPT_TEXT:],
             test_statuses=statuses,
         )
-        failed = [rank for rank in ranks if rank.code != 0]
-        complaint = "\n".join(self._text(rank.log)[-20_000:] for rank in failed) if failed else None
-        return self.watch.finished(end, complaint)
+        return self._with_watched(end, message["began"])
+
+    def _with_watched(self, end: ProbeEnd, began: int) -> ProbeEnd:
+        events, common = hooks.read_events(self.scratch / "watched"), self._common
+        if self.order.package:
+            hooks.check_package(self.order.package, self.env, events, self._workdir)
+
+        def is_outside(path: Path) -> bool:
+            is_common = any(path.is_relative_to(folder.resolve()) for folder in common)
+            return not (is_common or self._folders.is_private(path) or "__pycache__" in path.parts)
+
+        command_began = (self.work / "began").stat().st_mtime_ns
+        read, left = hooks.outside_files(events, is_outside, command_began, began)
+        return replace(end, read_outside=read, left_outside=left)
 
     def _started_ranks(self, message: Message, report: Message) -> list[RankEnd]:
         codes, stacks, ranks = dict(report["codes"]), dict(report["stacks"]), []

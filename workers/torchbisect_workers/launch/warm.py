@@ -1,11 +1,11 @@
-"""Finds or starts the warm process for an environment, and bounds their number by memory."""
+"""Finds or starts the warm processes for an environment, and bounds their number by memory."""
 
 import json
 import os
 import re
 import socket
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,7 +19,7 @@ from torchbisect_workers.types import digest_of
 from torchbisect_workers.variables import cache_variables
 
 BYTES_EACH = 600 << 20  # about what an imported torch with Dynamo and Inductor holds
-SHARE = 0.15  # of the memory that is available
+SHARE = 0.3  # of the memory that is available
 _LEAK_REPORT = re.compile(
     rb"^nanobind: leaked .*\n(?:(?:nanobind:| - ) ?.*\n)*(?:See \S+/refleaks\.html\n?)?",
     re.MULTILINE,
@@ -31,23 +31,31 @@ _leases: dict[Path, socket.socket] = {}
 
 def connect(
     order: ProbeOrder, plan: WarmPlan, env: Environment, variables: Mapping[str, str], work: Path
-) -> socket.socket:
-    """A connection to the environment's warm process, which is started if need be.
+) -> dict[Path, socket.socket]:
+    """A connection to the warm process of each local rank, which is started if need be.
 
-    It is made at once, and answered when the imports are done.
+    Each is made at once, and answered when the imports are done.
     """
     folder = temporary.sockets_of(order.session)
     name = digest_of(str(env.path), env.key, _to_import(plan), dict(variables))[:16]
-    path = folder / name
+    torchrun = order.call and order.call.torchrun
+    ranks = (torchrun.ranks if torchrun else 1) if order.call else order.needs.ranks
+    is_seed_fixed = variables.get("PYTHONHASHSEED", "").isdigit()  # then one serves every rank
+    paths = [folder / f"{name}-{number}" for number in range(1 if is_seed_fixed else ranks)]
+    connections = {}
     with locked_private_folder(folder):
-        try:
-            connection = _dial(path)
-            os.utime(path)
-        except (FileNotFoundError, ConnectionRefusedError):
-            _make_room(folder, path)
-            connection = _start(path, plan, env, variables, work / f"warm-{os.urandom(4).hex()}")
-        _renew_lease(path)
-        return connection
+        for path in paths:
+            try:
+                connections[path] = _dial(path)
+                os.utime(path)
+            except (FileNotFoundError, ConnectionRefusedError):
+                path.unlink(missing_ok=True)
+                _make_room(folder, paths)
+                settings = {**_to_import(plan), "tries_later": path == paths[0]}
+                scratch = work / f"warm-{os.urandom(4).hex()}"
+                connections[path] = _start(path, settings, env, variables, scratch)
+            _renew_lease(path)
+    return connections
 
 
 def without_leak_reports(log: bytes) -> bytes:
@@ -64,7 +72,7 @@ def release_all() -> None:
 
 
 def _to_import(plan: WarmPlan) -> dict[str, object]:
-    return {"groups": plan.groups, "imports": [name for name, _ in plan.imports]}
+    return {"imports": [n for n, _ in plan.imports], "later": plan.later, "groups": plan.groups}
 
 
 def _dial(path: Path) -> socket.socket:
@@ -83,24 +91,28 @@ def _renew_lease(path: Path) -> None:
     _leases[path] = _dial(path)
 
 
-def _make_room(folder: Path, wanted: Path) -> None:
-    """Retire the least recently used warm processes, so that one more fits in memory.
+def _make_room(folder: Path, wanted: Sequence[Path]) -> None:
+    """Retire the least recently used warm processes, so that the wanted ones fit in memory.
 
     A warm process whose socket is removed ends as soon as its probes have.
     """
-    wanted.unlink(missing_ok=True)
     with suppress(FileNotFoundError):
-        others = sorted(folder.iterdir(), key=lambda path: -path.stat().st_mtime)
-        allowed = int((memory()[1] + len(others) * BYTES_EACH) * SHARE / BYTES_EACH)
-        for path in others[max(allowed - 1, 0) :]:
+        running = sorted(folder.iterdir(), key=lambda path: -path.stat().st_mtime)
+        allowed = int((memory()[1] + len(running) * BYTES_EACH) * SHARE / BYTES_EACH)
+        others = [path for path in running if path not in wanted]
+        for path in others[max(allowed - len(wanted), 0) :]:
             path.unlink()
 
 
 def _start(
-    path: Path, plan: WarmPlan, env: Environment, variables: Mapping[str, str], scratch: Path
+    path: Path,
+    plan: Mapping[str, object],
+    env: Environment,
+    variables: Mapping[str, str],
+    scratch: Path,
 ) -> socket.socket:
     scratch.mkdir(parents=True)
-    settings = {**_to_import(plan), "ready": str(env.ready), "scratch": str(scratch)}
+    settings = {**plan, "ready": str(env.ready), "scratch": str(scratch)}
     with socket.socket(socket.AF_UNIX) as listener, (scratch / "log").open("wb") as log:
         listener.bind(str(path))
         listener.listen(256)

@@ -19,7 +19,6 @@ from torchbisect_workers.pool.connect import resource_of
 from torchbisect_workers.pool.messages import Work
 from torchbisect_workers.pool.placement import Placement
 from torchbisect_workers.pool.tasks import Offered, TaskResult
-from torchbisect_workers.types import Observed
 
 # Ray would retry without limit after a kill for memory, and end the worker after each GPU task.
 _remote = ray.remote(max_retries=0, max_calls=0)
@@ -159,18 +158,11 @@ def _merged(answers: list[TaskResult]) -> TaskResult:
         seconds=max(end.seconds for end in ends),
         peak_rss_mib=max(end.peak_rss_mib for end in ends),
         cpu_seconds=sum(end.cpu_seconds for end in ends),
-        observed=_joined([end.observed for end in ends]),
-        leftover=next(filter(None, (end.leftover for end in ends)), None),
+        read_outside=max(end.read_outside for end in ends),
+        left_outside=max(end.left_outside for end in ends),
     )
     node = ",".join(reply.node for reply in replies)
     archives = tuple(archive for reply in replies for archive in reply.archives)
     return TaskResult(
         answers[0].node_id, replace(replies[0], end=end, node=node, archives=archives)
     )
-
-
-def _joined(parts: list[Observed | None]) -> Observed | None:
-    known = list(filter(None, parts))
-    if len(known) < len(parts) or len({(one.modules, one.memory_limit) for one in known}) > 1:
-        return None
-    return replace(known[0], states=tuple(sorted({row for one in known for row in one.states})))

@@ -116,8 +116,7 @@ def _probe(order: ProbeOrder, host: Host, span: NodeShare | None) -> ProbeReply:
     if not span and (in_memory := order.in_memory):
         with suppress(NeedsOverlayError):
             return _launch(in_memory, host, span)
-        # One process on an overlay that is used once gains nothing from a warm start.
-        order = replace(order, warm=order.warm if order.needs.ranks > 1 else None)
+        order = replace(order, warm=None)  # an overlay that is used once gains nothing from it
     return _launch(order, host, span)
 
 

@@ -69,9 +69,9 @@ class Narrowing:
     ) -> list[Side | None]:
         """Which end each build behaves like, in at least so many runs. None is no evidence."""
         symptom, screened = self.bracket.symptom, list(map(self._screened, builds))
-        # One process on a build used once gains nothing from a warm start, which needs a check.
+        # A build that is used once gains nothing from a warm start, which needs a check.
         swapped = any(build.overlay and build.overlay.swap for build in screened)
-        cold = cold or not (swapped or symptom.repeats or (symptom.job.ranks or 1) > 1)
+        cold = cold or not (swapped or symptom.repeats)
         distinct = tuple(dict.fromkeys(screened))
         sides = symptom.sides(self.trials.over(Window(distinct)), cold, runs)
         return [sides[distinct.index(build)] for build in screened]

@@ -59,6 +59,7 @@ class Locks:
     def __init__(self, settings: Settings, store: Memory) -> None:
         self._settings = settings
         self._store = store
+        self._command = os.urandom(6).hex()
         self._specs: dict[tuple[Repro, Build], EnvSpec] = {}
         self._answers: dict[tuple[str, str], str | Exception] = {}
         self._turns: defaultdict[tuple[str, str], threading.Lock] = defaultdict(threading.Lock)
@@ -121,6 +122,7 @@ class Locks:
             overlay=build.overlay,
             project=repro.project if matters else None,
             setup=repro.setup,
+            setup_for=self._command,
             blobs=tuple(dict.fromkeys([*lockfile.blobs_in(lock), *laid])),
             size=build.wheel.size if build.wheel else None,
             indexes=urls,

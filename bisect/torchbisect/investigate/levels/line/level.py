@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from torchbisect.investigate.bracket import Bracket, History
 from torchbisect.investigate.levels import undoing
-from torchbisect.investigate.levels.line import memory, study, turn
+from torchbisect.investigate.levels.line import study, turn
 from torchbisect.investigate.levels.line.answer import Answer
 from torchbisect.investigate.levels.line.line_search import LineSearch
 from torchbisect.investigate.levels.narrowing import CUTTING_SHORT, Narrowing, stop_for
@@ -41,15 +41,12 @@ def of_commit(bracket: Bracket, trials: Trials) -> Answer | Stop:
 
 
 def _search(narrowing: Narrowing, ends: Pair[Build]) -> Answer | Stop:
-    trials, search, kept = narrowing.trials, None, None
+    trials, search = narrowing.trials, None
     try:
         with turn.limited(trials) as deadline, ExitStack() as stack:
             if isinstance(recorded := study.record_ends(narrowing, ends), Stop):
                 return recorded
             jobs, runs = recorded
-            kept = memory.place(runs[0].outcome, runs[1].outcome, _question(narrowing))
-            if known := memory.recall(kept):
-                return known
             # The collector would walk the syntax trees again and again, and double their cost.
             gc.disable()
             stack.callback(gc.enable)
@@ -57,20 +54,9 @@ def _search(narrowing: Narrowing, ends: Pair[Build]) -> Answer | Stop:
             gc.freeze()
             gc.enable()
             stack.callback(gc.unfreeze)
-            found = search.run()
+            return search.run()
     except OutOfTurnError:
-        found = search.so_far(turn.OVER) if search else Answer(turn.OVER)
+        return search.so_far(turn.OVER) if search else Answer(turn.OVER)
     except CUTTING_SHORT as error:
         stop = stop_for(error, trials)
         return search.so_far(stop) if search else Answer(stop)
-    if kept and search:
-        memory.keep(kept, found)
-    return found
-
-
-def _question(narrowing: Narrowing) -> str:
-    """All that the answer depends on, apart from what the two ends run."""
-    options, symptom = narrowing.trials.context.options, narrowing.bracket.symptom
-    job, later = symptom.job, [build.label for build in narrowing.bracket.later[-1:]]
-    limits = turn.is_asked(narrowing.trials), options.max_probes, options.confidence, job.timeout
-    return ascii((limits, later, symptom.subject, job.repro.parity))

@@ -39,7 +39,7 @@ def read_runs(
     read: Callable[[Path], T],
     attempt: int = 0,
 ) -> list[tuple[Outcome, T | None]]:
-    """Each outcome with its recording. One whose stored recording is lost runs again."""
+    """Each outcome with its recording, if it wrote one."""
 
     def of(outcome: Outcome) -> T | None:
         try:
@@ -47,13 +47,7 @@ def read_runs(
         except OSError:
             return None
 
-    found = []
-    for pair, outcome in zip(wanted, trials.aside(payer, wanted, attempt), strict=True):
-        if (recording := of(outcome)) is None and outcome.cached:
-            [outcome] = trials.aside(payer, [pair], attempt, fresh=True)
-            recording = of(outcome)
-        found.append((outcome, recording))
-    return found
+    return [(outcome, of(outcome)) for outcome in trials.aside(payer, wanted, attempt)]
 
 
 def built_in_control(job: Job, paths: Sequence[str]) -> Job:

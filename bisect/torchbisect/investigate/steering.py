@@ -1,0 +1,92 @@
+"""Earlier commands' outcomes may steer a search. What its answer rests on is then run again."""
+
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import TypeVar
+
+from torchbisect.failures.printed import differences
+from torchbisect.failures.printed.lines import lines_of
+from torchbisect.investigate.context import Context
+from torchbisect.investigate.trials import StaleError, Trials
+from torchbisect.model.plans import Probe
+from torchbisect.model.records import LOCATED, Finding, Outcome, cell_text
+from torchbisect.model.words import count
+from torchbisect.plumbing.grouping import grouped
+
+T = TypeVar("T")
+
+
+def steered(context: Context, search: Callable[[], T]) -> T:
+    """What the search finds. If the store turns out to have misled it, it starts again without."""
+    with suppress(StaleError), context.prober.searching(steered=True):
+        return search()
+    context.progress.say("the stored outcomes do not repeat: searching again without them")
+    with context.prober.searching(steered=False):
+        return search()
+
+
+def confirm(trials: Trials, findings: Sequence[Finding]) -> None:
+    """Run afresh what these findings rest on. Raises StaleError if the store said otherwise."""
+    prober, named = trials.context.prober, _ends(trials)
+    for finding in findings:
+        named.update(filter(None, (finding.before, finding.after, *finding.untested)))
+    is_proven = all(f.culprit and f.culprit.proof for f in findings if f.kind in LOCATED)
+    stored = prober.steering()
+    decisive = [p for p in stored if _decides(p, stored[p], named, trials.labels, is_proven)]
+    repeats = grouped(decisive, _experiment).values()
+    # One run stands for its repeats. If those disagree among themselves, it must differ from one.
+    probes = [replace(max(group, key=lambda probe: probe.cold), fresh=True) for group in repeats]
+    if new := [probe for probe in probes if not prober.stored(probe)]:
+        trials.context.progress.say(f"confirming the stored answer with {count(len(new), 'probe')}")
+    is_of_failures = all(finding.signature for finding in findings)
+    metric = trials.context.options.metric
+    for group, now in zip(repeats, prober.run(probes), strict=True):
+        for probe in group:
+            if _verdict(stored[probe]) != _verdict(now):
+                raise StaleError
+            if not is_of_failures and not _says_the_same(probe, stored[probe], now, metric):
+                raise StaleError
+
+
+def _ends(trials: Trials) -> set[str]:
+    """The first and the last build of the window that a stored outcome has a verdict for."""
+    stored = trials.context.prober.steering()
+    tested = {p.build.label for p, outcome in stored.items() if outcome.status != "skip"}
+    labels = [label for label in trials.labels if label in tested]
+    return {*labels[:1], *labels[-1:]}
+
+
+def _decides(
+    probe: Probe, outcome: Outcome, named: Collection[str], window: Collection[str], is_proven: bool
+) -> bool:
+    """Whether the answer rests on it. The others only led the way there."""
+    build = probe.build
+    if is_proven and probe.job.record:
+        return False
+    if build.label in named or outcome.status == "skip":
+        return True
+    is_experiment = bool(build.overlay or build.pins or build.kind == "commit")
+    if not is_experiment or build.label in window:
+        return False
+    # A proof is always a cold run of a real environment. Without one, every experiment counts.
+    is_cold = probe.cold or outcome.launcher == "cold"
+    return not is_proven or (is_cold and not (build.overlay and build.overlay.swap))
+
+
+def _experiment(probe: Probe) -> object:
+    job = probe.job
+    what = (cell_text(job.cell), job.commands, job.tests, job.tests_done, job.record, job.check)
+    return probe.build, what
+
+
+def _verdict(outcome: Outcome) -> object:
+    tests = {id: (t.status, {s.id for s in t.signatures}) for id, t in outcome.tests.items()}
+    return outcome.status, {signature.id for signature in outcome.signatures}, tests
+
+
+def _says_the_same(probe: Probe, then: Outcome, now: Outcome, searched: str | None) -> bool:
+    names = [searched] if searched else [metric.name for metric in probe.job.repro.metrics]
+    if names or now.tests or now.status != "pass":
+        return all(then.metrics.get(name) == now.metrics.get(name) for name in names)
+    return not differences.between([lines_of(then)], [lines_of(now)])

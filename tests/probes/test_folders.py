@@ -1,0 +1,105 @@
+"""Each probe starts from the user's folder as it was, whether that is mounted or copied."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from torchbisect_workers.launch import folders
+
+HEAD = "import ctypes, os, pathlib, shutil, time, torch\nHERE = pathlib.Path(__file__).parent\n"
+WRECKS = """
+assert sorted(os.listdir("ckpt")) == ["1.pt"] and open("ckpt/1.pt").read() == "old"
+assert open("data/a.txt").read() == "a" and not os.path.exists(HERE / "done")
+assert open("../beside.txt").read() == "b" == open("link").read()
+libc = ctypes.CDLL(None)  # as `torch.save` writes
+libc.write(libc.open(b"ckpt/1.pt", os.O_WRONLY | os.O_TRUNC), b"new", 3)
+open("latest", "a").write("er")
+(HERE / "done").write_text("1")
+shutil.rmtree("data")
+os.mkdir("data")
+assert open("ckpt/1.pt").read() == "newer" and not os.listdir("data")
+"""
+
+
+@pytest.fixture(params=["mounted", "copied"])
+def node(request, node, monkeypatch):
+    if request.param == "copied":
+        monkeypatch.setattr(folders, "can_mount", lambda *_: False)
+    node.write("ckpt/1.pt", "old")
+    node.write("data/a.txt", "a")
+    node.write("../beside.txt", "b")
+    (node.root / "link").symlink_to("../beside.txt")
+    (node.root / "latest").symlink_to(node.root / "ckpt/1.pt")
+    return node
+
+
+def contents(folder):
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): path.read_text() for path in files}
+
+
+def test_what_a_probe_writes_lands_with_its_logs_and_nowhere_else(node, is_warm):
+    node.write("repro.py", HEAD + WRECKS)
+    before = contents(node.root)
+    for _ in range(2):
+        assert node.run(HEAD + WRECKS, warm=is_warm).status == "pass", node.log()
+        assert node.end.launcher == ("warm" if is_warm else "cold")
+        assert contents(node.folder / "files") == {"ckpt/1.pt": "newer", "done": "1"}
+        assert contents(node.root) == before
+
+
+def test_a_probes_ranks_and_steps_share_its_folder(node, is_warm):
+    meets = """
+open(f"rank{os.environ['RANK']}", "w").close()
+while not all(os.path.exists(f"rank{n}") for n in range(3)): time.sleep(0.01)
+"""
+    assert node.run(HEAD + meets, ranks=3, warm=is_warm, timeout=30).status == "pass"
+    assert node.command(f"touch '{node.root}/first'\ntest -e first").status == "pass"
+    assert not {"first", "rank0", "rank2"} & {*os.listdir(node.root)}
+
+
+def test_probes_at_the_same_time_do_not_see_each_other(node):
+    source = f"""{HEAD}
+open("model.pt", "x").write(str(os.getpid()))
+meeting = pathlib.Path({str(node.cache)!r})
+(meeting / f"ready{{os.getpid()}}").touch()
+while len(list(meeting.glob("ready*"))) < 2: time.sleep(0.01)
+assert open("model.pt").read() == str(os.getpid())
+"""
+    launches = [node.launch(source, timeout=30) for _ in range(2)]
+    with ThreadPoolExecutor(2) as pool:
+        ends = list(pool.map(lambda launch: launch.run(), launches))
+    assert [rank.code for end in ends for rank in end.ranks] == [0, 0]
+
+
+def test_a_folder_that_was_there_can_be_renamed(node):
+    assert node.run(HEAD + "os.rename('ckpt', 'ckpt.old')").status == "pass"
+    assert contents(node.root / "ckpt") == {"1.pt": "old"}
+
+
+def test_download_caches_and_the_tools_own_cache_stay_shared_inside_the_folder(node):
+    node.cache = node.root / ".torchbisect"
+    (node.root / "hub").mkdir()
+    source = HEAD + "print(os.listdir('hub')); open('hub/weights', 'w').close()"
+    said = [node.run(source, variables={"HF_HOME": "hub"}) and node.log() for _ in range(2)]
+    assert said == ["[]\n", "['weights']\n"]
+
+
+def test_a_traceback_names_the_users_own_file(node):
+    [signature] = node.run(HEAD + "{}[1]").signatures
+    assert f'File "{node.root}/repro.py"' in signature.traceback
+
+
+def test_a_file_that_passes_from_probe_to_probe_outside_the_folder_is_named(node, tmp_path):
+    saved = tmp_path / "scratch" / "last.pt"
+    source = f"""{HEAD}
+saved = pathlib.Path({str(saved)!r})
+saved.parent.mkdir(exist_ok=True)
+saved.read_text() if saved.exists() else (time.sleep(0.02), saved.write_text("1"))
+open("own.txt", "w").write(open({str(tmp_path / "beside.txt")!r}).read())
+time.sleep(0.02)
+"""
+    ends = [node.launch(source, notes_files=True).run() for _ in range(2)]
+    seen = [(end.read_outside, end.left_outside) for end in ends]
+    assert seen == [("", str(saved)), (str(saved), "")]

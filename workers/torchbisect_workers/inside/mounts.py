@@ -1,0 +1,78 @@
+"""Gives this process and its children a copy-on-write view of some folders, with overlayfs.
+
+It takes a mount namespace, and for anyone but root a user namespace with the same IDs.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import os
+
+_NEW_MOUNTS, _NEW_USER = 0x20000, 0x10000000
+_BIND, _RECURSIVE, _SLAVE = 0x1000, 0x4000, 0x80000
+_CAPABILITIES_V3 = 0x20080522
+
+
+def enter(mounts: dict[str, str | None]) -> None:
+    """Each path gets a layer that takes its writes, or with None is shown as it is.
+
+    A layer is a folder that holds `upper` and `work`. Raises OSError if the system forbids this.
+    """
+    uid, gid = os.geteuid(), os.getegid()
+    try:
+        _call("unshare", _NEW_MOUNTS)
+    except PermissionError:
+        _call("unshare", _NEW_USER | _NEW_MOUNTS)
+        maps = {"setgroups": "deny", "uid_map": f"{uid} {uid} 1", "gid_map": f"{gid} {gid} 1"}
+        for name, text in maps.items():
+            with open(f"/proc/self/{name}", "w") as file:
+                file.write(text)
+    _mount("none", "/", None, _RECURSIVE | _SLAVE, None)  # so that no other process sees these
+    # Opened first, since one mount may cover the next one's path. It also spares any quoting.
+    opened = {path: os.open(path, os.O_PATH) for path in filter(None, (*mounts, *mounts.values()))}
+    named = {path: f"/proc/self/fd/{descriptor}" for path, descriptor in opened.items()}
+    for path, layer in sorted(mounts.items()):
+        if layer is None:
+            _mount(named[path], path, None, _BIND | _RECURSIVE, None)
+            continue
+        layers = f"lowerdir={named[path]},upperdir={named[layer]}/upper,workdir={named[layer]}/work"
+        # Without `volatile`, each unmount would wait until the whole disk is synced.
+        _mount("overlay", path, b"overlay", 0, f"{layers},userxattr,volatile".encode())
+        os.chmod(f"{named[layer]}/work/work", 0o700)  # or only root could remove it
+    for descriptor in opened.values():
+        os.close(descriptor)
+    _drop_capabilities()
+
+
+def join(pid: int) -> None:
+    """See the folders as that process does."""
+    for kind in ("user", "mnt"):
+        theirs = f"/proc/{pid}/ns/{kind}"
+        if not os.path.samefile(theirs, f"/proc/self/ns/{kind}"):
+            with open(theirs, "rb") as namespace:
+                _call("setns", namespace.fileno(), 0)
+    _drop_capabilities()
+
+
+def _drop_capabilities() -> None:
+    """A user namespace grants them all. Starting a program drops them, but a fork does not."""
+    if os.geteuid():
+        _call("capset", (ctypes.c_uint32 * 2)(_CAPABILITIES_V3, 0), (ctypes.c_uint32 * 6)())
+
+
+def _mount(source: str, path: str, kind: bytes | None, flags: int, options: bytes | None) -> None:
+    _call("mount", os.fsencode(source), os.fsencode(path), kind, ctypes.c_ulong(flags), options)
+
+
+def _call(name: str, *args: object) -> None:
+    if getattr(ctypes.CDLL(None, use_errno=True), name)(*args):
+        raise OSError(ctypes.get_errno(), f"{name}: {os.strerror(ctypes.get_errno())}")
+
+
+def main(mounts_json: str) -> None:
+    """Exit 0 if these mounts work here."""
+    mounts = json.loads(mounts_json)
+    for layer in filter(None, mounts.values()):
+        os.setxattr(layer, "user.test", b"")  # without these, removing a folder would fail later
+    enter(mounts)

@@ -1,0 +1,102 @@
+"""The hook that each Python of an environment runs as it starts, and what its watcher noted."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from torchbisect_workers.envs import Environment, lockfile
+from torchbisect_workers.envs.damage import recorded_files
+from torchbisect_workers.envs.pythons import site_packages
+from torchbisect_workers.errors import UntestableError
+from torchbisect_workers.inside import pytest_hook, recorders, watching
+
+_HOOK = "".join(
+    f"import os, sys; file = os.environ.get({module.VARIABLE!r}, '').partition('\\n')[0];"
+    " file and exec(sys.modules['_frozen_importlib_external'].SourceFileLoader('hook', file)"
+    f".get_code('hook'), {{'__name__': {module.STARTED_BY_SITE!r}}})\n"
+    for module in (pytest_hook, recorders, watching)
+)
+
+
+class Event(NamedTuple):
+    kind: str  # import, read or write
+    changed: int  # a file's time when it was read, in nanoseconds
+    name: str
+
+
+def install(env: Environment) -> bool:
+    """Whether the environment has the hook now. A user's own interpreter is left as it is."""
+    if env.path != env.ready.parent:
+        return False
+    hook = site_packages(env.path) / "torchbisect-watch.pth"
+    with suppress(FileNotFoundError):
+        if hook.read_text() == _HOOK:
+            return True
+    part = hook.with_suffix(f".{os.urandom(4).hex()}")
+    part.write_text(_HOOK)
+    part.replace(hook)
+    return True
+
+
+def watcher_settings(log: Path, env: Environment, package: str | None, notes_files: bool) -> str:
+    names = {path.partition("/")[0].removesuffix(".py") for path in _files_of(package, env)}
+    lines = (watching.__file__, log, "yes" if notes_files else "", env.site_packages)
+    return "\n".join([*map(str, lines), " ".join(sorted(names))])
+
+
+def read_events(log: Path) -> list[Event]:
+    records = os.fsdecode(log.read_bytes()).split("\0")[:-1] if log.exists() else []
+    fields = (record.split(" ", 2) for record in records)
+    return [Event(kind, int(changed), name) for kind, changed, name in fields]
+
+
+def check_package(package: str, env: Environment, events: list[Event], workdir: Path) -> None:
+    """Raise UntestableError unless it came from its install, or no other copy was in reach."""
+    if any(event.kind == "import" for event in events):
+        return
+    for path in sorted(_files_of(package, env)):
+        if path.partition("/")[2] == "__init__.py":
+            for copy in (*workdir.glob(path), *workdir.glob(f"*/{path}")):
+                raise UntestableError(
+                    f"the repro may have imported {copy}, and not the {package} under test."
+                    " Import it by its installed name, or run from another folder"
+                )
+
+
+def outside_files(
+    events: list[Event], is_outside: Callable[[Path], bool], command_began: int, began: int
+) -> tuple[str, str]:
+    """A file outside its folder that an earlier probe changed and it read, and one that it left."""
+
+    def outside(kind: str) -> Iterator[tuple[Path, int]]:
+        for event in events:
+            if event.kind == kind and is_outside(path := Path(os.path.realpath(event.name))):
+                yield path, event.changed
+
+    def is_left(path: Path) -> bool:
+        return path.exists() and path.stat().st_mtime_ns >= began
+
+    read = (path for path, changed in outside("read") if command_began < changed < began)
+    left = sorted((path for path, _ in outside("write") if is_left(path)), key=Path.is_dir)
+    return _shown(next(read, "")), _shown(next(iter(left), ""))
+
+
+def _shown(path: Path | str) -> str:
+    return str(path).encode(errors="replace").decode()
+
+
+def _files_of(package: str | None, env: Environment) -> set[str]:
+    """The Python files that the package under test installed."""
+    if not package:
+        return set()
+    for info in env.site_packages.glob("*.dist-info"):
+        if lockfile.normalised(info.name.partition("-")[0]) == package:
+            paths = recorded_files(info)
+            if not any(path.startswith("__editable__") for path in paths):
+                return {p for p in paths if p.endswith(".py") and not p.startswith("..")}
+    raise UntestableError(
+        f"the environment does not have the {package} under test: the repro's project or `setup`"
+        " replaced it"
+    )
