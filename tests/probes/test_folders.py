@@ -16,6 +16,7 @@ libc = ctypes.CDLL(None)  # as `torch.save` writes
 libc.write(libc.open(b"ckpt/1.pt", os.O_WRONLY | os.O_TRUNC), b"new", 3)
 open("latest", "a").write("er")
 (HERE / "done").write_text("1")
+os.chmod("ckpt", 0o555)
 shutil.rmtree("data")
 os.mkdir("data")
 assert open("ckpt/1.pt").read() == "newer" and not os.listdir("data")

@@ -39,7 +39,8 @@ def enter(mounts: dict[str, str | None]) -> None:
         layers = f"lowerdir={named[path]},upperdir={named[layer]}/upper,workdir={named[layer]}/work"
         # Without `volatile`, each unmount would wait until the whole disk is synced.
         _mount("overlay", path, b"overlay", 0, f"{layers},userxattr,volatile".encode())
-        os.chmod(f"{named[layer]}/work/work", 0o700)  # or only root could remove it
+        for folder, _, _ in os.walk(f"{named[layer]}/work"):
+            os.chmod(folder, 0o700)  # the kernel's own folders, which only root could remove
     for descriptor in opened.values():
         os.close(descriptor)
     _drop_capabilities()

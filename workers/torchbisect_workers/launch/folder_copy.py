@@ -122,6 +122,8 @@ def _listing(root: Path, shared: Collection[str] = (), copy: Path | None = None)
                 elif copy and (entry.path in shared or not _is_copied(entry)):
                     listing[name] = entry.path
                 elif stat.S_ISDIR(status.st_mode):
+                    if not copy and ~status.st_mode & stat.S_IRWXU:  # a probe made it read-only
+                        os.chmod(entry, stat.S_IRWXU)
                     listing[name] = None
                     pending.append(entry.path)
                 else:

@@ -147,6 +147,8 @@ def _changed_in(upper: Path, folder: Path) -> list[str]:
     names = []
     for path, status in walk(upper):
         name = os.path.relpath(path, upper)
+        if stat.S_ISDIR(status.st_mode):
+            os.chmod(path, stat.S_IRWXU)  # the probe may have made it read-only
         with suppress(OSError):
             original = os.lstat(folder / name)
             if (original.st_size, original.st_mtime_ns) == (status.st_size, status.st_mtime_ns):
