@@ -52,7 +52,7 @@ def seen(text):
     return json.loads(text.partition("SEEN")[2].partition("\n")[0])
 
 
-@pytest.mark.parametrize("torch", ["2.4.1", "2.8.0"])
+@pytest.mark.parametrize("torch", ["2.4.1", "2.9.0", "2.14.1"])
 def test_watching_changes_nothing(tmp_path, torch):
     (tmp_path / "compiled.py").write_text(SCRIPT)
     bisect = (sys.executable, "-m", "torchbisect")
@@ -60,9 +60,7 @@ def test_watching_changes_nothing(tmp_path, torch):
     plain = seen(output(tmp_path, python, "compiled.py"))
     assert any(graphs for graphs, *_ in plain)
 
-    # A search notes the files that its cold probes open, and it runs the older end cold.
-    words = ("start", "compiled.py", "--good", torch, "--bad", "2.9.0", "--expect", "never printed")
-    subprocess.run([*bisect, *words, "--max-probes=2"], cwd=tmp_path)
-    probes = json.loads(output(tmp_path, *bisect, "logs", "--json"))["probes"]
-    logs = [Path(probe["log"], "rank0.log") for probe in probes if probe["torch"] == torch]
-    assert logs and [seen(log.read_text()) for log in logs] == [plain] * len(logs)
+    for launcher in ("auto", "torchrun"):
+        words = ("run", "compiled.py", "--torch", torch, "--json", "--launcher", launcher)
+        [result] = json.loads(output(tmp_path, *bisect, *words))["results"]
+        assert seen(Path(result["log"], "rank0.log").read_text()) == plain

@@ -37,6 +37,7 @@ def test_no_change_is_told_again_only_after_both_ends_have_run(behave):
     first, found = search(behave)
     again, refound = search(behave, first)
     assert answers(refound) == answers(found) and again.builds == {"1.0.0": 1, "1.31.0": 1}
+    assert "30 builds between them is from earlier" in refound.findings[0].notes[-1]
 
 
 @pytest.mark.parametrize("seed", range(40))

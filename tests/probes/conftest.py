@@ -120,7 +120,6 @@ class Node:
             tests_done=more.get("tests_done", ()),
             junit=more.get("junit"),
             root=self.root,
-            notes_files=more.get("notes_files", False),
         )
         host = Host(self.cache, 10**9, {"PATH": os.environ["PATH"], **more.get("shell", {})})
         return ProbeLaunch(order, host, self.environment, self.root, self.folder)

@@ -2,10 +2,12 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 
-from torchbisect_workers.launch import folders
+from torchbisect_workers.errors import UntestableError
+from torchbisect_workers.launch import probe
 
 HEAD = "import ctypes, os, pathlib, shutil, time, torch\nHERE = pathlib.Path(__file__).parent\n"
 WRECKS = """
@@ -26,7 +28,8 @@ assert open("ckpt/1.pt").read() == "newer" and not os.listdir("data")
 @pytest.fixture(params=["mounted", "copied"])
 def node(request, node, monkeypatch):
     if request.param == "copied":
-        monkeypatch.setattr(folders, "can_mount", lambda *_: False)
+        monkeypatch.setattr(probe, "can_mount", lambda *_: False)
+    node.is_copied = request.param == "copied"
     node.write("ckpt/1.pt", "old")
     node.write("data/a.txt", "a")
     node.write("../beside.txt", "b")
@@ -101,6 +104,33 @@ saved.read_text() if saved.exists() else (time.sleep(0.02), saved.write_text("1"
 open("own.txt", "w").write(open({str(tmp_path / "beside.txt")!r}).read())
 time.sleep(0.02)
 """
-    ends = [node.launch(source, notes_files=True).run() for _ in range(2)]
+    ends = [node.launch(source).run() for _ in range(2)]
     seen = [(end.read_outside, end.left_outside) for end in ends]
     assert seen == [("", str(saved)), (str(saved), "")]
+
+
+def test_no_other_way_to_the_folder_changes_it(node):
+    node.write("where.txt", str(node.root / "ckpt/1.pt"))
+    by_variable = HEAD + "open(os.environ['SAVE_TO'] + '/1.pt', 'w').write('new')"
+    assert node.run(by_variable, shell={"SAVE_TO": str(node.root / "ckpt")}).status == "pass"
+    by_file = HEAD + "open(open('where.txt').read(), 'w').write('new')"
+    node.session = os.urandom(6).hex()  # a copy keeps the script that its command began with
+    with pytest.raises(UntestableError, match="ckpt") if node.is_copied else nullcontext():
+        node.run(by_file)
+    assert contents(node.root / "ckpt") == {"1.pt": "old"}
+
+
+def test_the_rest_of_the_checkout_is_the_probes_own_too(node):
+    node.root = node.root / "scripts"
+    node.write("../.git/HEAD", "")
+    assert node.run(HEAD + "(HERE.parent / 'ckpt/1.pt').write_text('new')").status == "pass"
+    assert contents(node.root.parent / "ckpt") == {"1.pt": "old"}
+    assert contents(node.folder / "files") == {"ckpt/1.pt": "new"}
+
+
+def test_a_mounted_folders_links_lead_to_the_probes_own_folders(node, tmp_path):
+    (tmp_path / "scratch").mkdir()
+    (node.root / "outputs").symlink_to(tmp_path / "scratch")
+    end = node.launch(HEAD + "time.sleep(0.02); open('outputs/last.pt', 'w').close()").run()
+    left = [str(path) for path in (tmp_path / "scratch").iterdir()]
+    assert left == ([end.left_outside] if node.is_copied else [])

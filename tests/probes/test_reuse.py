@@ -130,6 +130,17 @@ def test_a_run_and_its_setup_are_afresh_unless_the_user_reuses(laptop):
     assert laptop.json("run", code=1)["probes"] == 1
 
 
+def test_each_build_sees_what_its_own_setup_made(laptop):
+    for version in ("2.8.0", "2.9.0"):
+        laptop.release(version)
+    laptop.write("export.py", "import torch; open('model.txt', 'w').write(torch.__version__)")
+    laptop.write("r.py", "import torch; assert open('model.txt').read() == torch.__version__")
+    repro = "{script: r.py, setup: python export.py, axes: {n: [1, 2]}}"
+    laptop.write("matrix.yaml", f"repros: {{r: {repro}}}")
+    found = laptop.json("start", "r", "--good=2.8", "--bad=2.9", "--max-probes=8")["findings"]
+    assert {seen for f in found for step in f["trail"] for seen in step["probes"]} == {"pass"}
+
+
 def test_a_run_does_not_resume_with_edited_files(site):
     site.release("2.8.0")
     site.write("r.py", "import os, time\nif os.environ['BISECT_N'] == 'slow': time.sleep(99)")

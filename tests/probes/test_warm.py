@@ -95,7 +95,7 @@ def test_warm_processes_are_bounded_by_memory(node, monkeypatch):
     monkeypatch.setattr(warm, "BYTES_EACH", 1 << 50)
     node.run(SERVER, warm=True)
     first = int(node.log())
-    node.run(SERVER + "; import torch._dynamo", warm=True)
+    node.run("import torch._dynamo; " + SERVER, warm=True)
     eventually(lambda: not is_alive(first))
     assert is_alive(int(node.log()))
 
@@ -108,9 +108,26 @@ def test_scripts_that_cannot_gain_or_may_differ_get_no_plan(source):
     assert warm_plan([source.encode()]) is None
 
 
-def test_only_what_a_script_uses_is_preloaded():
-    assert warm_plan([b"import torch; torch.ones(1)"]).groups == ()
-    assert "compile" in warm_plan([b"import torch as t; t.compile(print)"]).groups
+LAZY = """
+import os, sys, torch
+print("early" * hasattr(torch, "_dynamo"), file=sys.stderr, end="")
+assert hasattr(torch, "_dynamo") or os.environ["FIRST"] == "passes"
+exec(os.environ.get("THEN", ""))
+import torch._dynamo
+"""
+
+
+@pytest.mark.parametrize(
+    ("first", "then", "status", "log"),
+    [
+        ("fails", "", "fail", "Traceback"),  # which Dynamo's import would have hidden
+        ("passes", "", "pass", "early"),
+        ("passes", "open('../once', 'a').write('1')", "pass", ""),
+    ],
+)
+def test_dynamo_is_imported_ahead_only_once_all_before_it_has_run(node, first, then, status, log):
+    verdict = node.run(LAZY, ranks=2, warm=True, variables={"FIRST": first, "THEN": then})
+    assert (verdict.status, node.end.launcher, node.log("rank1")[:9]) == (status, "warm", log)
 
 
 def test_a_leak_report_at_exit_is_not_the_repros_last_word(node):

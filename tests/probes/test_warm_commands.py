@@ -7,7 +7,6 @@ import pytest
 from torchbisect.config.commands import split
 from torchbisect.probes.command_forms import may_start_warm, python_call
 from torchbisect.probes.first_imports import first_imports
-from torchbisect.probes.warm_start import warm_plan
 
 TELLS = """
 import json, os, sys, torch
@@ -170,9 +169,3 @@ def test_code_in_an_earlier_file_runs_before_a_later_files_imports(tmp_path, fir
     (tmp_path / "a.py").write_text(first)
     (tmp_path / "b.py").write_text("import timm")
     assert [n for n, _ in first_imports([tmp_path / "a.py", tmp_path / "b.py"], [])] == names
-
-
-def test_an_import_inside_another_files_function_may_never_happen():
-    uses = b"import torch\ntorch.utils.checkpoint"
-    assert "torch.utils" in warm_plan([uses, b"def f(): import torch.utils.checkpoint"]).unimported
-    assert not warm_plan([uses, b"import torch.utils.checkpoint"]).unimported

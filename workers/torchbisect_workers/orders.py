@@ -36,13 +36,11 @@ class PythonCall:
 
 @dataclass(frozen=True)
 class WarmPlan:
-    groups: tuple[str, ...]  # of torch's lazy imports, as inside/preload.py names them
-    unimported: tuple[str, ...]  # dotted names that the script uses but never imports
     # What it imports before it does anything else, in order. Each is a module or `module:name`,
     # with the file that imports it.
     imports: tuple[tuple[str, str], ...] = ()
-    later: tuple[str, ...] = ()  # all that it may import from torch, anywhere
-    filters_warnings: bool = False  # in a way that could show or raise those of an import
+    # Torch's lazy imports that come next: a stage of inside/preload.py, and its first module
+    stages: tuple[tuple[str, str], ...] = ()
 
     def without_libraries(self) -> "WarmPlan | None":
         """The plan that imports only torch ahead. None if something else comes before that."""
@@ -93,7 +91,6 @@ class ProbeOrder:
     tests_done: tuple[str, ...] = ()  # the IDs of those to leave out
     junit: str | None = None
     pass_env: tuple[str, ...] = ()  # those of `passed` that the config asked for
-    notes_files: bool = False  # to find those that it shares with other probes
     private: tuple[Path, ...] = ()  # in place: folders of its own, beside the working folder...
     shared: tuple[Path, ...] = ()  # ...and what may lie inside those without being its own
 

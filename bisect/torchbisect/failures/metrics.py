@@ -23,7 +23,7 @@ DEFAULT_RTOL = 0.05  # unless it is `exact`
 WORSE, NOT_PRINTED, UNSTEADY = "MetricRegression", "MetricNotPrinted", "UnsteadyMetric"
 
 _NUMBER = r"[-+]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?|(?i:nan|inf(?:inity)?))"
-_UNIT = r"(?:[mun]?s|[KMGT]i?B)?"
+_UNIT = r"([mun]?s|[KMGT]i?B|)"
 _START = r"(?<![\w./=?&-])"
 _PRINTED = re.compile(
     rf"{_START}([A-Za-z_][\w./-]{{0,79}})=(?:tensor\(|np\.float\d\d\()?({_NUMBER}){_UNIT}"
@@ -40,21 +40,23 @@ _HINTS = ("]:", 'File "', "Warning: ", "= FAILURES =")
 class Readings:
     last: dict[str, MetricValue] = field(default_factory=dict)
     series: dict[str, bytes] = field(default_factory=dict)  # of the declared ones; see `Outcome`
+    units: dict[str, str] = field(default_factory=dict)  # of the declared ones that have one
     not_numbers: set[str] = field(default_factory=set)  # the declared ones that were ever NaN
 
     def add(self, text: str, declared: Sequence[Metric]) -> None:
         """Take in the next piece of one rank's output."""
         newest: dict[str, MetricValue] = {}
         names = {metric.name for metric in declared}
-        for name, number in reversed(_PRINTED.findall(text) if "=" in text else ()):
+        for name, number, _ in reversed(_PRINTED.findall(text) if "=" in text else ()):
             if name not in newest and name not in names and not _is_secret(name):
                 newest[name] = _value(number)
         older = (pair for pair in self.last.items() if pair[0] not in newest)
         pairs = enumerate([*newest.items(), *older])
         self.last = {name: value for n, (name, value) in pairs if n < MOST_METRICS or name in names}
         for metric in declared:
-            if values := list(_declared(text, metric)):
-                name = metric.name
+            if found := list(_declared(text, metric)):
+                name, values = metric.name, [value for value, _ in found]
+                self.units[name] = found[-1][1]
                 if "nan" in values:
                     self.not_numbers.add(name)
                 self.last[name] = "nan" if name in self.not_numbers else values[-1]
@@ -77,7 +79,7 @@ def read(
             ranks.setdefault(rank, Readings()).add(text, declared)
         for _, own in sorted(ranks.items()):
             found.not_numbers |= own.not_numbers
-            found.series = own.series | found.series
+            found.series, found.units = own.series | found.series, own.units | found.units
             for name, value in own.last.items():
                 if name in names or len(found.last) < MOST_METRICS + len(names):
                     found.last.setdefault(name, value)
@@ -124,19 +126,20 @@ def _is_secret(name: str) -> bool:
     return name.isupper() and looks_secret(name, "")
 
 
-def _declared(text: str, metric: Metric) -> Iterator[MetricValue]:
+def _declared(text: str, metric: Metric) -> Iterator[tuple[MetricValue, str]]:
+    """Each value, with its unit."""
     pattern = metric.regex or rf"{_START}{re.escape(metric.name)}=(\S+)"
     for found in re.finditer(pattern, text, re.MULTILINE):
         token = (found[1 if found.re.groups else 0] or "").strip()
         if number := _WHOLE_NUMBER.fullmatch(token.replace(",", "") if _grouped(token) else token):
-            yield _value(number[1])
+            yield _value(number[1]), number[2]
         elif not metric.regex and (printed := _PRINTED.match(text, found.start())):
-            yield _value(printed[2])
+            yield _value(printed[2]), printed[3]
         else:
             token = token if metric.regex else token.rstrip(",;.)")
             is_text = metric.regex or metric.compare == "exact" or _HASH.fullmatch(token)
             if token and is_text and MASK not in redact(token):  # all secrets would look alike
-                yield token[:200]
+                yield token[:200], ""
 
 
 def _grouped(token: str) -> bool:

@@ -45,11 +45,12 @@ def noted(finding: Finding, log: RunLog) -> Finding:
     disputed = {t.probe.build for t in passed} & {t.probe.build for t in failed}
     if disputed and not (_follows(passed, failed) and _follows(failed, passed)):
         evidence = f"{min(b.name for b in disputed)} changed its verdict, and never changed back"
-    elif any(trial.outcome.read_outside for trial in runs):
-        evidence = "Its probes depend on each other"
+    elif any(trial.outcome.read_outside or trial.outcome.left_outside for trial in runs):
+        evidence = "Its probes may depend on each other"
     else:
         return finding
-    return replace(finding, notes=(*finding.notes, f"{evidence}. {outside_advice(runs)}."))
+    advice = outside_advice([trial.outcome for trial in runs])
+    return replace(finding, notes=(*finding.notes, f"{evidence}. {advice}."))
 
 
 def _telling(own: Sequence[Trial], theirs: Sequence[Trial]) -> Sequence[Trial]:

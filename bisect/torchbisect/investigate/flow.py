@@ -251,7 +251,7 @@ def _narrowed(
     while queue:
         one = queue.pop(0)
         if not one.bracket:
-            finding = carry_over.noted(one.finding, trials.log)
+            finding = steering.noted(carry_over.noted(one.finding, trials.log), trials)
             result.append(findings.with_beyond(finding, trials.window.beyond))
             continue
         if prepare and trials.context.options.depth != "release":

@@ -1,7 +1,7 @@
 """The runs of one investigation, and which of them to trust. No I/O."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
 from copy import copy
 from typing import NamedTuple
 
@@ -25,9 +25,8 @@ class Trial(NamedTuple):
         return self.cold and (self.probe.alone or not timed_out(self.outcome))
 
 
-def outside_advice(runs: Iterable[Trial]) -> str:
+def outside_advice(outcomes: Sequence[Outcome]) -> str:
     """What these runs were seen to share outside the working folder, and what to do about it."""
-    outcomes = [trial.outcome for trial in runs]
     seen = "The repro may keep state outside its working folder"
     if read := next((o.read_outside for o in outcomes if o.read_outside), None):
         seen = f"The repro read {read}, which an earlier probe had written"

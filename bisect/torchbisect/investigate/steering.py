@@ -49,6 +49,19 @@ def confirm(trials: Trials, findings: Sequence[Finding]) -> None:
                 raise StaleError
 
 
+def noted(finding: Finding, trials: Trials) -> Finding:
+    """A finding of no change, which says where only earlier commands have looked."""
+    stored = {probe.build.label for probe in trials.context.prober.steering()}
+    inside = stored.intersection(trials.labels) - {finding.before, finding.after}
+    if not inside or finding.kind == "inconclusive":
+        return finding
+    note = (
+        f"Only the ends ran again. What is said of {count(len(inside), 'build')} between them is"
+        " from earlier commands; --rerun runs those too."
+    )
+    return replace(finding, notes=(*finding.notes, note))
+
+
 def _ends(trials: Trials) -> set[str]:
     """The first and the last build of the window that a stored outcome has a verdict for."""
     stored = trials.context.prober.steering()

@@ -24,7 +24,7 @@ class CarryOverError(InfraError):
     """Something outside the working folder passes from probe to probe, and changes verdicts."""
 
     def __init__(self, evidence: str, runs: Sequence[Trial]) -> None:
-        super().__init__(f"{evidence}. {outside_advice(runs)}")
+        super().__init__(f"{evidence}. {outside_advice([trial.outcome for trial in runs])}")
 
 
 class StaleError(Exception):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from torchbisect.investigate.context import Context
+from torchbisect.investigate.run_log import outside_advice
 from torchbisect.matrix import gate, later_steps, probing
 from torchbisect.matrix.report import Report
 from torchbisect.matrix.result_grid import ResultGrid
@@ -117,7 +118,14 @@ def _report(grids: Sequence[ResultGrid], results: Sequence[Result]) -> Report:
         notes.append(
             f"{test} failed in the whole suite on this build: it needs others, or is flaky"
         )
-    notes += (note for grid in grids for note in gate.notes(grid))
+    for grid in grids:
+        notes += gate.notes(grid)
+        outcomes = list(grid.outcomes.values())
+        if outcomes[1:] and any(each.read_outside or each.left_outside for each in outcomes):
+            name = grid.plan.repro.name
+            notes.append(
+                f"the cells of {name} may depend on each other. {outside_advice(outcomes)}"
+            )
     rules = {key: rule for grid in grids for key, rule in grid.rules().items()}
     pins = tuple(pin for grid in grids for pin in _pins(grid))
     return Report(tuple(results), (), rules, tuple(notes), bool(missing), pins)

@@ -23,8 +23,8 @@ class Reference(NamedTuple):
     near: Sequence[Outcome] = ()  # else those of the past beside it, which steady a noisy level
 
 
-class TooNoisyError(Exception):
-    """A level looks worse, but repeats cannot tell that from its noise."""
+class UnjudgedError(Exception):
+    """A level may be worse, but its noise or its unit hides that."""
 
 
 def apply(grid: ResultGrid) -> None:
@@ -42,7 +42,7 @@ def apply(grid: ResultGrid) -> None:
                 for metric in gated:
                     try:
                         found += filter(None, [_failure(grid, at, metric)])
-                    except TooNoisyError as error:
+                    except UnjudgedError as error:
                         doubts.append(str(error))
             except OutOfBudgetError:
                 if outcome.status == "pass":
@@ -71,6 +71,12 @@ def _failure(grid: ResultGrid, at: GridIndex, metric: Metric) -> Signature | Non
     if new == "nan":
         return None  # it has failed already
     for index, reference in enumerate(_references(grid, at, metric)):
+        units = [o.units.get(metric.name) for o in (grid.outcomes[at], reference.outcome)]
+        if all(units) and units[0] != units[1]:
+            raise UnjudgedError(
+                f"{metric.name} is in {units[0]}, against {units[1]} on"
+                f" {reference.outcome.build.name}. Print it in one unit"
+            )
         # A fresh move for the better is repeated too, as the value may have become random.
         differs = metrics.is_worse if index else metrics.moved
         if differs(metric, reference.outcome.metrics[metric.name], new) and (
@@ -113,13 +119,13 @@ def _references(grid: ResultGrid, at: GridIndex, metric: Metric) -> Iterator[Ref
 
     A level that failed the gate is no reference, or the next run would be green again.
     """
-    column, row = at
+    (column, row), now = at, grid.outcomes[at]
     older = grid.history_order[: grid.history_order.index(column)]
     older = [other for other in older if not grid.builds[other].is_patched]
     cell, ran = grid.plan.jobs[row].cell, {}
     for other in (other for other in reversed(older) if (other, row) in grid.outcomes):
         [result] = known.marked([Result("", cell, grid.outcomes[other, row])], grid.known[other])
-        if _is_accepted(result, metric):
+        if _is_accepted(result, metric, now):
             ran[other, row] = result
     places = list(ran)
     for index in _nearest_and_furthest(list(ran.values()), metric):
@@ -127,7 +133,7 @@ def _references(grid: ResultGrid, at: GridIndex, metric: Metric) -> Iterator[Ref
     if grid.plan.jobs[0].tests:  # the past is of the whole suite, which has other metrics
         return
     for limit in (RECENT, None):
-        accepted = [result for result in grid.past(at, limit) if _is_accepted(result, metric)]
+        accepted = [result for result in grid.past(at, limit) if _is_accepted(result, metric, now)]
         if past := comparing.not_after(grid.builds[column], accepted)[:RECENT]:
             indices = _nearest_and_furthest(past, metric)
             level = [result.outcome for result in past[: indices[-1] + 1]]
@@ -146,11 +152,12 @@ def _nearest_and_furthest(accepted: Sequence[Result], metric: Metric) -> list[in
     return sorted({0, next(moves, len(accepted) - 1)}) if accepted else []
 
 
-def _is_accepted(result: Result, metric: Metric) -> bool:
+def _is_accepted(result: Result, metric: Metric, now: Outcome) -> bool:
     value = result.outcome.metrics.get(metric.name, "nan")
     moves = (each for _, s, each in changes.failures(result) if metrics.gated_by(s, [metric]))
-    # A run that broke off has not the metric of a whole one.
-    return value != "nan" and not _broke_off(result.outcome) and all(m.expected for m in moves)
+    # A run that broke off has not the metric of a whole one, but has that of one that broke alike.
+    is_alike = not _broke_off(result.outcome) or _failed(result.outcome) == _failed(now)
+    return value != "nan" and is_alike and all(m.expected for m in moves)
 
 
 def _repeated(
@@ -175,7 +182,7 @@ def _repeated(
         unsteady = gate_failure(UNSTEADY, metric, f"varies between runs, {against}")
         if any(isinstance(value, str) for value in (*old, *new)):  # a hash has no level
             if len(set(old)) > 1:
-                raise TooNoisyError(f"{metric.name} {what}, where it varies between runs")
+                raise UnjudgedError(f"{metric.name} {what}, where it varies between runs")
             return unsteady
         if runs == RUNS[0]:
             continue
@@ -189,7 +196,7 @@ def _repeated(
             return unsteady
         if not is_worse:
             return None
-    raise TooNoisyError(
+    raise UnjudgedError(
         f"{metric.name} {what}, and {runs} runs could not tell that from its noise. "
         "Make it steadier, or raise its `rtol`"
     )

@@ -137,6 +137,8 @@ class ResultGrid:
                 past = comparing.not_after(result.outcome.build, self.past(at))
                 baselines = lost.in_history(result, past, self._source_digest) | in_run
                 in_run = lost.baselines_in(result) | in_run
+            if result.outcome.status == "skip" and result.outcome.series:
+                baselines[suites.OUTSIDE] = result  # it ran, but its parity's baseline did not
             wanted = self.plan.jobs[row].tests
             result = lost.marked(result, baselines, self.known[column], wanted)
             files = dict.fromkeys(map(suites.file_of, result.outcome.tests))

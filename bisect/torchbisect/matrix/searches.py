@@ -82,7 +82,11 @@ class Searches:
             self._note_no_start(group, title)
             return
         marks = frozenset(_mark(found[0], shown.test) for shown, found in passes.items())
-        if not self._is_upgrade(group) and self._was_searched(group, marks, searched, title):
+        inputs = self._grid.plan.repro.inputs.digest
+        is_edited = any(found[0].outcome.inputs != inputs for found in passes.values())
+        if not self._is_upgrade(group) and self._was_searched(
+            group, marks, searched, title, is_edited
+        ):
             return
         self._begun += 1
         if self._begun > MOST_SEARCHES:
@@ -115,7 +119,12 @@ class Searches:
         self.findings += [finding for finding in findings if what(finding) not in told]
 
     def _was_searched(
-        self, group: SharedFailure, marks: frozenset[str], searched: list[PastSearch], title: str
+        self,
+        group: SharedFailure,
+        marks: frozenset[str],
+        searched: list[PastSearch],
+        title: str,
+        is_edited: bool,
     ) -> bool:
         """Whether an earlier run has the answer, which a note then names."""
         is_old = all(self._changes[shown] == "still" for shown in group.shown)
@@ -127,7 +136,10 @@ class Searches:
             is_covered = marks <= old.last_passes if has_news else marks & old.last_passes
             if is_covered and any(alike):
                 searched[index] = replace(old, last_passes=old.last_passes | marks)
-                self.notes.append(f"{title} was bisected in {old.answer}")
+                doubt = ". Its files have changed since it last passed, so that may not hold now"
+                self.notes.append(
+                    f"{title} was bisected in {old.answer}{doubt if is_edited else ''}"
+                )
                 return True
         return False
 

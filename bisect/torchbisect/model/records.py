@@ -109,6 +109,7 @@ class Outcome:
     cpu_seconds: float = 0.0  # of the ranks, or of a command as a whole
     # Every value of each declared metric, as gzipped JSON lines: there may be millions.
     series: dict[str, bytes] = field(default_factory=dict)
+    units: dict[str, str] = field(default_factory=dict)  # in which each was printed, if in any
 
 
 @dataclass(frozen=True)

@@ -89,7 +89,6 @@ class PendingProbe:
             tests=job.tests,
             tests_done=job.tests_done,
             junit=job.junit,
-            notes_files=self.probe.cold,  # those that a search's answer rests on
             private=self.files.script_folders,
             shared=(home,),
         )
@@ -133,6 +132,7 @@ class PendingProbe:
             signatures=tuple(in_original(each, job.repro) for each in verdict.signatures),
             metrics=verdict.metrics,
             series=whole.series,
+            units=whole.units,
             seconds=round(reply.end.seconds, 3),
             log=str(folder),
             launcher=reply.end.launcher,

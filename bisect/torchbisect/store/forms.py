@@ -115,6 +115,7 @@ class Outcome(Struct):
     torch_needs: dict[str, str] = {}
     cpu_seconds: float = 0.0
     series: dict[str, bytes] = {}
+    units: dict[str, str] = {}
 
 
 class Standing(Struct):

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from msgspec import structs
 
-from torchbisect_workers.envs import bytecode, damage, downloads, usage
+from torchbisect_workers.envs import bytecode, damage, downloads, outputs, usage
 from torchbisect_workers.envs.environment import (
     READY,
     SCRATCH,
@@ -79,6 +79,11 @@ class Cache:
                 _touch(using)
             stack.callback(_touch, using)
             yield ready.environment()
+
+    def setup_outputs(self, spec: EnvSpec, workdir: Path) -> list[Path]:
+        """The environment's copies of what was written in the working folder, the latest first."""
+        folder = self._envs / _key(replace(spec, overlay=None), workdir)
+        return [*filter(Path.exists, (outputs.of_setup(folder, spec), outputs.of_project(folder)))]
 
     def retire_if_damaged(self, spec: EnvSpec, workdir: Path) -> str | None:
         """A file that the environment has lost, if any. Its next use then makes it again."""

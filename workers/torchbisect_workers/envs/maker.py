@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from torchbisect_workers.blobs import Blobs
-from torchbisect_workers.envs import lockfile, project
+from torchbisect_workers.envs import lockfile, outputs, project
 from torchbisect_workers.envs.commands import Completed, run
 from torchbisect_workers.envs.environment import READY, Environment, Manifest
 from torchbisect_workers.envs.files import children, remove
@@ -46,11 +46,7 @@ class Maker:
 
     @property
     def is_set_up(self) -> bool:
-        return self._set_up_mark.exists()
-
-    @property
-    def _set_up_mark(self) -> Path:
-        return self.folder / "set-up" / f"for-{self.spec.setup_for}"
+        return outputs.of_setup(self.folder, self.spec).exists()
 
     def install(self) -> Manifest:
         spec = self.spec
@@ -86,19 +82,24 @@ class Maker:
         """Install the project and run `setup`. Neither may touch torch."""
         before = self._torch_marks(ready)
         if with_project and self.installs_project:
-            self._project()
-        for words in self.spec.setup:
-            variables = _activated(self.variables, ready)
-            done = run(words, variables, self.workdir, holding=self.holding, timeout=SETUP_TIMEOUT)
-            self._check(done, f"The setup command `{shlex.join(words)}` on {self.spec.label}")
+            with outputs.keeping(self.workdir, self.cache, outputs.of_project(self.folder)):
+                self._project()
+        if self.spec.setup:
+            with outputs.keeping(
+                self.workdir, self.cache, outputs.of_setup(self.folder, self.spec)
+            ):
+                self._set_up(_activated(self.variables, ready))
         if self._torch_marks(ready) != before:
             (self.folder / READY).unlink(missing_ok=True)
             raise UntestableError(
                 f"The project or its `setup` replaced torch {ready.torch_version}. List packages "
                 "under `requires`, or install them with --no-deps."
             )
-        self._set_up_mark.parent.mkdir(exist_ok=True)
-        self._set_up_mark.touch()
+
+    def _set_up(self, variables: Mapping[str, str]) -> None:
+        for words in self.spec.setup:
+            done = run(words, variables, self.workdir, holding=self.holding, timeout=SETUP_TIMEOUT)
+            self._check(done, f"The setup command `{shlex.join(words)}` on {self.spec.label}")
 
     def _torch_marks(self, ready: Manifest) -> object:
         records = self.folder.glob("lib/*/site-packages/torch-*.dist-info/RECORD")

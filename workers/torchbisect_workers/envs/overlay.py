@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
 from torchbisect_workers.blobs import Blobs
+from torchbisect_workers.envs import outputs
 from torchbisect_workers.envs.environment import READY, SCRATCH, Environment
 from torchbisect_workers.envs.files import children, link_tree, remove
 from torchbisect_workers.envs.usage import FOOTPRINT
@@ -16,7 +17,9 @@ from torchbisect_workers.types import Overlay
 
 def lay(base: Environment, folder: Path, overlay: Overlay, blobs: Blobs) -> None:
     # The whole environment, because torch's libraries find their siblings by relative path.
-    link_tree(str(base.path), str(folder), leave_out=(READY, SCRATCH, FOOTPRINT, "bin"))
+    link_tree(
+        str(base.path), str(folder), leave_out=(READY, SCRATCH, FOOTPRINT, outputs.FOLDER, "bin")
+    )
     _copy_scripts(base.bin, folder / "bin")
     site = folder / base.site_packages.relative_to(base.path)
     targets = [(_inside(site, name), blob) for name, blob in overlay.files]

@@ -25,11 +25,6 @@ def objection(torch: Preloaded, order: dict[str, Any], of_ranks: Iterable[str]) 
             return f"{name} is read when torch is imported"
     for name in sorted(torch.read_by_libraries.intersection(of_ranks)):
         return f"{name} is read when a library is imported"
-    if order["filters_warnings"] and torch.warned.first:
-        return f"the script may make an error of an import's warning: {torch.warned.first}"
-    for name in order["unimported"]:
-        if name in sys.modules and name not in torch.plain:
-            return f"the script uses {name} without importing it"
     call = order["call"]
     script = os.path.realpath(os.path.join(order["workdir"], call["target"]))
     if call["kind"] != "module" and not os.path.isfile(script):

@@ -14,10 +14,11 @@ _BIND, _RECURSIVE, _SLAVE = 0x1000, 0x4000, 0x80000
 _CAPABILITIES_V3 = 0x20080522
 
 
-def enter(mounts: dict[str, str | None]) -> None:
-    """Each path gets a layer that takes its writes, or with None is shown as it is.
+def enter(mounts: dict[str, list[str]]) -> None:
+    """Mount an overlay at each path that has layers, and show each other path as it is.
 
-    A layer is a folder that holds `upper` and `work`. Raises OSError if the system forbids this.
+    The first layer holds `upper`, which takes the writes, and `work`. The rest are only read.
+    Raises OSError if the system forbids this.
     """
     uid, gid = os.geteuid(), os.getegid()
     try:
@@ -30,16 +31,18 @@ def enter(mounts: dict[str, str | None]) -> None:
                 file.write(text)
     _mount("none", "/", None, _RECURSIVE | _SLAVE, None)  # so that no other process sees these
     # Opened first, since one mount may cover the next one's path. It also spares any quoting.
-    opened = {path: os.open(path, os.O_PATH) for path in filter(None, (*mounts, *mounts.values()))}
+    paths = {*mounts, *(layer for layers in mounts.values() for layer in layers)}
+    opened = {path: os.open(path, os.O_PATH) for path in paths}
     named = {path: f"/proc/self/fd/{descriptor}" for path, descriptor in opened.items()}
-    for path, layer in sorted(mounts.items()):
-        if layer is None:
+    for path, layers in sorted(mounts.items()):
+        if not layers:
             _mount(named[path], path, None, _BIND | _RECURSIVE, None)
             continue
-        layers = f"lowerdir={named[path]},upperdir={named[layer]}/upper,workdir={named[layer]}/work"
+        top, *lower = (named[layer] for layer in layers)
+        folders = f"lowerdir={':'.join(lower)},upperdir={top}/upper,workdir={top}/work"
         # Without `volatile`, each unmount would wait until the whole disk is synced.
-        _mount("overlay", path, b"overlay", 0, f"{layers},userxattr,volatile".encode())
-        for folder, _, _ in os.walk(f"{named[layer]}/work"):
+        _mount("overlay", path, b"overlay", 0, f"{folders},userxattr,volatile".encode())
+        for folder, _, _ in os.walk(f"{top}/work"):
             os.chmod(folder, 0o700)  # the kernel's own folders, which only root could remove
     for descriptor in opened.values():
         os.close(descriptor)
@@ -74,6 +77,6 @@ def _call(name: str, *args: object) -> None:
 def main(mounts_json: str) -> None:
     """Exit 0 if these mounts work here."""
     mounts = json.loads(mounts_json)
-    for layer in filter(None, mounts.values()):
-        os.setxattr(layer, "user.test", b"")  # without these, removing a folder would fail later
+    for layers in filter(None, mounts.values()):
+        os.setxattr(layers[0], "user.test", b"")  # or removing a folder would fail later
     enter(mounts)

@@ -13,14 +13,9 @@ from typing import Any
 
 from torchbisect_workers.inside import devices, processes, tuning
 
-# What torch imports only on first use. A release that lacks one simply goes without.
-GROUPS = {
-    "distributed": (
-        "torch.distributed._functional_collectives",
-        "torch.distributed.device_mesh",
-    ),
-    "dtensor": ("torch.distributed._tensor", "torch.distributed.tensor"),
-    "dynamo": ("torch._dynamo", "torch.utils.checkpoint"),
+# What torch imports only on first use, in stages. A release that lacks one simply goes without.
+STAGES = {
+    "dynamo": ("torch._dynamo",),
     "compile": (
         "torch._dynamo.backends.debugging",
         "torch._functorch.aot_autograd",
@@ -38,58 +33,53 @@ NATIVE_PREFIXES = (
     *("PYTHON", "LD_", "MALLOC", "GLIBC_", "LC_", "LANG", "TZ"),
     *("TRITON", "CUDA", "HIP_", "HSA_", "ROC", "ONEAPI_", "ZE_", "PT_", "PET_"),
 )
-MOST_LATER = 8  # each is tried in a process of its own, and all at once
 CACHE_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 
 
 class Preloaded:
-    def __init__(
-        self, imports: list[str], later: list[str], groups: list[str], tries_later: bool
-    ) -> None:
-        """`imports` are the repro's own first ones, and `later` those of torch that it may make.
-
-        `tries_later` is for one process to see that none of those needs another to come first.
-        """
-        self.printed = b""  # by `imports`
+    def __init__(self, imports: list[str]) -> None:
+        """`imports` are the repro's own first ones, which are made in its order."""
         self.variables = dict(os.environ)
-        self.libraries: set[str] = set()  # the installed packages that `imports` bring
+        self.libraries: set[str] = set()  # the installed packages that the imports bring
+        self.stages: list[str] = []
         self.read: set[str] = set()
         self.read_by_libraries: set[str] = set()
-        self.plain: set[str] = set()  # the modules of `imports`
+        self.printed = b""
         self.warned = _WarningNote()
         self.filters = list(warnings.filters)  # before the imports add theirs
         self.problem: str | None = None
+        self._load([*imports, "torch"], ())
+
+    def add(self, stage: str, first: str) -> None:
+        """Import a stage, beginning with the module through which the repro came to it."""
+        self.stages.append(stage)
+        self._load([first], STAGES[stage])
+
+    def _load(self, names: list[str], optional: tuple[str, ...]) -> None:
+        logged = len(processes.read("log"))
         try:
             with _no_compile_workers(), self._noting_reads(), self.warned.noting():
-                self._load(imports, later, groups, tries_later)
+                while "torch" not in sys.modules:
+                    _import(names.pop(0))
+                torch = sys.modules["torch"]
+                with devices.untouched(getattr(torch, "_C", torch)):
+                    for name in names:
+                        _import(name)
+                    self.printed += processes.read("log")[logged:]
+                    for name in optional:
+                        with contextlib.suppress(ModuleNotFoundError):
+                            importlib.import_module(name)
+                self.libraries = _installed(os.path.dirname(torch.__path__[0]))
         except BaseException as error:
             self.problem = f"an import failed: {error!r}"
         self.set_by_imports = {k: v for k, v in os.environ.items() if self.variables.get(k) != v}
         self.top_level = {name.partition(".")[0] for name in sys.modules} - {"__main__"}
         if len(os.listdir("/proc/self/task")) > 1:
             self.problem = "an import started threads, which a fork would lose"
+        if processes.descendants():
+            self.problem = "an import started other processes"
         # The collector would otherwise walk, and so copy, all of torch in every rank.
         gc.freeze()
-
-    def _load(self, imports: list[str], later: list[str], groups: list[str], tries: bool) -> None:
-        todo = [*imports, "torch"]
-        while "torch" not in sys.modules:
-            _import(todo.pop(0))
-        torch = sys.modules["torch"]
-        with devices.untouched(getattr(torch, "_C", torch)):
-            for name in todo:
-                _import(name)
-            self.plain, self.printed = set(sys.modules), processes.read("log")
-            self.libraries = _installed(os.path.dirname(torch.__path__[0]))
-            entries = _entries(later)
-            if len(entries) > MOST_LATER:
-                raise RuntimeError("too many parts of torch are imported after other code")
-            trials = {name: _try_apart(name) for name in entries[1:] if tries}
-            for name in (*entries[:1], *(name for group in groups for name in GROUPS[group])):
-                _import_if_there(name)
-            for name, pid in trials.items():
-                if os.waitpid(pid, 0)[1]:
-                    raise ImportError(f"{name} cannot be imported by itself")
 
     @contextlib.contextmanager
     def _noting_reads(self) -> Iterator[None]:
@@ -164,45 +154,6 @@ def _import(name: str) -> None:
     found = __import__(module, fromlist=[attribute] if attribute else [])
     if attribute:
         getattr(found, attribute)  # a lazy package loads it only now
-
-
-def _entries(names: list[str]) -> list[str]:
-    """The modules that these imports would load now, without the parents of others."""
-    wanted = set()
-    for name in names:
-        module, _, attribute = name.partition(":")
-        parent, _, last = module.rpartition(".")
-        if module in sys.modules:
-            if attribute and attribute not in vars(sys.modules[module]):
-                wanted.add(f"{module}.{attribute}")
-        elif not hasattr(sys.modules.get(parent), "__dict__") or last not in vars(
-            sys.modules[parent]
-        ):
-            wanted.add(module)
-    return sorted(name for name in wanted if not any(o.startswith(f"{name}.") for o in wanted))
-
-
-def _import_if_there(name: str) -> None:
-    try:
-        importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        if not f"{name}.".startswith(f"{error.name}."):  # it is there, and lacks something
-            raise
-
-
-def _try_apart(name: str) -> int:
-    """The ID of a fork that imports it, and exits 1 if that fails.
-
-    Modules that import each other in a circle may load only in one order.
-    """
-    pid = os.fork()
-    if pid == 0:
-        try:
-            _import_if_there(name)
-            os._exit(0)
-        finally:
-            os._exit(1)
-    return pid
 
 
 def caller() -> str:

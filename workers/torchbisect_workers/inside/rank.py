@@ -15,6 +15,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from resource import struct_rusage
 
+CELLS_LEFT = "__cells_left__"  # a variable that the copy of a notebook keeps up to date
+
 # Dropping the first main module would clear the globals of code that is still running.
 _KEPT = [sys.modules["__main__"]]
 
@@ -59,7 +61,11 @@ def run(scratch: str, rank: int | None, kind: str, target: str, args: list[str])
             loader = sys.modules["_frozen_importlib_external"].SourceFileLoader("__main__", script)
             module.__dict__.update(__file__=script, __loader__=loader, __cached__=None)
             exec(compile(loader.get_data(script), script, "exec", dont_inherit=True), vars(module))
-    except SystemExit:
+    except SystemExit as exit:
+        if not exit.code and vars(module).get(CELLS_LEFT) and os.getpid() == pid:
+            raise SystemExit(
+                "a cell called exit, so the notebook's later cells never ran"
+            ) from None
         raise
     except BaseException as error:
         error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next

@@ -2,7 +2,7 @@
 
 A fork shares its parent's hash seed, so each local rank has a warm process of its own. That of the
 first forks the probe's supervisor too. Each other forks a keeper, which stands in for the
-supervisor as its rank's parent.
+supervisor as its rank's parent. A warm process also forks those that have imported more.
 
 It lives while a client is connected, its socket is in place and its environment exists.
 """
@@ -20,7 +20,15 @@ import socket
 import sys
 from typing import Any
 
-from torchbisect_workers.inside import divergence, mounts, processes, rank, supervisor, swapping
+from torchbisect_workers.inside import (
+    divergence,
+    mounts,
+    processes,
+    rank,
+    restart,
+    supervisor,
+    swapping,
+)
 from torchbisect_workers.inside.preload import Preloaded
 
 IMPORT_SECONDS = 600
@@ -164,6 +172,7 @@ def _become(
     divergence.watch(torch, call, give_up)
     if order["swap"]:
         _swap(order, scratch)
+    restart.install(torch.stages, scratch)
     rank.run(scratch, number, call["kind"], call["target"], call["args"])
 
 
@@ -176,9 +185,9 @@ def _swap(order: dict[str, Any], scratch: str) -> None:
 
 
 class Server:
-    def __init__(self, listener: socket.socket, torch: Preloaded, needed: list[str]) -> None:
-        self.listener, self.torch = listener, torch
-        self.needed = {path: _identity(path) for path in needed}
+    def __init__(self, listener: socket.socket, torch: Preloaded, ready: str) -> None:
+        self.listener, self.torch, self.ready = listener, torch, ready
+        self.needed = {path: _identity(path) for path in (listener.getsockname(), ready)}
         self.clients: list[socket.socket] = []
         self.supervisors: set[int] = set()
 
@@ -192,7 +201,8 @@ class Server:
             self._reap()
             if self.supervisors or select.select([self.listener, *self.clients], [], [], 0)[0]:
                 continue
-            if not self.clients or any(_identity(p) != was for p, was in self.needed.items()):
+            is_retired = any(was is None or _identity(p) != was for p, was in self.needed.items())
+            if not self.clients or is_retired:
                 return
 
     def _take(self, client: socket.socket) -> None:
@@ -200,6 +210,9 @@ class Server:
         line = client.detach()
         try:
             order = supervisor.receive(line)
+            if order and "stage" in order:
+                self._extend(line, order)
+                order = None
             if order and "supervisor" not in order:
                 objection = self._objection(order)
                 verdict = {"ending": "refused", "reason": objection} if objection else {}
@@ -220,6 +233,24 @@ class Server:
                 supervisor.supervise(line, order, lambda watcher: _start(watcher, self.torch))
             self.supervisors.add(pid)
         os.close(line)
+
+    def _extend(self, line: int, order: dict[str, Any]) -> None:
+        """Fork a warm process that imports one more stage, and listens at the order's `path`."""
+        with socket.socket(socket.AF_UNIX) as listener:
+            listener.bind(order["path"])
+            listener.listen(256)
+            pid = os.fork()
+            if pid == 0:
+                for other in (self.listener, *self.clients):
+                    other.close()
+                os.close(line)
+                processes.adopt_orphans()
+                signal.alarm(IMPORT_SECONDS)
+                self.torch.add(*order["stage"])
+                _serve(socket.socket(fileno=listener.detach()), self.torch, self.ready)
+                os._exit(0)
+        self.supervisors.add(pid)
+        supervisor.answer(line, {})
 
     def _objection(self, order: dict[str, Any]) -> str | None:
         of_ranks = rank_variables(0, 1, 0, False) if order["torchrun"] else ()
@@ -246,24 +277,27 @@ def _identity(path: str) -> int | None:
         return None
 
 
+def _serve(listener: socket.socket, torch: Preloaded, ready: str) -> None:
+    signal.alarm(0)
+    swapping.live_functions.cache_clear()
+    server, path = Server(listener, torch, ready), listener.getsockname()
+    server.serve()
+    processes.kill_descendants()
+    with contextlib.suppress(OSError):
+        if _identity(path) == server.needed[path]:
+            os.unlink(path)
+        os.rmdir(os.path.dirname(path))
+
+
 def main(descriptor: str, plan_json: str) -> None:
     if os.fork():  # the worker that started this may end while others still need it
         os._exit(0)
     plan = json.loads(plan_json)
     listener = socket.socket(fileno=int(descriptor))
     listener.set_inheritable(False)
-    path, bound = listener.getsockname(), _identity(listener.getsockname())
     processes.adopt_orphans()
     signal.alarm(IMPORT_SECONDS)
-    torch = Preloaded(plan["imports"], plan["later"], plan["groups"], plan["tries_later"])
-    signal.alarm(0)
-    if processes.descendants():
-        torch.problem = "an import started other processes"
-    Server(listener, torch, [path, plan["ready"]]).serve()
-    processes.kill_descendants()
+    torch = Preloaded(plan["imports"])
+    _serve(listener, torch, plan["ready"])
     shutil.rmtree(plan["scratch"], ignore_errors=True)
-    with contextlib.suppress(OSError):
-        if _identity(path) == bound:
-            os.unlink(path)
-        os.rmdir(os.path.dirname(path))
     os._exit(0)

@@ -24,6 +24,7 @@ LOOK_SECONDS = 0.2
 GRACE_WORKING, GRACE_WAITING = 30, 2
 # torchrun gives almost none. But the rank that failed first may end after its victim.
 GRACE_COMMAND = 1
+GRACE_IMPORTING = 0.5  # for the other ranks to come to the import at which one has stopped
 SCARCE = 0.07  # of the node's memory; Ray kills its workers at 0.05
 
 
@@ -46,6 +47,7 @@ class Supervisor:
         self.ending: str | None = None
         self.began = self.worked = time.monotonic()
         self.failed: float | None = None
+        self.wanting: list[float] = []  # when each rank stopped at an import
         self.wake, self.alarm = os.pipe()
 
     def _log_names(self) -> list[str]:
@@ -156,6 +158,10 @@ class Supervisor:
         elif event == "ended":
             self.codes[number] = values[0]
             self._count(*values[1:])
+        elif event == "wants":
+            self.wanting.append(time.monotonic())
+            if len(self.wanting) >= len(self.ranks):
+                self.ending = event
         elif event != "raised":
             self.ending = event
         if self.failed is None and (event == "raised" or self.codes.get(number)):
@@ -183,6 +189,9 @@ class Supervisor:
         elif available < total * SCARCE and self.held > total / 10:
             # With less than half of the node, the blame may lie with its neighbours.
             self.ending = "memory" if self.held > total / 2 else "crowded"
+        elif self.wanting:
+            if now > min(self.wanting[0] + GRACE_WORKING, self.worked + GRACE_IMPORTING):
+                self.ending = "wants"
         elif now - self.began > self.order["timeout"]:
             self.ending = "timeout" if self.failed is None else "exited"
         elif self.failed:
@@ -211,6 +220,7 @@ class Supervisor:
             "seconds": seconds,
             "stopped": self.began + seconds,
             "cpu_ms": self.cpu_ms,
+            "failed": self.failed is not None,
             "steps_left": len(self.steps),
             "peak_kib": max(self.peak_kib, self.held >> 10 if self.ending == "memory" else 0),
             "started": sorted(self.pids),

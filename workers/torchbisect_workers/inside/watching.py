@@ -1,7 +1,8 @@
-"""What each Python of a probe can be asked to do as it starts, for a search.
+"""What each Python of a probe is made to do as it starts.
 
 It notes the files that it opens, so that one which carries state from probe to probe can be named.
-And it takes the package under test from its install alone.
+In a copy of the user's folder, it is kept from writing in the folder itself. And it takes the
+package under test from its install alone.
 
 Dynamo must compile the same with and without it, so this code bears a file name that Dynamo skips,
 and calls only C functions.
@@ -17,19 +18,30 @@ TYPE_CHECKING = False  # importing `typing` would slow every Python's start
 if TYPE_CHECKING:
     from typing import Any
 
-# Lines: this file, the log, whether to note files, site-packages, and the top-level names of the
-# package under test. In the log, an event is a kind, a time and a name, and ends in NUL.
+# Lines: this file, the log, site-packages, the top-level names of the package under test, and then
+# folders that may (+) or may not (-) be written in, of which the first that fits counts.
+# In the log, an event is a kind, a time and a name, and ends in NUL.
 VARIABLE = "BISECT_WATCH"
 FILE_NAME = "<frozen importlib: torchbisect>"
 STARTED_BY_SITE = "_torchbisect_watching"
 MOST_FILES = 10_000  # of one process
 
 
+# For each audit event that changes a file, the arguments that name one
+_CHANGES = {"os.mkdir": (0,), "os.rename": (0, 1), "os.remove": (0,), "shutil.rmtree": (0,)}
+_REACHES_OUT = ("socket.connect", "subprocess.Popen", "os.system", "sqlite3.connect")
+_EVENTS = frozenset(("open", *_CHANGES, *_REACHES_OUT))
+
+
 class Watcher:
-    def __init__(self, log: str, site: str, pinned: list[str]) -> None:
+    def __init__(self, log: str, site: str, pinned: list[str], rules: list[str]) -> None:
         self.log, self.site, self.pinned = log, site, pinned
-        self.ignored = (f"{site}/", f"{os.path.dirname(os.__file__)}/", "/proc/", "/sys/", "/dev/")
+        self.rules = [(os.fsencode(rule[1:]), rule[0] == "+") for rule in rules]
+        # The log lies in the probe's scratch folder, with its compile caches.
+        own = (site, os.path.dirname(log), os.path.dirname(os.__file__), "/proc", "/sys", "/dev")
+        self.ignored = tuple(f"{folder}/" for folder in own)
         self.seen: set[tuple[bytes, bytes]] = set()
+        self.has_left_traces = False
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if name not in self.pinned:
@@ -39,29 +51,47 @@ class Watcher:
 
     def hear(self, event: str, args: tuple[Any, ...]) -> None:
         """An audit hook."""
+        if event not in _EVENTS:
+            return
         if event == "open":
-            is_read = args[2] & posix.O_ACCMODE != posix.O_WRONLY and not args[2] & posix.O_TRUNC
-            self.note(b"read" if is_read else b"write", args[0])
-        elif event == "os.mkdir":  # native code may then fill it unseen, as `torch.save` does
-            self.note(b"write", args[0])
-        elif event == "os.rename":
-            self.note(b"write", args[1])
+            mode = args[2] & posix.O_ACCMODE
+            if mode != posix.O_WRONLY and not args[2] & posix.O_TRUNC:
+                self.note(b"read", args[0])
+            if mode != posix.O_RDONLY:
+                self.note(b"write", args[0])
+        elif event in _REACHES_OUT:
+            self.has_left_traces = True
+        else:  # native code may fill a new folder unseen, as `torch.save` does
+            for at in _CHANGES[event]:
+                self.note(b"write", args[at])
 
     def note(self, kind: bytes, given: Any) -> None:
         try:
             name = posix.fspath(given)
-            if isinstance(name, str) and name.startswith(self.ignored):
-                return
-            path = name if isinstance(name, bytes) else name.encode("utf-8", "surrogateescape")
-            path = path if path.startswith(b"/") else posix.getcwdb() + b"/" + path
-            if (kind, path) not in self.seen and len(self.seen) < MOST_FILES:
-                self.seen.add((kind, path))
-                self.tell(kind, posix.stat(path).st_mtime_ns if kind == b"read" else 0, path)
+            if isinstance(name, str):
+                if name.startswith(self.ignored) or "__pycache__" in name:
+                    return
+                name = name.encode("utf-8", "surrogateescape")
+            path = name if name.startswith(b"/") else posix.getcwdb() + b"/" + name
+            changed = posix.stat(path).st_mtime_ns if kind == b"read" else 0
         except (OSError, TypeError, ValueError):
-            pass  # it is a descriptor, or the call is about to fail
+            return  # it is a descriptor, or the call is about to fail
+        if kind == b"write":
+            self.has_left_traces = True
+            self.guard(path)
+        if (kind, path) not in self.seen and len(self.seen) < MOST_FILES:
+            self.seen.add((kind, path))
+            self.tell(kind, changed, path)
+
+    def guard(self, path: bytes) -> None:
+        for folder, is_allowed in self.rules:
+            if (path + b"/").startswith(folder):
+                if is_allowed:
+                    return
+                self.tell(b"refused", 0, path)
+                raise PermissionError(13, "Permission denied", path)
 
     def tell(self, kind: bytes, changed: int, name: bytes) -> None:
-        self.seen.add((b"write", self.log.encode("utf-8", "surrogateescape")))
         try:
             log = posix.open(self.log, posix.O_WRONLY | posix.O_APPEND | posix.O_CREAT)
         except OSError:  # the probe is over, or this is another machine
@@ -70,16 +100,25 @@ class Watcher:
         posix.close(log)
 
 
+def hide_from_dynamo(*functions: Any) -> None:
+    for function in functions:
+        if hasattr(function, "__code__"):
+            function.__code__ = function.__code__.replace(co_filename=FILE_NAME)
+
+
+def has_left_traces() -> bool:
+    """Whether this process has done anything that might outlast it."""
+    return any(getattr(finder, "has_left_traces", False) for finder in sys.meta_path)
+
+
 def install(settings: str) -> None:
-    _, log, notes_files, site, pinned = settings.split("\n")
-    if not (notes_files or pinned) or any(hasattr(finder, "pinned") for finder in sys.meta_path):
+    if any(hasattr(finder, "pinned") for finder in sys.meta_path):
         return
-    for function in (Watcher.find_spec, Watcher.hear, Watcher.note, Watcher.tell):
-        function.__code__ = function.__code__.replace(co_filename=FILE_NAME)
-    watcher = Watcher(log, site, pinned.split())
+    _, log, site, pinned, *rules = settings.split("\n")
+    hide_from_dynamo(*vars(Watcher).values())
+    watcher = Watcher(log, site, pinned.split(), rules)
     sys.meta_path.insert(0, watcher)
-    if notes_files:
-        sys.addaudithook(watcher.hear)
+    sys.addaudithook(watcher.hear)
 
 
 if __name__ == STARTED_BY_SITE:

@@ -27,16 +27,11 @@ def forked(
         "variables": torchrun.variables if torchrun else {},
         "port": torchrun.port if torchrun else 0,
     }
-    warm = {
-        "call": described,
-        "unimported": plan.unimported,
-        "filters_warnings": plan.filters_warnings,
-    }
     if order.call is None:
-        return warm
+        return {"call": described}
     own = {name: filled(text) for name, text in call.variables.items()}
     return {
-        **warm,
+        "call": described,
         "steps": [],
         "ranks": list(range(torchrun.ranks if torchrun else 0)),
         "torchrun": torchrun is not None,

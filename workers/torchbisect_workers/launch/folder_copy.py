@@ -4,7 +4,7 @@ import marshal
 import os
 import shutil
 import stat
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
@@ -21,37 +21,40 @@ _ENVIRONMENT_MARKS = {"pyvenv.cfg", "conda-meta"}
 
 @contextmanager
 def borrowed(
-    folder: Path, shared: Collection[Path], work: Path, version: str
+    sources: Sequence[Path], shared: Collection[Path], work: Path
 ) -> Iterator["FolderCopy"]:
-    """A copy that no other probe is using. A new one is made only if all are in use."""
+    """A copy that no other probe is using. A new one is made only if all are in use.
+
+    The folder is the last of the sources, and the others' files lie over its own.
+    """
     for number in count():
-        slot = work / f"copy-{digest_of(ascii(folder))[:12]}-{number}"
+        slot = work / f"copy-{digest_of(ascii(sources[-1]))[:12]}-{number}"
         with try_locked(slot / "lock") as is_free:
             if is_free:
-                copy = FolderCopy(folder, slot)
-                copy.prepare(shared, version)
+                copy = FolderCopy(sources, slot)
+                copy.prepare(shared)
                 yield copy
                 copy.set_back()
                 return
 
 
 class FolderCopy:
-    def __init__(self, original: Path, slot: Path) -> None:
-        self._original, self._slot = original, slot
-        self.path = slot / "root" / original.relative_to("/")
-        self._clean = slot / "clean"  # names the version that the copy equals, if it equals any
-        self._version = ""
+    def __init__(self, sources: Sequence[Path], slot: Path) -> None:
+        self._sources, self._original, self._slot = sources, sources[-1], slot
+        self.path = slot / "root" / self._original.relative_to("/")
+        self._clean = slot / "clean"  # names the sources that the copy equals, if it equals any
         self._wanted: Listing = {}
         self._present: Listing | None = None
 
-    def prepare(self, shared: Collection[Path], version: str) -> None:
-        self._version, saved = version, self._slot / "listing"
-        is_clean = self._clean.exists() and self._clean.read_text() == version
+    def prepare(self, shared: Collection[Path]) -> None:
+        saved = self._slot / "listing"
+        is_clean = self._clean.exists() and self._clean.read_text() == ascii(self._sources)
         self._clean.unlink(missing_ok=True)
         if is_clean:
             self._wanted = marshal.loads(saved.read_bytes())
             return
-        self._wanted = _listing(self._original, set(map(str, shared)), self.path)
+        for source in reversed(self._sources):
+            self._wanted |= _listing(source, set(map(str, shared)), self.path)
         saved.write_bytes(marshal.dumps(self._wanted))
         if not self.path.exists():
             self._require_room()
@@ -66,7 +69,7 @@ class FolderCopy:
 
     def set_back(self) -> None:
         self._sync(self._present or _listing(self.path))
-        self._clean.write_text(self._version)
+        self._clean.write_text(ascii(self._sources))
 
     def _sync(self, present: Listing) -> None:
         if present == self._wanted:
@@ -83,7 +86,9 @@ class FolderCopy:
             elif isinstance(state, str):
                 os.symlink(state, f"{self.path}/{name}")
             else:
-                shutil.copy2(f"{self._original}/{name}", f"{self.path}/{name}")
+                for source in filter(os.path.exists, (f"{s}/{name}" for s in self._sources)):
+                    shutil.copy2(source, f"{self.path}/{name}")
+                    break
 
     def _link_surroundings(self) -> None:
         """Link to all that lies beside the folder and its parents, so that `../data` is found."""

@@ -11,9 +11,10 @@ import shutil
 import stat
 import subprocess
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 
 from torchbisect_workers.envs.files import walk
@@ -35,15 +36,34 @@ def download_caches(variables: Mapping[str, str], workdir: Path) -> list[Path]:
     return [Path(variables.get("HOME", "/"), ".cache"), *named]
 
 
+def repository_of(workdir: Path, home: str) -> list[Path]:
+    """The checkout that the folder lies in, if any. A script may write anywhere in that."""
+    roots = (folder for folder in workdir.parents if (folder / ".git").exists())
+    return [root for root in islice(roots, 1) if root != Path(home)]
+
+
+def linked_from(workdir: Path, shared: Collection[Path]) -> list[Path]:
+    """The folders that links such as `outputs` lead to, apart from those that are to be shared."""
+    with os.scandir(workdir) as entries:
+        targets = [Path(e).resolve() for e in entries if e.is_symlink() and e.is_dir()]
+    return [path for path in targets if not any(path.is_relative_to(s.resolve()) for s in shared)]
+
+
 @dataclass(frozen=True)
 class Folders:
     """Real paths. The first private folder holds the working folder."""
 
     private: tuple[Path, ...]
     shared: tuple[Path, ...]  # inside those, and still common to all probes
+    # What this environment's `setup` wrote, each file under its whole path, the topmost first.
+    # Another environment's may have replaced it in the folder itself.
+    layers: tuple[Path, ...]
+    is_copied: bool = False
 
     @classmethod
-    def of(cls, private: Iterable[Path], shared: Iterable[Path]) -> "Folders":
+    def of(
+        cls, private: Iterable[Path], shared: Iterable[Path], layers: Iterable[Path]
+    ) -> "Folders":
         # Nothing can be mounted over the root, nor can it be copied.
         wanted = [path for path in map(Path.resolve, private) if path != path.parent]
         outermost = (next(p for p in sorted(wanted) if path.is_relative_to(p)) for path in wanted)
@@ -52,7 +72,12 @@ class Folders:
         inside = tuple(sorted(path for path in common if set(own).intersection(path.parents)))
         # One that lies in a shared folder, as a notebook's copy may, is private all the same.
         again = [path for path in wanted if set(inside).intersection(path.parents)]
-        return cls(tuple(dict.fromkeys([*own, *again])), inside)
+        return cls(tuple(dict.fromkeys([*own, *again])), inside, tuple(layers))
+
+    def sources(self, folder: Path) -> list[Path]:
+        """Where a private folder's files come from, the topmost first."""
+        laid = (layer / folder.relative_to("/") for layer in self.layers)
+        return [*filter(Path.exists, laid), folder]
 
     def is_private(self, path: Path) -> bool:
         return any(map(path.is_relative_to, self.private))
@@ -64,7 +89,7 @@ class View:
 
     folders: Folders
     kept: Path  # the probe's log folder
-    mounts: dict[str, str | None] = field(default_factory=dict)  # as inside/mounts.py takes them
+    mounts: dict[str, list[str]] = field(default_factory=dict)  # as inside/mounts.py takes them
     copies: dict[Path, FolderCopy] = field(default_factory=dict)
 
     def inward(self, text: str) -> str:
@@ -80,6 +105,11 @@ class View:
             text = text.replace(str(copy.path), str(folder))
         return text
 
+    def guarded(self) -> list[str]:
+        """Rules for inside/watching.py. A copy leaves the user's own folder within reach."""
+        shared = [f"+{path}/" for path in self.folders.shared if self.copies]
+        return [*shared, *(f"-{path}/" for path in self.copies)]
+
     def written(self, path: Path) -> Path:
         """Where the probe's file of that name is, after `keep`."""
         for number, folder in reversed(list(enumerate(self.folders.private))):
@@ -92,7 +122,7 @@ class View:
         """Move what the probe wrote to its logs."""
         for folder in self.folders.private:
             copy = self.copies.get(folder)
-            root = copy.path if copy else Path(f"{self.mounts[str(folder)]}/upper")
+            root = copy.path if copy else Path(f"{self.mounts[str(folder)][0]}/upper")
             for name in copy.changed() if copy else _changed_in(root, folder):
                 if "__pycache__" not in Path(name).parts:
                     target = self.written(folder) / name
@@ -100,16 +130,14 @@ class View:
                     shutil.move(root / name, target)
 
 
-def mounted(folders: Folders, kept: Path, scratch: Path) -> View:
-    return View(folders, kept, _mounts(folders, scratch))
-
-
 @contextmanager
-def copied(folders: Folders, kept: Path, work: Path, version: str) -> Iterator[View]:
-    """`version` changes when something else than a probe may have written in the folders."""
+def opened(folders: Folders, kept: Path, scratch: Path, work: Path) -> Iterator[View]:
+    if not folders.is_copied:
+        yield View(folders, kept, _mounts(folders, scratch))
+        return
     with ExitStack() as stack:
         copies = {
-            folder: stack.enter_context(borrowed(folder, folders.shared, work, version))
+            folder: stack.enter_context(borrowed(folders.sources(folder), folders.shared, work))
             for folder in folders.private
         }
         yield View(folders, kept, copies=copies)
@@ -117,7 +145,7 @@ def copied(folders: Folders, kept: Path, work: Path, version: str) -> Iterator[V
 
 def can_mount(folders: Folders, scratch: Path, work: Path) -> bool:
     """Whether overlays work for these folders. It is tried once for each command."""
-    answer = work / f"mounts-{digest_of(ascii(folders.private))[:16]}"
+    answer = work / f"mounts-{digest_of(ascii((folders.private, folders.layers)))[:16]}"
     with suppress(FileNotFoundError):
         return os.readlink(answer) == "yes"
     words = [sys.executable, "-I", "-S", BOOT, "mounts", json.dumps(_mounts(folders, scratch))]
@@ -127,18 +155,18 @@ def can_mount(folders: Folders, scratch: Path, work: Path) -> bool:
     return works
 
 
-def _mounts(folders: Folders, scratch: Path) -> dict[str, str | None]:
-    mounts: dict[str, str | None] = {}
+def _mounts(folders: Folders, scratch: Path) -> dict[str, list[str]]:
+    mounts: dict[str, list[str]] = {}
     for folder in folders.shared:
         if not folder.exists():
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        mounts[str(folder)] = None
+        mounts[str(folder)] = []
     for number, folder in enumerate(folders.private):
         layer = scratch / f"layer{number}"
         for name in ("upper", "work"):
             (layer / name).mkdir(parents=True, exist_ok=True)
         (layer / "upper").chmod(stat.S_IMODE(folder.stat().st_mode) | stat.S_IRWXU)
-        mounts[str(folder)] = str(layer)
+        mounts[str(folder)] = [str(layer), *map(str, folders.sources(folder))]
     return mounts
 
 

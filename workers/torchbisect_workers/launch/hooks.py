@@ -21,7 +21,7 @@ _HOOK = "".join(
 
 
 class Event(NamedTuple):
-    kind: str  # import, read or write
+    kind: str  # import, read, write or refused
     changed: int  # a file's time when it was read, in nanoseconds
     name: str
 
@@ -40,10 +40,10 @@ def install(env: Environment) -> bool:
     return True
 
 
-def watcher_settings(log: Path, env: Environment, package: str | None, notes_files: bool) -> str:
+def watcher_settings(log: Path, env: Environment, package: str | None, rules: list[str]) -> str:
     names = {path.partition("/")[0].removesuffix(".py") for path in _files_of(package, env)}
-    lines = (watching.__file__, log, "yes" if notes_files else "", env.site_packages)
-    return "\n".join([*map(str, lines), " ".join(sorted(names))])
+    lines = (watching.__file__, log, env.site_packages)
+    return "\n".join([*map(str, lines), " ".join(sorted(names)), *rules])
 
 
 def read_events(log: Path) -> list[Event]:

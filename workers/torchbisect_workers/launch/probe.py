@@ -13,13 +13,13 @@ from pathlib import Path
 from torchbisect_workers import temporary
 from torchbisect_workers import variables as rules
 from torchbisect_workers.blobs import Blobs
-from torchbisect_workers.envs import Environment
-from torchbisect_workers.errors import InfraError
+from torchbisect_workers.envs import Cache, Environment
+from torchbisect_workers.envs.environment import write_whole
+from torchbisect_workers.errors import InfraError, UntestableError
 from torchbisect_workers.inside import pytest_hook, recorders, watching
 from torchbisect_workers.launch import (
     calls,
     cold,
-    folders,
     hooks,
     junit_files,
     logs,
@@ -28,14 +28,22 @@ from torchbisect_workers.launch import (
     warm,
 )
 from torchbisect_workers.launch.channel import Channel, Message
-from torchbisect_workers.launch.folders import Folders, View
+from torchbisect_workers.launch.folders import (
+    OVERLAY_ERRORS,
+    Folders,
+    View,
+    can_mount,
+    download_caches,
+    linked_from,
+    opened,
+    repository_of,
+)
 from torchbisect_workers.machine import memory_limit
 from torchbisect_workers.orders import Host, NodeShare, ProbeOrder, WarmPlan
 from torchbisect_workers.redact import redact, secrets_of
 from torchbisect_workers.types import OUT_MARK, UNSEEN_TESTS, ProbeEnd, RankEnd, RanTest, digest_of
 
 PORT_TRIES = 3
-IMPORT_SECONDS = 600
 KEPT_TEXT = 200_000  # of one traceback
 NEARLY_FULL = 4 << 20
 
@@ -76,13 +84,26 @@ class ProbeLaunch:
         """The folders that probes are meant to share."""
         variables = {**self.base_variables(), **self.order.variables}
         tools = (self.host.cache, self.work, self.folder, temporary.sockets_of(self.order.session))
-        caches = folders.download_caches(variables, self._workdir)
+        caches = download_caches(variables, self._workdir)
         return [*tools, *self.order.shared, *(p for p in caches if OUT_MARK not in str(p))]
 
-    @cached_property
-    def _folders(self) -> Folders:
-        own = (self._workdir, *self.order.private) if self.order.root else (self.root,)
-        return Folders.of(own, self._common)
+    def _choose_folders(self) -> Iterator[Folders]:
+        """The ways to give the probe its own folders, the best first. Copying is the last."""
+        own = [self.root]
+        if self.order.root:
+            own = [
+                self._workdir,
+                *self.order.private,
+                *repository_of(self._workdir, self.host.variables.get("HOME", "/")),
+            ]
+        cache = Cache(self.host.cache, self.host.cache_size)
+        made = cache.setup_outputs(self.order.env, self.root / self.order.workdir)
+        for private in ([*own, *linked_from(self._workdir, self._common)], own):
+            folders = Folders.of(private, self._common, made)
+            if can_mount(folders, self.scratch, self.work):
+                yield folders
+                break
+        yield replace(Folders.of(own, self._common, made), is_copied=True)
 
     def base_variables(self) -> dict[str, str]:
         env, shell = self.env, self.host.variables
@@ -107,27 +128,29 @@ class ProbeLaunch:
             self.work.mkdir(parents=True, exist_ok=True)
             with suppress(FileExistsError):
                 (self.work / "began").touch(exist_ok=False)
-            if folders.can_mount(self._folders, self.scratch, self.work):
-                end = self._run(mounted=True)
+            for folders in self._choose_folders():
+                end = self._run(folders)
                 said = ((self.folder / r.log).read_bytes() for r in end.ranks if r.code)
-                if not any(error in text for text in said for error in folders.OVERLAY_ERRORS):
-                    return end
-            return self._run(mounted=False)
+                if not any(error in text for text in said for error in OVERLAY_ERRORS):
+                    break
+            return end
         finally:
             shutil.rmtree(self.scratch, ignore_errors=True)
 
-    def _run(self, *, mounted: bool) -> ProbeEnd:
+    def _run(self, folders: Folders) -> ProbeEnd:
         why_cold, plan = "", None if self.span else self.order.warm
         for each in dict.fromkeys(filter(None, [plan, plan and plan.without_libraries()])):
-            with self._fresh_view(mounted) as view:
-                end = self._run_warm(each, view)
+            end: ProbeEnd | WarmPlan | str = replace(each, stages=self._known_stages())
+            while isinstance(end, WarmPlan):
+                with self._fresh_view(folders) as view:
+                    end = self._run_warm(end, view)
             if isinstance(end, ProbeEnd):
                 return end
             why_cold = end
         if why_cold and self.order.swap:
             raise NeedsOverlayError(why_cold)
         for _ in range(PORT_TRIES):
-            with self._fresh_view(mounted) as view:
+            with self._fresh_view(folders) as view:
                 cold_end = self._run_cold(view)
             if cold_end:
                 if why_cold:
@@ -137,22 +160,29 @@ class ProbeLaunch:
         raise InfraError("other programs keep taking torchrun's port")
 
     @contextmanager
-    def _fresh_view(self, mounted: bool) -> Iterator[View]:
+    def _fresh_view(self, folders: Folders) -> Iterator[View]:
         """The probe's folders, with nothing in them of an earlier launch."""
         for folder in (self.scratch, self.folder):
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir(parents=True)
         (self.folder / "out").mkdir()
-        if mounted:
-            yield folders.mounted(self._folders, self.folder, self.scratch)
-            return
-        spec = self.order.env
-        version = spec.key if spec.setup or spec.project else ""
-        with folders.copied(self._folders, self.folder, self.work, version) as view:
+        with opened(folders, self.folder, self.scratch, self.work) as view:
             yield view
 
-    def _run_warm(self, plan: WarmPlan, view: View) -> ProbeEnd | str:
-        """How the probe ended when launched warm, or else the reason to launch it cold."""
+    @property
+    def _stages_file(self) -> Path:
+        order = self.order
+        cell = (order.script, order.commands, order.variables, order.needs.ranks, order.tests)
+        return self.work / f"stages-{digest_of(ascii(cell), self.env.key)[:16]}"
+
+    def _known_stages(self) -> tuple[tuple[str, str], ...]:
+        """The imports that this cell has been seen to ask for on this build."""
+        with suppress(FileNotFoundError):
+            return tuple(map(tuple, json.loads(self._stages_file.read_bytes())))
+        return ()
+
+    def _run_warm(self, plan: WarmPlan, view: View) -> ProbeEnd | WarmPlan | str:
+        """How it ended when launched warm, or the plan to start again with, or why to go cold."""
         message = {**self._message(view), **self._swap()}
         message |= calls.forked(self.order, plan, message, self.env.bin, self._words(view))
         # A script that gave up midway once would pay for its own imports twice in every cell.
@@ -172,6 +202,12 @@ class ProbeLaunch:
                 return str(report["reason"])
             gave_up.write_text(self._text("refused"))
             return self._text("refused")
+        if report["ending"] == "wants":
+            if report["failed"]:
+                return "a rank failed while another waited for an import"
+            stage, first = min(self.scratch.glob("wanted.*")).read_text().split()
+            write_whole(self._stages_file, stages := (*plan.stages, (stage, first)))
+            return replace(plan, stages=stages)
         if report["ending"] == "unswappable":
             return "its edits failed in memory"
         codes = [report["step_code"] or 0, *dict(report["codes"]).values()]
@@ -190,7 +226,7 @@ class ProbeLaunch:
             # The others are asked first, so that their imports take none of the probe's time.
             for line in (*others, first):
                 line.send({**message, "only_asks": line is not first})
-                report = line.receive(min(IMPORT_SECONDS, max(self.order.timeout, 120)))
+                report = line.receive(min(warm.IMPORT_SECONDS, max(self.order.timeout, 120)))
                 if report != {}:
                     return report
             return first.receive(self.order.timeout + cold.CLEAN_UP_SECONDS)
@@ -228,16 +264,19 @@ class ProbeLaunch:
         first = each * self.span.position if self.span else 0
         workdir = view.inward(str(self._workdir))
         variables = {
-            **self.base_variables(),
+            **{name: view.inward(text) for name, text in self.base_variables().items()},
             **rules.cache_variables(self.scratch),
             **{name: filled(text) for name, text in order.variables.items()},
             "BISECT_DEVICE": order.needs.device,
             "BISECT_OUT": str(out),
             "PWD": workdir,
         }
+        if view.copies and order.env.project and order.env.project.install == "editable":
+            roots = (variables.get("PYTHONPATH"), f"{workdir}/src", workdir)
+            variables["PYTHONPATH"] = os.pathsep.join(filter(None, roots))
         log = self.scratch / "watched"
         log.touch()
-        watch = hooks.watcher_settings(log, self.env, order.package, order.notes_files)
+        watch = hooks.watcher_settings(log, self.env, order.package, view.guarded())
         settings = {watching.VARIABLE: watch}
         if order.record:
             site = self.env.site_packages
@@ -312,16 +351,21 @@ class ProbeLaunch:
             beside_tests=self._masked(beside.decode(errors="replace"))[-KEPT_TEXT:],
             test_statuses=statuses,
         )
-        return self._with_watched(end, message["began"])
+        return self._with_watched(end, message["began"], view)
 
-    def _with_watched(self, end: ProbeEnd, began: int) -> ProbeEnd:
+    def _with_watched(self, end: ProbeEnd, began: int, view: View) -> ProbeEnd:
         events, common = hooks.read_events(self.scratch / "watched"), self._common
+        if refused := next((event.name for event in events if event.kind == "refused"), None):
+            raise UntestableError(
+                f"the repro was kept from changing {refused}. This system allows no overlay mounts,"
+                " so it works in a copy of its folder, and must name that file by a relative path"
+            )
         if self.order.package:
             hooks.check_package(self.order.package, self.env, events, self._workdir)
 
         def is_outside(path: Path) -> bool:
             is_common = any(path.is_relative_to(folder.resolve()) for folder in common)
-            return not (is_common or self._folders.is_private(path) or "__pycache__" in path.parts)
+            return not (is_common or view.folders.is_private(path))
 
         command_began = (self.work / "began").stat().st_mtime_ns
         read, left = hooks.outside_files(events, is_outside, command_began, began)

@@ -6,19 +6,21 @@ import re
 import socket
 import subprocess
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from torchbisect_workers import temporary
 from torchbisect_workers.envs import Environment
 from torchbisect_workers.inside.processes import memory
-from torchbisect_workers.launch.channel import BOOT
+from torchbisect_workers.launch.channel import BOOT, Channel
 from torchbisect_workers.locking import locked_private_folder
 from torchbisect_workers.orders import ProbeOrder, WarmPlan
 from torchbisect_workers.types import digest_of
 from torchbisect_workers.variables import cache_variables
 
-BYTES_EACH = 600 << 20  # about what an imported torch with Dynamo and Inductor holds
+BYTES_EACH = 200 << 20  # a third of what torch, Dynamo and Inductor hold, which take one each
+IMPORT_SECONDS = 600
 SHARE = 0.3  # of the memory that is available
 _LEAK_REPORT = re.compile(
     rb"^nanobind: leaked .*\n(?:(?:nanobind:| - ) ?.*\n)*(?:See \S+/refleaks\.html\n?)?",
@@ -34,28 +36,35 @@ def connect(
 ) -> dict[Path, socket.socket]:
     """A connection to the warm process of each local rank, which is started if need be.
 
-    Each is made at once, and answered when the imports are done.
+    It is answered when the imports are done. Raises OSError.
     """
-    folder = temporary.sockets_of(order.session)
-    name = digest_of(str(env.path), env.key, _to_import(plan), dict(variables))[:16]
+    folder, imports = temporary.sockets_of(order.session), [name for name, _ in plan.imports]
+    name = digest_of(str(env.path), env.key, imports, dict(variables), plan.stages)[:16]
     torchrun = order.call and order.call.torchrun
     ranks = (torchrun.ranks if torchrun else 1) if order.call else order.needs.ranks
     is_seed_fixed = variables.get("PYTHONHASHSEED", "").isdigit()  # then one serves every rank
     paths = [folder / f"{name}-{number}" for number in range(1 if is_seed_fixed else ranks)]
-    connections = {}
-    with locked_private_folder(folder):
-        for path in paths:
+    with ExitStack() as stack:
+        parents: list[socket.socket] = []
+        if plan.stages:
+            earlier = connect(order, replace(plan, stages=plan.stages[:-1]), env, variables, work)
+            parents = [stack.enter_context(each) for each in earlier.values()]
+        stack.enter_context(locked_private_folder(folder))
+        connections = {}
+        for number, path in enumerate(paths):
             try:
                 connections[path] = _dial(path)
                 os.utime(path)
             except (FileNotFoundError, ConnectionRefusedError):
                 path.unlink(missing_ok=True)
                 _make_room(folder, paths)
-                settings = {**_to_import(plan), "tries_later": path == paths[0]}
-                scratch = work / f"warm-{os.urandom(4).hex()}"
-                connections[path] = _start(path, settings, env, variables, scratch)
+                if parents:
+                    connections[path] = _fork(parents[number], path, plan.stages[-1])
+                else:
+                    scratch = work / f"warm-{os.urandom(4).hex()}"
+                    connections[path] = _start(path, imports, env, variables, scratch)
             _renew_lease(path)
-    return connections
+        return connections
 
 
 def without_leak_reports(log: bytes) -> bytes:
@@ -69,10 +78,6 @@ def without_leak_reports(log: bytes) -> bytes:
 def release_all() -> None:
     while _leases:
         _leases.popitem()[1].close()
-
-
-def _to_import(plan: WarmPlan) -> dict[str, object]:
-    return {"imports": [n for n, _ in plan.imports], "later": plan.later, "groups": plan.groups}
 
 
 def _dial(path: Path) -> socket.socket:
@@ -104,15 +109,18 @@ def _make_room(folder: Path, wanted: Sequence[Path]) -> None:
             path.unlink()
 
 
+def _fork(parent: socket.socket, path: Path, stage: tuple[str, str]) -> socket.socket:
+    line = Channel(parent)
+    line.send({"path": str(path), "stage": stage})
+    line.receive(IMPORT_SECONDS)
+    return _dial(path)
+
+
 def _start(
-    path: Path,
-    plan: Mapping[str, object],
-    env: Environment,
-    variables: Mapping[str, str],
-    scratch: Path,
+    path: Path, imports: list[str], env: Environment, variables: Mapping[str, str], scratch: Path
 ) -> socket.socket:
     scratch.mkdir(parents=True)
-    settings = {**plan, "ready": str(env.ready), "scratch": str(scratch)}
+    settings = {"imports": imports, "ready": str(env.ready), "scratch": str(scratch)}
     with socket.socket(socket.AF_UNIX) as listener, (scratch / "log").open("wb") as log:
         listener.bind(str(path))
         listener.listen(256)

@@ -178,7 +178,9 @@ def _running(how: str, script: str, args: list[str]) -> str:
     shared = "globals()" if how.endswith("-i") else "None"
     run = f'__import__("runpy").run_path({path}, {shared}, "__main__")'
     kept = f'{{k: v for k, v in {run}.items() if not k.startswith("__")}}'
-    return f"{_SYS}.argv[1:] = {args!r}; globals().update({kept})"
+    # As in Jupyter, a script that exits with 0 does not end the notebook.
+    code = f"try: globals().update({kept})\nexcept SystemExit as _exit:\n if _exit.code: raise"
+    return f"{_SYS}.argv[1:] = {args!r}; exec({code!r}, globals())"
 
 
 def _apart(path: str, args: list[str]) -> str:

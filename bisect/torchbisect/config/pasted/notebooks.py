@@ -17,6 +17,7 @@ from torchbisect.config.wording import shown
 from torchbisect.model.errors import UsageError
 from torchbisect.model.plans import Origin
 from torchbisect.model.words import count
+from torchbisect_workers.inside import rank
 
 _TORCHS_OWN = re.compile(r"torch|(pytorch-)?triton|nvidia-.*-cu\d+|pip")
 _FOLLOWING = ("torchvision", "torchaudio")  # a pin of these would be for one torch only
@@ -28,11 +29,13 @@ def read(path: Path, text: str) -> Program:
     _check_reloads(cells, place)
     lines, starts = [""], []
     for cell in cells:
-        lines.append(f"# %% cell {cell.number}")
+        # An exit in an earlier cell must not pass for the notebook's end.
+        lines.append(f"{rank.CELLS_LEFT} = {len(cells) - cell.number}  # %% cell {cell.number}")
         starts.append(len(lines))
         lines += cell.code.split("\n")
     source = "\n".join([*lines, ""])
-    if not any(type(each).__name__ != "Pass" for each in python_text.parse(source).body):
+    statements = (each for cell in cells for each in python_text.parse(cell.code).body)
+    if all(type(each).__name__ == "Pass" for each in statements):
         raise place.error("the notebook has no Python to run.")
     requires = [each for cell in cells for each in _requirements(cell, place)]
     told = f"{path.name}: took {count(len(cells), 'code cell')}"

@@ -39,6 +39,7 @@ class Verdict:
     reason: str = ""  # of a skip or an error
     tests: dict[str, SuiteTest] = field(default_factory=dict)
     series: dict[str, bytes] = field(default_factory=dict)
+    units: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,13 @@ def judge(end: ProbeEnd, folder: Path, metrics: Sequence[Metric] = ()) -> Verdic
         failures = tuple(map(measures.nan_failure, sorted(printed.not_numbers)))
         if metrics and not failures and not is_whole:
             return Verdict("error", reason=output.TOO_LONG)
-        return Verdict("fail" if failures else "pass", failures, values, series=printed.series)
+        return Verdict(
+            "fail" if failures else "pass",
+            failures,
+            values,
+            series=printed.series,
+            units=printed.units,
+        )
 
     # The processes of a command share its log, which is read once.
     timed_out, shared = end.ending == "timeout", len(logs) < len(ends)

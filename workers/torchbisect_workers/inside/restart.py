@@ -1,0 +1,67 @@
+"""Has a warm probe start again in a process that has imported what it is about to import.
+
+Importing Dynamo takes seconds, but it also registers and patches things. A probe that had it too
+early could pass where a fresh process fails. So each first runs without, up to its own import.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+import warnings
+from typing import Any
+
+from torchbisect_workers.inside import rank, watching
+from torchbisect_workers.inside.preload import STAGES
+
+# After so long, running the first part again would cost more than the import.
+MOST_CPU_SECONDS, MOST_SECONDS = 1.0, 10.0
+
+
+class Tripwire:
+    """A finder that finds nothing."""
+
+    def __init__(self, stages: list[str], scratch: str) -> None:
+        self._stage_of = {name: s for s in STAGES if s not in stages for name in STAGES[s]}
+        self._scratch, self._pid, self._began = scratch, os.getpid(), time.monotonic()
+        self._strict = _strict_filters()
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
+        if name not in self._stage_of:
+            return
+        if not self._can_start_again():
+            self._stage_of = {}
+            return
+        with open(os.path.join(self._scratch, f"wanted.{self._pid}"), "w") as file:
+            file.write(f"{self._stage_of[name]} {_outermost_import(name)}")
+        rank.tell(self._scratch, "wants", 0)
+        while True:  # until the supervisor ends the probe
+            time.sleep(1)
+
+    def _can_start_again(self) -> bool:
+        is_early = time.monotonic() - self._began < MOST_SECONDS
+        is_cheap = is_early and time.process_time() < MOST_CPU_SECONDS
+        # An import that was made ahead cannot warn into a filter that the repro has set.
+        is_same = os.getpid() == self._pid and _strict_filters() == self._strict
+        return is_cheap and is_same and not watching.has_left_traces()
+
+
+def _strict_filters() -> list[Any]:
+    return [each for each in warnings.filters if each[0] != "ignore"]
+
+
+def _outermost_import(name: str) -> str:
+    """The module of torch whose import led to this one. Circular ones load only in one order."""
+    frame: Any = sys._getframe()
+    while frame is not None:
+        module = frame.f_globals.get("__name__", "")
+        if frame.f_code.co_name == "<module>" and module.startswith("torch."):
+            name = module
+        frame = frame.f_back
+    return name
+
+
+def install(stages: list[str], scratch: str) -> None:
+    watching.hide_from_dynamo(*vars(Tripwire).values(), _strict_filters, _outermost_import)
+    sys.meta_path.insert(0, Tripwire(stages, scratch))
