@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from standins.prober import number, plan_of
+from standins.prober import failure, number, outcome_of, plan_of
 from torchbisect.matrix import exit_code
 from torchbisect.model.plans import Known, Metric
 
@@ -159,3 +159,34 @@ def test_small_steps_add_up(nights):
 def test_a_failed_gate_does_not_hide_a_worse_one(nights):
     measuring(nights, lambda n: (9.0, 10.0, 10.0, 14_000.0)[n])
     assert [exit_code(nights.run(night), "new") for night in range(4)] == [0, 1, 0, 1]
+
+
+def test_a_known_failure_does_not_excuse_its_cells_gate(nights):
+    nights.plan = plan_of({}, metrics=GATED, known=(Known({}, None, "cannot save", "reported"),))
+    nights.behave = lambda probe: replace(
+        outcome_of(probe, failure("cannot save")),
+        metrics={"saved_bytes": 50.0 if number(probe.build) else 5.0},
+    )
+    assert [exit_code(nights.run(*builds)) for builds in ((0,), (0, 1))] == [0, 1]
+
+
+def test_a_level_in_another_unit_is_not_taken_for_a_better_one(nights):
+    nights.plan = plan_of({}, metrics=GATED)
+    levels = [(800.0, "KiB"), (3.0, "MiB")]
+
+    def behave(probe):
+        value, unit = levels[number(probe.build)]
+        return replace(outcome_of(probe, {"saved_bytes": value}), units={"saved_bytes": unit})
+
+    nights.behave = behave
+    report = nights.run(0, 1)
+    assert exit_code(report) == 3 and "one unit" in report.results[1].outcome.reason
+
+
+def test_a_cell_whose_parity_baseline_is_known_to_fail_is_not_green(site):
+    site.release("2.8.0")
+    site.write("r.py", "import os\nassert os.environ['BISECT_FUSED'] == 'on'\nprint('loss=2')")
+    parity, known = "{metric: loss, baseline: {fused: off}}", "[{cell: {fused: off}}]"
+    repro = f"{{script: r.py, axes: {{fused: [off, on]}}, parity: {parity}, known: {known}}}"
+    site.write("matrix.yaml", f"repros: {{r: {repro}}}")
+    assert "gave no loss to compare" in site.json("run", code=3)["results"][1]["reason"]

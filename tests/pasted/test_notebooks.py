@@ -158,3 +158,15 @@ def test_what_cannot_run_is_refused(repro_of, name, text, said):
 
 def test_python_under_another_name_is_still_a_script(repro_of):
     assert repro_of("import sys\nprint(1)", "repro.txt").origin is None
+
+
+def test_an_exit_ends_a_script_that_a_cell_runs_and_never_passes_for_the_notebooks_end(site):
+    site.release("2.8.0")
+    site.write("prepare.py", "raise SystemExit(0)")
+    site.write("goes_on.ipynb", notebook("%run prepare.py", "{}['reached']"))
+    site.write("quits.ipynb", notebook("import sys; sys.exit()", "print('never')"))
+    site.write(
+        "matrix.yaml", "repros: {a: {script: goes_on.ipynb, files: prepare.py}, b: quits.ipynb}"
+    )
+    said = [result["signature"]["message"] for result in site.json("run", code=1)["results"]]
+    assert "reached" in said[0] and "later cells never ran" in said[1]
