@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from standins.prober import failure, number, outcome_of, plan_of
+from standins.prober import failure as raised
+from standins.prober import number, outcome_of, plan_of
 from torchbisect.matrix import exit_code
 from torchbisect.model.plans import Known, Metric
 
@@ -164,7 +165,7 @@ def test_a_failed_gate_does_not_hide_a_worse_one(nights):
 def test_a_known_failure_does_not_excuse_its_cells_gate(nights):
     nights.plan = plan_of({}, metrics=GATED, known=(Known({}, None, "cannot save", "reported"),))
     nights.behave = lambda probe: replace(
-        outcome_of(probe, failure("cannot save")),
+        outcome_of(probe, raised("cannot save")),
         metrics={"saved_bytes": 50.0 if number(probe.build) else 5.0},
     )
     assert [exit_code(nights.run(*builds)) for builds in ((0,), (0, 1))] == [0, 1]
