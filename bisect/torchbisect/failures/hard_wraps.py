@@ -10,7 +10,8 @@ _MOST_WIDER = 100  # lines
 _USUAL_WIDTHS = (80, 120)  # at which one broken word is proof enough
 _NEW_LINE = re.compile(
     r"""\s*(?:\[(?:rank|default) ?\d+\]|Traceback \(|File ["/~]|frame #\d|```|[>|│] |[\^~ ]+$)"""
-    r"|[\w.]*[A-Z]\w*(?:Error|Exception)(?::|$)|\[?\d{4}-\d\d-\d\d|\[?[IWE]\d{3,4} |\(\w+ pid="
+    r"|[\w.]{,200}[A-Z]\w{,100}(?:Error|Exception)(?::|$)"
+    r"|\[?\d{4}-\d\d-\d\d|\[?[IWE]\d{3,4} |\(\w+ pid="
     r"|terminate called|During handling|The above exception|\s*$"
 )
 _WORD_GOES_ON = re.compile(r"[\w/.]\n[a-z0-9_/]")
