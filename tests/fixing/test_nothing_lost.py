@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import os
 import shutil
 import subprocess
 
@@ -52,6 +53,18 @@ def test_the_diff_makes_every_kind_of_edit_again(tmp_path):
     assert contents(original) == contents(copy)
 
 
+@pytest.mark.parametrize("is_original_known", [True, False])
+def test_an_edit_that_keeps_size_and_mtime_is_kept(tmp_path, is_original_known):
+    original = install(tmp_path / "original", "2.1")
+    os.utime(original / "torch/a.py", (1, 1))
+    copy = shutil.copytree(original, tmp_path / "copy")
+    copied_ns = (copy / "torch/a.py").stat().st_ctime_ns
+    (copy / "torch/a.py").write_text("x = 5\n")
+    os.utime(copy / "torch/a.py", (1, 1))
+    diff = diff_of_edits(original if is_original_known else None, copy, copied_ns)
+    assert diff.count(b"diff --git") == 1 and b"+x = 5\n" in diff
+
+
 def test_after_another_torch_was_installed_only_the_edited_files_are_kept(tmp_path):
     original, copy = install(tmp_path / "original", "2.1"), install(tmp_path / "copy", "2.2")
     (copy / "torch/a.py").write_text("x = 22\n")
@@ -59,7 +72,10 @@ def test_after_another_torch_was_installed_only_the_edited_files_are_kept(tmp_pa
     assert diff.count(b"diff --git") == 1 and b"+x = 22\n" in diff
 
 
-@pytest.mark.parametrize("age", ["30", "+30", "+30d", "-1d", "1e3", "1_0", "1h30", " 7 "])
+@pytest.mark.parametrize(
+    "age", ["30", "+30", "+30d", "-1d", "1e3", "1_0", "1h30", " 7 ", "6M", "2m"]
+)
 def test_an_age_needs_a_unit_and_no_sign(age):
     assert durations.parse(age, strict=True) is None
     assert durations.parse("1d 12h", strict=True) == 129_600
+    assert durations.parse("45min", strict=True) == 2700

@@ -2,6 +2,7 @@
 
 import base64
 import csv
+import filecmp
 import hashlib
 import os
 import shutil
@@ -27,19 +28,21 @@ def mark_of_edits(site: Path) -> str | None:
     return f"edited.e{digest_of(sorted(edits))[:6]}" if edits else None
 
 
-def diff_of_edits(original: Path | None, copy: Path) -> bytes:
+def diff_of_edits(original: Path | None, copy: Path, copied_ns: int = 0) -> bytes:
     """Every edit of torch's packages from one site-packages to its copy, for `git apply`.
 
     If the original is unknown, or another torch was installed since, each edited file is whole.
+    A tool may restore a file's mtime, so one whose ctime is not before `copied_ns` is read.
     """
     new = _files(copy)
     if original and _records(original) == _records(copy):
         old = _files(original)
         names = {name for name in {*old, *new} if old.get(name) != new.get(name)}
+        names |= {n for n in new.keys() - names if _is_rewritten(original / n, copy / n, copied_ns)}
         sides = {"a": (original, names & old.keys()), "b": (copy, names & new.keys())}
     else:
         listed = ((record, row) for record in copy.glob(_RECORD) for row in _rows(record))
-        intact = {row[0] for record, row in listed if _edit(record, row) is None}
+        intact = {row[0] for record, row in listed if _edit(record, row, copied_ns) is None}
         names = new.keys() - intact
         sides = {"a": (copy, set()), "b": (copy, names)}
     if not names:
@@ -50,6 +53,15 @@ def diff_of_edits(original: Path | None, copy: Path) -> bytes:
             for name in own:
                 _copy(site / name, folder / side / name)
         return _git_diff(folder)
+
+
+def _is_rewritten(old: Path, new: Path, copied_ns: int) -> bool:
+    if new.lstat().st_ctime_ns < copied_ns:
+        return False
+    if new.is_symlink():
+        return old.readlink() != new.readlink()
+    filecmp.clear_cache()  # which goes by size and mtime
+    return not filecmp.cmp(old, new, shallow=False)
 
 
 def _records(site: Path) -> list[bytes]:
@@ -96,13 +108,15 @@ def _rows(record: Path) -> list[list[str]]:
     return [row for row in rows if not row[0].startswith("..")]
 
 
-def _edit(record: Path, row: list[str]) -> str | None:
+def _edit(record: Path, row: list[str], copied_ns: int | None = None) -> str | None:
     """The file's hash now, or "" if it is gone. None if it is as it was installed."""
     name, listed, size = row
     path = record.parents[1] / name
     try:
         status = path.stat()
-        if str(status.st_size) == size and status.st_mtime_ns < record.stat().st_mtime_ns:
+        is_old = status.st_mtime_ns < record.stat().st_mtime_ns
+        is_touched = copied_ns is not None and status.st_ctime_ns >= copied_ns
+        if str(status.st_size) == size and is_old and not is_touched:
             return None
         found = base64.urlsafe_b64encode(hashlib.sha256(path.read_bytes()).digest()).decode()
     except OSError:

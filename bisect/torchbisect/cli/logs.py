@@ -83,7 +83,9 @@ def diff(id: str | None, finding: int | None, as_json: bool) -> int:
 def prune(age: str, as_json: bool) -> int:
     """Remove the folders of probes that ended longer ago. The store keeps their results."""
     if (seconds := durations.parse(age, strict=True)) is None:
-        raise UsageError(f"--prune {age!r} is no age. Give a unit and no sign, as in 12h or 30d.")
+        raise UsageError(
+            f"--prune {age!r} is no clear age. Give a unit and no sign, as in 45min, 12h or 30d."
+        )
     settings, removed, size, limit = options.settings(), 0, 0, time.time() - seconds
     for run in files.children(settings.home / "logs"):
         if run.is_symlink() or liveness.is_running(settings.home, run.name):

@@ -33,6 +33,7 @@ from torchbisect_workers.types import OUT_MARK
 _WITHOUT_START_UP = {"bash": "--norc", "zsh": "--no-rcs", "fish": "--no-config"}
 NOT_FOUND, NOT_RUNNABLE = 127, 126
 _LOCK = "shell.lock"
+_OUT = "out"
 _UNKEPT = "unkept"  # a link to the copy's site-packages, for as long as that may hold edits
 
 
@@ -103,6 +104,7 @@ def _enter(visit: Visit, wish: Wish, test: str, places: Sequence[Location]) -> i
             variables = _variables(visit, env, folder, launch, wish.rank)
             return _run(wish.command or _shell(), variables, job.repro.workdir)
         finally:
+            _keep_output(folder, settings.home)
             if kept := _keep_edits(folder, cached.site_packages, settings.home):
                 build = visit.result.outcome.build
                 use = f"in {kept}, on top of {build.name}"
@@ -113,7 +115,7 @@ def _enter(visit: Visit, wish: Wish, test: str, places: Sequence[Location]) -> i
 
 @contextmanager
 def _own_folder(work: Path) -> Iterator[Path]:
-    """A folder for one shell. Unlike a temporary one, it stays while it has unkept edits."""
+    """A folder for one shell. Unlike a temporary one, it stays while it has unkept work."""
     folder = work / f"shell-{os.urandom(4).hex()}"
     with locked(folder / f"{_LOCK}.part") as lock:
         os.set_inheritable(lock, True)  # the shell may outlive a kill of this process
@@ -121,7 +123,7 @@ def _own_folder(work: Path) -> Iterator[Path]:
         try:
             yield folder
         finally:
-            if not (folder / _UNKEPT).exists():
+            if not (folder / _UNKEPT).exists() and not files.children(folder / _OUT):
                 files.remove(folder)
 
 
@@ -130,6 +132,7 @@ def _clear_killed_shells(work: Path, home: Path) -> None:
         if not os.access(lock.parent, os.W_OK) or is_locked(lock):
             continue
         try:
+            _keep_output(lock.parent, home)
             if kept := _keep_edits(lock.parent, None, home):
                 output.remark(f"The files that you edited in an earlier shell are kept in {kept}.")
             files.remove(lock.parent)
@@ -140,7 +143,7 @@ def _clear_killed_shells(work: Path, home: Path) -> None:
 def _variables(
     visit: Visit, env: Environment, folder: Path, launch: str, rank: int
 ) -> dict[str, str]:
-    out, tools = folder / "out", folder / "tools"
+    out, tools = folder / _OUT, folder / "tools"
     for each in (out, tools):
         each.mkdir()
     (tools / "repro").write_text(
@@ -181,14 +184,32 @@ def _run(words: Sequence[str], variables: dict[str, str], workdir: Path) -> int:
     return code if code >= 0 else 128 - code
 
 
+def _kept_name(folder: Path) -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{folder.name[-8:]}"
+
+
+def _keep_output(folder: Path, home: Path) -> None:
+    """Move what a shell wrote to $BISECT_OUT out of its folder, and say where it is."""
+    out, path = folder / _OUT, home / "shell-out" / _kept_name(folder)
+    if not files.children(out):
+        return
+    try:
+        path.parent.mkdir(exist_ok=True)
+        shutil.move(out, path)
+    except OSError as error:
+        raise InfraError(f"the files of $BISECT_OUT stay in {out}: {error}") from None
+    output.remark(f"The files of $BISECT_OUT are kept in {path}.")
+
+
 def _keep_edits(folder: Path, original: Path | None, home: Path) -> Path | None:
     """The diff that now holds the edits in a shell's copy of torch, if there were any."""
     if not (folder / _UNKEPT).exists():
         return None
     copy = (folder / _UNKEPT).resolve()
-    path = home / "edits" / f"{time.strftime('%Y%m%d-%H%M%S')}-{folder.name[-8:]}.diff"
+    copied_ns = (folder / _UNKEPT).lstat().st_mtime_ns
+    path = home / "edits" / f"{_kept_name(folder)}.diff"
     try:
-        if diff := diff_of_edits(original, copy):
+        if diff := diff_of_edits(original, copy, copied_ns):
             path.parent.mkdir(exist_ok=True)
             path.write_bytes(diff)
     except (OSError, InfraError) as error:

@@ -12,7 +12,7 @@ _PART = re.compile(rf"({_NUMBER}) *([a-z]*) *")
 def parse(text: str, *, strict: bool = False) -> float | None:
     """The seconds in `90`, `1e3`, `45m` or `1h30m`. None unless it is a finite time above 0.
 
-    `strict` refuses a sign and a number with no unit, which other tools read in other ways.
+    `strict` refuses what other tools read in other ways: a sign, no unit, and `m`, their month.
     """
     text = text.strip().lower()
     at = 1 if text.startswith("+") and not strict else 0
@@ -20,7 +20,8 @@ def parse(text: str, *, strict: bool = False) -> float | None:
     while part := _PART.match(text, at):
         parts.append(part.groups())
         at = part.end()
-    if at < len(text) or any(unit not in _UNITS or (strict and not unit) for _, unit in parts):
+    units = _UNITS.keys() - {"", "m"} if strict else _UNITS.keys()
+    if at < len(text) or any(unit not in units for _, unit in parts):
         return None
     total = sum(float(number) * _UNITS[unit] for number, unit in parts)
     return total if 0 < total < math.inf else None
