@@ -40,6 +40,48 @@ def test_what_is_private(text, clean):
     assert SCRUB(text) == clean
 
 
+@pytest.mark.parametrize(
+    "code",
+    [
+        'parser.add_argument("--db-password", help="for the runs", default="@@")',
+        'secret = os.getenv("APP_SECRET") or "@@"',
+        'host, passwd = (\n    "db",\n    r"@@",\n)',
+        'tracker.login("@@")',
+        'connect(host="localhost", password=given or b"@@")',
+        'password = f"{prefix}@@"',
+        """header = f"{password or '@@'}\"""",
+    ],
+)
+@pytest.mark.parametrize("secret", ["open sesame", "Zk3v9Qw1Lp7Xc5Tn"])
+def test_a_literal_is_masked_if_its_statement_names_a_credential(code, secret):
+    assert SCRUB.python(code.replace("@@", secret)) == code.replace("@@", "****")
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        'parser.add_argument("--password", action="store_true", help="ask for one")',
+        'load("google/gemma-2-9b", access_token=token, dtype="bfloat16")',
+        'save({"api_key":k},open("settings.yaml","wb"))',
+        'password = getpass("Type it: ")',
+    ],
+)
+def test_a_script_without_secrets_stays(code):
+    assert SCRUB.python(code) == code
+
+
+def test_a_mask_never_takes_a_quote_or_half_an_escape():
+    assert SCRUB.python('f("bearer 12345678\\"", "x --password a1b\\n")') == (
+        'f("bearer ****\\"", "x --password ****\\n")'
+    )
+
+
+def test_a_scripts_secret_is_masked_in_its_traceback():
+    scrub = Scrubber([], [], [])
+    scrub.learn('key = given or "Zk3v9Qw1Lp7Xc5Tn"')
+    assert scrub("refused Zk3v9Qw1Lp7Xc5Tn") == "refused ****"
+
+
 def test_code_is_left_to_run():
     code = "y = max(x.max(), a/b/c) + q@k.mT; f(root, '/dev/null', '/tmp/store', key='layers.0.w')"
     code += "\nx@self.wq; clamp(x, max=9, key=max); eos_token = 'endoftext'; reduce = 'max'"

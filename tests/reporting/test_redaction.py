@@ -35,6 +35,9 @@ LEAKS = [
     "https://b.example/w.pt?X-Amz-Expires=60&X-Amz-Signature=@@&x=1",
     "https://b.example/w.pt?sv=2024&sig=@@",
     "postgres://@@@db/runs",
+    "podman login quay.io -u ada -p @@ && make",
+    "sweep.py --cometkey @@",
+    "NEPTUNE_KEY=@@ make",
     "-----BEGIN RSA PRIVATE KEY-----@@-----END RSA PRIVATE KEY-----",
     "-----BEGIN OPENSSH PRIVATE KEY-----@@\n[cut]",
 ]
@@ -51,6 +54,9 @@ INNOCENT = [
     "commit 9fceb02d0ae598e95dc970b74767f19372d61af8, signature 3e1f0a9bc2d4",
     'HF_TOKEN=$HF_TOKEN train --api-key "${API_KEY?}" --password {password}',
     "ssh://git@host/repo python -u a.py::test_b docker run -u 1000:1000",
+    f"graph key: {'7c1e' * 16}, {{'key': '{'b04d' * 10}'}}",
+    "eval.py --split_key openwebtext-10k-2024-v2 SHARD_KEY=c4-en-00017-of-01024",
+    "git+https://host:8443/team/repo@v1 pytest -k login -p no:warnings",
     "tests/test_login.py::test_it[password=short]",
     "--- a/torch/a.py\n+++ b/torch/a.py\n-    key = (op, dtype)\n+    token = self.tokens.pop()",
 ]
@@ -85,6 +91,17 @@ def test_a_password_may_be_a_phrase():
     assert redact_words(words)[1:] == ["****", "PASSWORD=****", "sh", "-c", "SECRET=**** make"]
 
 
+def test_a_urls_password_may_hold_a_slash():
+    assert redact("amqp://ada:k9/Qz+7/x@broker/jobs") == "amqp://****@broker/jobs"
+    assert redactor.without_credentials("https://ada:k9/Qz@host/simple") == "https://host/simple"
+
+
+def test_a_common_word_is_masked_only_where_it_is_assigned():
+    secrets = secrets_of({"DB_PASSWORD": "functional"})
+    text = "DB_PASSWORD=functional: torch.nn.functional"
+    assert redact(text, secrets) == "DB_PASSWORD=****: torch.nn.functional"
+
+
 def test_a_known_value_is_masked_however_it_is_shortened_or_spelled():
     value = f"{VALUE}/{VALUE[::-1]}\\{VALUE}"
     assert redact(reprlib.repr(value), [value]) == "'****...****'"
@@ -98,10 +115,12 @@ def test_a_probes_secrets_are_its_credentials_and_not_its_settings():
         "LOGIN": "ada+9f3k2m",
         "BACKEND": "inductor",
         "DATA": "/data/c4",
-        "MY_KEY": "sesame",
+        "PRECISION": "float8_e4m3fn",
+        "CHECKPOINT": "mistralai/Mixtral-8x7B-v0.1",
+        "RATE": "0.000125",
     }
     found = secrets_of({**variables, "BISECT_PASS": "backward"}, [["--token", VALUE]], variables)
-    assert found == ["ada+9f3k2m", "sesame", VALUE]
+    assert found == ["ada+9f3k2m", VALUE]
 
 
 @settings(max_examples=200, deadline=None, derandomize=True)

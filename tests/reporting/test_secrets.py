@@ -62,6 +62,25 @@ def test_what_an_older_release_stored_does_not_get_out(site):
         assert FLAG not in shown(site, *words)
 
 
+def test_a_secret_axis_names_no_folder_and_is_not_stored(site):
+    site.write("ok.py", "import os; open(os.environ['BISECT_OUT'] + '/a.log', 'w').write('mine')")
+    words = ("run", "ok.py", "--torch=2.1", "--set", "smtp_password=Hh83kkPq20Zx", "--json")
+    texts = [site.bisect(*words, code=0).stdout, *map(str, site.home.rglob("*"))]
+    texts += [shown(site, "show", f"--format={name}") for name in ("json", "junit", "html")]
+    texts += [shown(site, "logs", "--all")]
+    assert "a.log" not in "".join(texts[-4:])  # a repro's own files are in no report
+    texts += [path.read_text("latin-1") for path in site.home.glob("store.sqlite*")]
+    assert "Hh83kkPq20Zx" not in "".join(texts)
+
+
+def test_the_shell_keeps_its_output(site):
+    site.write("ok.py", "")
+    site.bisect("run", "ok.py", "--torch=2.1", code=0)
+    said = site.bisect("shell", "--", "sh", "-c", 'echo 7 > "$BISECT_OUT/n"', code=0).stderr
+    (kept,) = site.home.glob("shell-out/*/n")
+    assert kept.read_text() == "7\n" and f"kept in {kept.parent}." in said
+
+
 def shown(site, *words):
     return site.bisect(*words, code=0).stdout
 

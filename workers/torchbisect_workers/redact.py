@@ -1,7 +1,8 @@
 """The one redactor, which keeps credentials out of logs, the store and reports.
 
-A secret is found by its value, by its shape, or by the name that it is given to. Each pattern
-begins at a fixed word and reads a bounded way past what it accepts, so time is linear.
+A secret is found by its value, by its shape, or by the name that it is given to. Logs are compared
+after they are masked, so only strong evidence counts. Each pattern begins at a fixed word and
+reads a bounded way past what it accepts, so time is linear.
 """
 
 import os
@@ -16,18 +17,19 @@ MASK = "****"
 # Stands for a secret in a stored command. A shell fills it too, or stops if the variable is unset.
 PLACEHOLDER = re.compile(r"\$\{([A-Za-z_]\w*)\?\}")
 
-_SHORTEST_VALUE = 6  # masking "1" or "true" everywhere would only garble the text
 _SHORTEST_PART = 4  # of a value, beside the `...` that shortened it
 _REACH = 200  # characters on each side of a name that are read to judge its value
 
-_USERINFO = re.compile(r"(?<=://)[^/\s@]+@")
+# A password may hold a slash, but `host:8080/repo@v1` has a port.
+_LOGIN = r"(?:[\w.%+-]{1,80}:(?!\d*/|\$)[^\s@\0\"',]{1,200}|[^/\s@\0]+)(?:@[^/\s@\0\"',]+)*"
+_USERINFO = re.compile(rf"(?<=://){_LOGIN}@")
 _ELLIPSIS = re.compile(r"\.{3,}|…")
 _NO_WORD = r"(?![A-Za-z][a-z]*\b)"
 # Group 1 is the secret. NUL separates the words of a command.
 _SHAPES = [
     (name, re.compile(pattern))
     for name, pattern in (
-        ("URL_LOGIN", r"://(?!git@)([^/\s@\0]+(?:@[^/\s@\0\"',]+)*)@"),
+        ("URL_LOGIN", rf"://(?!git@)({_LOGIN})@"),
         (
             "TOKEN",
             r"\b((?:gh[pousr]|hf|npm)_[A-Za-z\d]{30,}|github_pat_\w{30,}|A[KS]IA[A-Z\d]{16}\b"
@@ -35,7 +37,12 @@ _SHAPES = [
             r"|xox[abposr]-[\w-]{10,}|(?<!-)eyJ[\w-]{10,}\.[\w-]{10,}\.[\w-]*)",
         ),
         ("WEBHOOK", r"(?:hooks\.slack\.com/services|discord\.com/api/webhooks)/([\w/-]{16,})"),
-        ("LOGIN_TOKEN", r"login[ \0]([A-Za-z\d]{32,})"),
+        ("LOGIN_TOKEN", r"login[ \0(\"',]{1,4}(?:key=[\"'])?([A-Za-z\d]{32,})"),
+        (
+            "PASSWORD",  # `login` as a subcommand, unlike in `pytest -k login -p xdist`
+            r"login(?<=\w\w[ \0]login)(?:[ \0][^\n|;&]{,200}?)??[ \0]-p[ \0=][\"']?"
+            r"(?!\$|\d{1,5}\b)((?<=[\"'])[^\"'\n\0]+|(?<=\0)[^\0]+|[^\s\0\"';]+)",
+        ),
         ("BEARER_TOKEN", rf"[Bb]earer +{_NO_WORD}([\w.~+/=-]{{8,}})"),
         (
             "AUTHORIZATION",
@@ -75,7 +82,14 @@ _NO_VALUE = re.compile(
     r"|\.\.\.$|--"
 )
 _TOKEN_VALUE = re.compile(r"(?![\d.e+-]+$)(?![A-Za-z][a-z]*$)[\w.~+/=:%|-]{8,}")
-_RANDOM_VALUE = re.compile(r"(?=.*\d)(?=.*[A-Za-z])(?:[A-Za-z\d+=-]{16,}|(?=.*[A-Z])[\w+/=-]{32,})")
+# A UUID, or a long unbroken run of letters and digits, as no name of a model or a data set has.
+RANDOM = re.compile(
+    r"(?<![A-Za-z\d])(?:(?=[A-Za-z]*\d+[A-Za-z]+\d)[A-Za-z\d]{16,}"
+    r"|[\da-f]{8}(?:-[\da-f]{4}){3}-[\da-f]{12})"
+)
+# So short or plain that innocent text may have it too.
+_WORD = re.compile(r"(?s).{,5}|[A-Za-z][a-z_]{,11}|[A-Z]{,8}|[\d.]{,8}")
+_PART_OF_SETTING = re.compile(r"\w{,6}|\d+|[A-Z]?[a-z]{,14}(?:[A-Z][a-z]{2,9}){,2}[A-Z]{,9}\d{,4}")
 
 # The end of a name, and what joins it to a value: `=`, `: `, `"] = `, `: str = `, `", ` or a space.
 _ASSIGNMENT = re.compile(
@@ -83,12 +97,13 @@ _ASSIGNMENT = re.compile(
     r"(?i:pass(?:word|wd|phrase)?|pwd|secret|credentials?|cookie|token|key|pat|auth(?:orization)?"
     r"|sig(?:nature)?)(?:_?\d{1,3})?"
     r"(?P<joint>(?:\\?[\"']\]?)?(?:(?:: ?[\w\[\]| ]{1,30})? {,40}==?|:(?!:)) {,40}"
-    r"|[\"'], ?| {1,9})"
+    r"|[\"'], ?(?=[\"'])| {1,9})"
     r"(?:[bfru]?(?P<quote>\\?(?:\"{3}|'{3}|[\"'])))?"
 )
 _BARE_VALUE = re.compile(r"(?:[^\s\"'`\\\0&;,]|,(?![\w-]{1,40}[=:]))*")
 _REST_OF_LINE = re.compile(r"(?:[^\s\0]| (?![ #]))*")
-_EXPRESSION = re.compile(r"[\[({*]|[A-Za-z_][\w.]*[\[(]|[A-Za-z_]+(?:\.[A-Za-z_]\w*)+$")
+# A traceback quotes source, where a bare value is a call, an attribute or another variable.
+_CODE = re.compile(r"\*|.*[\[({]|[A-Za-z_]+(?:\.[A-Za-z_]\w*)+$|[a-z]*_[a-z_]*\d{,3}$")
 _NAME_CHARACTERS = string.ascii_letters + string.digits + "_-"
 # In a command a value is a whole word, spaces and all, unless that word is a shell's `-c` script.
 _WORD_ASSIGNMENT = re.compile(r"\0(?=(?:(-[\w-]+)[=\0]|(?<!-c\0)(?<!-\wc\0)([\w.]+)=)([^\0]+))")
@@ -107,19 +122,34 @@ def looks_secret(name: str, value: str) -> bool:
     return bool(_SECRET_NAME.search(name) or _USERINFO.search(value))
 
 
+def names_credential(name: str) -> bool:
+    """Whether the name alone says so, as `db_password` does and `key` does not."""
+    name = name.replace("-", "_")
+    return bool(_CREDENTIAL_NAME.search(name)) and not _INNOCENT_NAME.search(name)
+
+
 def is_secret(name: str, value: str) -> bool:
-    """Whether to hide a value of this name. A model has tokens and keys too, so both count."""
+    """Whether to hide a variable's or a flag's value. A model has tokens and keys too."""
     name = name.replace("-", "_")
     if len(value) < 3 or _NO_VALUE.match(value) or _INNOCENT_NAME.search(name):
         return False
     if re.fullmatch("[A-Z_]+", value) and looks_secret(value, ""):  # the name of a variable
         return False
-    if _CREDENTIAL_NAME.search(name):
+    if names_credential(name):
         return True
     if name.lower().rstrip("_0123456789").endswith("token") or name.endswith("_PASS"):
         return bool(_TOKEN_VALUE.fullmatch(value))
-    is_suspect = looks_secret(name, "") or name.lower() == "authorization"
-    return is_suspect and bool(_RANDOM_VALUE.fullmatch(value[:_REACH]))
+    is_suspect = looks_secret(name, "") or name.lower().endswith(("key", "authorization"))
+    return is_suspect and not is_setting(value) and bool(RANDOM.search(value))
+
+
+def is_setting(value: str) -> bool:
+    """Whether it is plainly a number, a word, a path or a name such as `org/Llama-3.1-8B`."""
+    if _WORD.fullmatch(value) or value.startswith(("/", "./", "../", "~/")):
+        return True
+    is_readable = re.search(r"[A-Za-z]{3}|^[\d.,e+-]+$", value)
+    parts = re.split(r"[-_./:,= ]", value)
+    return bool(is_readable) and all(map(_PART_OF_SETTING.fullmatch, parts))
 
 
 def without_credentials(text: str) -> str:
@@ -135,8 +165,8 @@ def redact(text: str, secrets: Iterable[str] = ()) -> str:
 def find(text: str, secrets: Iterable[str] = ()) -> list[Span]:
     """The places that `redact` masks. They may overlap."""
     # A mere word is hidden where it is assigned, and is innocent anywhere else.
-    known = (value for value in list(_known()) if not _is_word(value))
-    found = [span for value in {*secrets, *known} if value for span in _by_value(text, value)]
+    values = (value for value in {*secrets, *_known()} if not _WORD.fullmatch(value))
+    found = [span for value in values for span in _by_value(text, value)]
     return [*(_recent(text) if len(text) < 4000 else _by_pattern(text)), *found]
 
 
@@ -163,16 +193,12 @@ def secrets_of(
     """The values to give `redact` for what a process with these variables and commands prints."""
     values = []
     for name, value in variables.items():
-        is_passed, is_suspect = name in pass_env, looks_secret(name, "")
-        # Either alone may be a mere setting, such as a backend's name or a folder.
-        is_setting = _is_word(value) or value.startswith("/")
-        is_likely = (is_passed and is_suspect) or ((is_passed or is_suspect) and not is_setting)
-        if is_likely or is_secret(name, value):
+        if is_secret(name, value) or (name in pass_env and not is_setting(value)):
             values.append(value)
     for words in [*commands, *([f"{name}={value}"] for name, value in variables.items())]:
         text, spans = _in_command(words)
-        values += [value for s in spans if not _is_word(value := text[s.start : s.end])]
-    return [value for value in dict.fromkeys(values) if len(value) >= _SHORTEST_VALUE]
+        values += [text[span.start : span.end] for span in spans]
+    return list(dict.fromkeys(values))
 
 
 def remember(value: str, name: str = "SECRET") -> str:
@@ -222,11 +248,6 @@ def _known() -> dict[str, str]:
     return {value: name for name, value in os.environ.items() if is_secret(name, value)}
 
 
-def _is_word(value: str) -> bool:
-    """Whether it is so short or plain that innocent text may have it too."""
-    return len(value) < 8 or bool(re.fullmatch(r"[a-z_]{,14}", value))
-
-
 def _in_command(words: Sequence[str]) -> tuple[str, list[Span]]:
     """The words as one text, with a NUL before each, and the secrets in that."""
     text = "".join(f"\0{word}" for word in words)
@@ -273,8 +294,7 @@ def _overlap(left: str, right: str) -> int:
 
 def _by_pattern(text: str) -> list[Span]:
     shaped = (Span(*m.span(1), name) for name, shape in _SHAPES for m in shape.finditer(text))
-    spans = [span for span in shaped if not _is_hidden(text[span.start : span.end])]
-    end = 0
+    spans, end = [span for span in shaped if not _is_hidden(text[span.start : span.end])], 0
     for found in _ASSIGNMENT.finditer(text):
         if found.start() >= end and (span := _assigned(text, found)):
             spans.append(span)
@@ -292,52 +312,32 @@ def _assigned(text: str, found: re.Match[str]) -> Span | None:
     before = line.rstrip(_NAME_CHARACTERS)
     name = line[len(before) :].replace("-", "_")
     is_flag = line.startswith("--", len(before))
-    in_test_id = re.fullmatch(r"\w\[", before[-2:])  # which must still select that test
-    if in_test_id or (joint.isspace() and not is_flag):
-        return None
     is_query = joint == "=" and before.endswith(("?", "&", "&amp;"))
     in_shell = is_flag or is_query or (joint == "=" and name.isupper())
-    pattern = _quoted_value(quote) if quote else _BARE_VALUE
+    in_test_id = re.fullmatch(r"\w\[", before[-2:])  # which must still select that test
+    # Outside a command, `key: <hash>` is a program's ordinary output.
+    is_named = names_credential(name) or re.search(r"(?i)token|authorization", name)
+    if in_test_id or (joint.isspace() and not is_flag) or not (in_shell or is_named):
+        return None
+    in_config = not in_shell and joint.endswith(" ") and not before.strip(" \t+-")  # ini and YAML
+    pattern = _REST_OF_LINE if in_config else _BARE_VALUE
+    if quote:
+        line_end = "" if len(quote) >= 3 else r"\n"
+        pattern = re.compile(rf"(?:(?!{re.escape(quote)})(?:\\.|[^\0{line_end}]))*")
 
-    def value_of(pattern: re.Pattern[str], limit: int) -> str:
+    def value_up_to(limit: int) -> str:
         value = match[0] if (match := pattern.match(text, start, limit)) else ""
         return value if quote else value.rstrip(",.:)]} ")
 
-    value = value_of(pattern, start + _REACH)  # read whole only once it is accepted
-    end = start + len(value)
+    value = value_up_to(start + _REACH)  # read whole only once it is accepted
     is_signed = is_query and len(value) >= 8 and not _NO_VALUE.match(value)
     if _is_hidden(value) or not (is_signed or is_secret(name, value)):
         return None
     if quote:
         closes_a_string = (line + joint).count(quote) % 2 and not value[0].isalnum()
-        in_a_list = "," in joint and not is_flag and _is_name(value, name)
-        if closes_a_string or in_a_list:
-            return None
-    elif value[0] == "{" or (not in_shell and _is_code(name, value, text[end : end + 1])):
-        return None
-    elif not in_shell and joint.endswith(" ") and not before.strip(" \t+-"):  # ini and YAML
-        pattern = _REST_OF_LINE
-    elif ":" in joint and value.isalpha():  # "wrong password: try again"
-        return None
-    return Span(start, start + len(value_of(pattern, len(text))), name)
-
-
-@cache
-def _quoted_value(quote: str) -> re.Pattern[str]:
-    line_end = "" if len(quote) >= 3 else r"\n"
-    return re.compile(rf"(?:(?!{re.escape(quote)})(?:\\.|[^\0{line_end}]))*")
-
-
-def _is_name(value: str, earlier: str) -> bool:
-    """Whether it only goes on a list of names, as in `("user", "password", "host")`."""
-    return bool(re.fullmatch(r"[A-Z_]+" if earlier.isupper() else r"[A-Za-z_-]+", value))
-
-
-def _is_code(name: str, value: str, following: str) -> bool:
-    """Whether an unquoted value reads as Python: a call, an attribute or another variable."""
-    if _EXPRESSION.match(value):
-        return True
-    if not re.fullmatch(r"[A-Za-z_]{,24}|[a-z]+_[a-z_]*\d{1,3}", value):
-        return False
-    is_namesake = value.strip("_").lower() == name.strip("_").lower()
-    return is_namesake or following in (",", ")") or not _CREDENTIAL_NAME.search(name)
+        is_name = re.fullmatch(r"[A-Z_]+" if name.isupper() else r"[A-Za-z_-]+", value)
+        is_innocent = closes_a_string or ("," in joint and not is_flag and is_name)  # in a list
+    else:
+        is_prose = value.isalpha() and not in_config  # "wrong password: try again"
+        is_innocent = value[0] == "{" or (not in_shell and (is_prose or _CODE.match(value)))
+    return None if is_innocent else Span(start, start + len(value_up_to(len(text))), name)

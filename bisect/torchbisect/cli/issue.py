@@ -48,7 +48,11 @@ def print_issue(sides: Sides, dispatch: Dispatch) -> int:
         files, left_out = _files(visit, sides.test)
         commands = "\n".join(_commands(visit, packages, sides.test, "".join(files.values())))
         material = Material(files, left_out, commands, _versions(visit, packages))
-        print(render_issue(sides, material, _scrubber(visit)))
+        scrubber = _scrubber(visit)
+        for name, source in files.items():
+            if name.endswith(".py"):
+                scrubber.learn(source)
+        print(render_issue(sides, material, scrubber))
         return 0
 
     return revisit(sides.run, bad, dispatch, act, with_secrets=False)

@@ -14,10 +14,10 @@ from torchbisect.model.plans import Job
 from torchbisect.model.records import Result, Run, cell_text
 from torchbisect.probes import overlay_notes, requirements
 from torchbisect.reports import repeat
-from torchbisect.store.redaction import redacted
 from torchbisect_workers import variables as rules
 from torchbisect_workers.envs import Environment
 from torchbisect_workers.machine import this_node
+from torchbisect_workers.redact import redact_variables
 
 
 @dataclass(frozen=True)
@@ -77,8 +77,9 @@ def revisit(
         with closing(work.session.wiring):
             jobs = (job for plan in work.plans for job in plan.jobs)
             jobs = (each for job in jobs for each in (job, job.baseline) if each)
-            wanted = (result.repro, redacted(result.cell))
-            job = next((j for j in jobs if (j.repro.name, redacted(j.cell)) == wanted), None)
+            wanted = (result.repro, redact_variables(result.cell))
+            alike = (j for j in jobs if (j.repro.name, redact_variables(j.cell)) == wanted)
+            job = next(alike, None)
             if job is None:
                 cell = f"{result.repro} {cell_text(result.cell)}".strip()
                 raise UsageError(f"the config no longer has {cell}, which run {run.id} ran.")

@@ -15,7 +15,7 @@ from torchbisect.probes.prefetcher import Stage
 from torchbisect.probes.repro_files import ReproFiles
 from torchbisect.probes.spoiling import Caution
 from torchbisect_workers.orders import Needs, ProbeOrder, ProbeReply, PythonCall
-from torchbisect_workers.redact import redact
+from torchbisect_workers.redact import redact, redact_variables
 from torchbisect_workers.types import EnvSpec
 
 # Two probes with the same slot are the same run, though their jobs may be different objects.
@@ -52,7 +52,7 @@ class PendingProbe:
         return self.probe.job.repro, self.probe.build
 
     def folder(self, logs: Path) -> Path:
-        words = f"{self.probe.build.label[:20]} {cell_text(self.probe.job.cell)}"
+        words = f"{self.probe.build.label[:20]} {cell_text(redact_variables(self.probe.job.cell))}"
         return logs / f"{self.id}-{re.sub(r'[^A-Za-z0-9.]+', '_', words.strip())[:80]}"
 
     def order(

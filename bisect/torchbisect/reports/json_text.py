@@ -8,7 +8,7 @@ from functools import lru_cache
 
 import msgspec
 
-from torchbisect_workers.redact import redact
+from torchbisect_workers.redact import redact, redact_variables
 
 SCHEMA = 1
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -25,6 +25,8 @@ def _strict(value: object) -> object:
     if isinstance(value, str):
         return _string(value)
     if isinstance(value, dict):
+        if isinstance(cell := value.get("cell"), dict):  # an axis's name can say it is a secret
+            value = {**value, "cell": redact_variables(cell)}
         return {_string(key): _strict(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_strict(item) for item in value]

@@ -5,7 +5,8 @@ from bisect import bisect
 from collections.abc import Iterable
 from pathlib import Path
 
-from torchbisect_workers.redact import find, masked, redact
+from torchbisect.reports import script_secrets
+from torchbisect_workers.redact import Span, find, is_setting, masked, redact
 
 # They name nobody, and are words of code too.
 _ANYONE = ("root", "user", "admin", "ubuntu", "runner", "localhost", "home", "test", "work", "main")
@@ -30,9 +31,6 @@ _PATHS = [
 _MAIL = re.compile(
     r"\b[\w.+-]{1,64}@[\w-]+(?:\.[\w-]+)*\.(?:com|org|net|edu|gov|io|ai|dev|[a-z]{2})\b"
 )
-_TEXTS = re.compile(
-    r"(?s)(#[^\n]*|\"{3}.*?\"{3}|'{3}.*?'{3})|\"(?:\\.|[^\"\\\n])*\"?|'(?:\\.|[^'\\\n])*'?"
-)
 
 
 class Scrubber:
@@ -51,17 +49,38 @@ class Scrubber:
     def __call__(self, text: str) -> str:
         return self._nameless(self._placeless(redact(text, self._secrets)))
 
+    def learn(self, source: str) -> None:
+        """Hide a script's secrets in other texts too, since a traceback quotes its lines."""
+        for statement in script_secrets.statements(source) or ():
+            texts = (source[s.start : s.end] for s in script_secrets.suspects(source, statement))
+            self._secrets += [text for text in texts if not is_setting(text)]
+
     def python(self, source: str) -> str:
         """Only its strings and comments change, so that it still runs."""
+        statements = script_secrets.statements(source)
+        if statements is None:
+            return self(source)
+        secrets = find(source, self._secrets)
+        secrets += [span for each in statements for span in script_secrets.suspects(source, each)]
+        tokens = (token for statement in statements for token in statement)
+        parts = [part for token in tokens for part in script_secrets.contents(token)]
+        starts, ends = [part.start for part in parts], [part.end for part in parts]
+        inside = (
+            script_secrets.clipped(source, secret, part)
+            for secret in secrets
+            for part in parts[bisect(ends, secret.start) : bisect(starts, secret.end - 1)]
+        )
+        return self._anonymous(masked(source, inside))
 
-        def clean(found: re.Match[str]) -> str:
-            text = self._placeless(found[0])
-            return self._nameless(text) if found[1] or "/" in text else text
+    def _anonymous(self, source: str) -> str:
+        def clean(span: Span) -> str:
+            text = self._placeless(source[span.start : span.end])
+            is_prose = text.startswith("#") or text.endswith(('"""', "'''"))
+            return self._nameless(text) if is_prose or "/" in text else text
 
-        # Starts and ends alternate, so an odd place among them is inside a string or a comment.
-        edges = [edge for found in _TEXTS.finditer(source) for edge in found.span()]
-        secrets = (s for s in find(source, self._secrets) if bisect(edges, s.start) % 2)
-        return _TEXTS.sub(clean, masked(source, secrets))
+        tokens = (token for each in script_secrets.statements(source) or () for token in each)
+        texts = (Span(token.start, token.end) for token in tokens if script_secrets.contents(token))
+        return masked(source, texts, clean)
 
     def _placeless(self, text: str) -> str:
         for folder in self._folders:

@@ -4,7 +4,7 @@ from dataclasses import is_dataclass, replace
 from typing import TypeVar, cast
 
 from torchbisect.model.builds import Build
-from torchbisect_workers.redact import redact
+from torchbisect_workers.redact import redact, redact_variables
 
 T = TypeVar("T")
 
@@ -18,6 +18,12 @@ _EXACT = frozenset(
 def redacted(value: T) -> T:
     """A record, or any nest of them, with every text redacted. Keys of mappings stay."""
     return cast(T, _redacted(value, {}))
+
+
+def _field(name: str, value: object, texts: dict[str, str]) -> object:
+    if name == "cell" and isinstance(value, dict):  # an axis's name can say that it is a secret
+        return redact_variables(value)
+    return _redacted(value, texts)
 
 
 def _redacted(value: object, texts: dict[str, str]) -> object:
@@ -34,7 +40,7 @@ def _redacted(value: object, texts: dict[str, str]) -> object:
         changed = {
             name: new
             for name, old in vars(value).items()
-            if old and name not in _EXACT and (new := _redacted(old, texts)) != old
+            if old and name not in _EXACT and (new := _field(name, old, texts)) != old
         }
         return replace(value, **changed) if changed else value
     return value

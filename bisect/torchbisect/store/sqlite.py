@@ -16,7 +16,7 @@ from torchbisect.model.records import Cell, Outcome, PastSearch, Result, Run, Si
 from torchbisect.store import forms
 from torchbisect.store.forms import NoteKind
 from torchbisect.store.redaction import redacted
-from torchbisect_workers.redact import with_placeholders
+from torchbisect_workers.redact import redact_variables, with_placeholders
 
 T = TypeVar("T")
 
@@ -42,7 +42,7 @@ BUSY_SECONDS = 120
 
 
 def _cell_key(cell: Cell) -> str:
-    return msgspec.json.encode(redacted(cell), order="sorted").decode()
+    return msgspec.json.encode(redact_variables(cell), order="sorted").decode()
 
 
 def _encode(record: T, kind: type[T]) -> bytes:
@@ -106,7 +106,7 @@ class Store:
     def add_outcome(
         self, key: str, attempt: int, run_id: str, repro: str, cell: Cell, outcome: Outcome
     ) -> None:
-        cell_json, data = _encode(cell, Cell).decode(), _encode(outcome, Outcome)
+        cell_json, data = _encode(redact_variables(cell), Cell).decode(), _encode(outcome, Outcome)
         row = (key, attempt, run_id, repro, cell_json, outcome.status, data)
         self._write("INSERT INTO outcomes VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", [row])
 
