@@ -193,7 +193,8 @@ def secrets_of(
     """The values to give `redact` for what a process with these variables and commands prints."""
     values = []
     for name, value in variables.items():
-        if is_secret(name, value) or (name in pass_env and not is_setting(value)):
+        may_be_secret = looks_secret(name, "") or not is_setting(value)
+        if is_secret(name, value) or (name in pass_env and may_be_secret):
             values.append(value)
     for words in [*commands, *([f"{name}={value}"] for name, value in variables.items())]:
         text, spans = _in_command(words)

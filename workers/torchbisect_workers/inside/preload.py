@@ -53,7 +53,7 @@ class Preloaded:
     def add(self, stage: str, first: str) -> None:
         """Import a stage, beginning with the module through which the repro came to it."""
         self.stages.append(stage)
-        self._load([first], STAGES[stage])
+        self._load([] if first in STAGES[stage][:1] else [first], STAGES[stage])
 
     def _load(self, names: list[str], optional: tuple[str, ...]) -> None:
         logged = len(processes.read("log"))
@@ -65,10 +65,10 @@ class Preloaded:
                 with devices.untouched(getattr(torch, "_C", torch)):
                     for name in names:
                         _import(name)
-                    self.printed += processes.read("log")[logged:]
                     for name in optional:
                         with contextlib.suppress(ModuleNotFoundError):
                             importlib.import_module(name)
+                self.printed += processes.read("log")[logged:]
                 self.libraries = _installed(os.path.dirname(torch.__path__[0]))
         except BaseException as error:
             self.problem = f"an import failed: {error!r}"

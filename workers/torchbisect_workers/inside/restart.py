@@ -34,7 +34,7 @@ class Tripwire:
             self._stage_of = {}
             return
         with open(os.path.join(self._scratch, f"wanted.{self._pid}"), "w") as file:
-            file.write(f"{self._stage_of[name]} {_outermost_import(name)}")
+            file.write(_wanted(self._stage_of[name], name))
         rank.tell(self._scratch, "wants", 0)
         while True:  # until the supervisor ends the probe
             time.sleep(1)
@@ -51,17 +51,22 @@ def _strict_filters() -> list[Any]:
     return [each for each in warnings.filters if each[0] != "ignore"]
 
 
-def _outermost_import(name: str) -> str:
-    """The module of torch whose import led to this one. Circular ones load only in one order."""
+def _wanted(stage: str, name: str) -> str:
+    """A line for each stage to add, with the module of torch to import first."""
     frame: Any = sys._getframe()
+    following = ""
     while frame is not None:
-        module = frame.f_globals.get("__name__", "")
-        if frame.f_code.co_name == "<module>" and module.startswith("torch."):
+        module, function = frame.f_globals.get("__name__", ""), frame.f_code.co_name
+        # Modules that import each other in a circle load only in one order, so keep it.
+        if function == "<module>" and module.startswith("torch."):
             name = module
+        # `torch.compile` imports both, with none of the repro's code between.
+        if (module, function, stage) == ("torch", "compile", "dynamo"):
+            following = f"compile {STAGES['compile'][0]}"
         frame = frame.f_back
-    return name
+    return f"{stage} {name}\n{following}"
 
 
 def install(stages: list[str], scratch: str) -> None:
-    watching.hide_from_dynamo(*vars(Tripwire).values(), _strict_filters, _outermost_import)
+    watching.hide_from_dynamo(*vars(Tripwire).values(), _strict_filters, _wanted)
     sys.meta_path.insert(0, Tripwire(stages, scratch))

@@ -205,8 +205,9 @@ class ProbeLaunch:
         if report["ending"] == "wants":
             if report["failed"]:
                 return "a rank failed while another waited for an import"
-            stage, first = min(self.scratch.glob("wanted.*")).read_text().split()
-            write_whole(self._stages_file, stages := (*plan.stages, (stage, first)))
+            words = min(self.scratch.glob("wanted.*")).read_text().split()
+            stages = (*plan.stages, *zip(words[::2], words[1::2], strict=True))
+            write_whole(self._stages_file, stages)
             return replace(plan, stages=stages)
         if report["ending"] == "unswappable":
             return "its edits failed in memory"
