@@ -109,7 +109,7 @@ def test_scripts_that_cannot_gain_or_may_differ_get_no_plan(source):
 
 
 LAZY = """
-import os, sys, torch
+import os, sys, warnings, torch
 print("early" * hasattr(torch, "_dynamo"), file=sys.stderr, end="")
 assert hasattr(torch, "_dynamo") or os.environ["FIRST"] == "passes"
 exec(os.environ.get("THEN", ""))
@@ -123,6 +123,9 @@ import torch._dynamo
         ("fails", "", "fail", "Traceback"),  # which Dynamo's import would have hidden
         ("passes", "", "pass", "early"),
         ("passes", "open('../once', 'a').write('1')", "pass", ""),
+        ("passes", "warnings.simplefilter('always')", "pass", ""),
+        # As sympy does, which newer releases import before Dynamo
+        ("passes", "warnings.simplefilter('once', type('Own', (Warning,), {}))", "pass", "early"),
     ],
 )
 def test_dynamo_is_imported_ahead_only_once_all_before_it_has_run(node, first, then, status, log):

@@ -48,7 +48,12 @@ class Tripwire:
 
 
 def _strict_filters() -> list[Any]:
-    return [each for each in warnings.filters if each[0] != "ignore"]
+    """Those that raise, or may let a test record more. Libraries only show their own warnings."""
+    return [
+        (action, message, category, *place)
+        for action, message, category, *place in warnings.filters
+        if action == "error" or (action != "ignore" and category.__module__ == "builtins")
+    ]
 
 
 def _wanted(stage: str, name: str) -> str:
