@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 
@@ -51,11 +52,13 @@ def test_its_own_diff_mends_the_two_cells(run, tmp_path):
     ]
 
 
-def test_the_issues_command_shows_the_failure_without_torchbisect(run, tmp_path):
+def test_the_issues_command_shows_the_failure_without_torchbisect(run, tmp_path, pytestconfig):
     text = bisect("show", run, "--format=issue")
     for name, source in re.findall(r"(?s)Save as `(.*?)`:\n\n```python\n(.*?)```", text):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(source)
+    assert "_common.py" in text  # which is only listed, for its author to attach
+    shutil.copy(pytestconfig.rootpath / "repros/_common.py", (tmp_path / name).parent)
     commands = re.search(r"(?s)```sh\n(.*?)```", text)[1]
     try:
         ran = subprocess.run(

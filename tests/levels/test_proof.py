@@ -8,7 +8,9 @@ from standins.histories import verdict
 from standins.repo import Submodule
 from standins.simulated import World, WorldProber, shows_bug
 from torchbisect.investigate.flow import investigate
+from torchbisect.model.options import SearchOptions
 from torchbisect.model.plans import Plan
+from torchbisect.reports.repeat import one_finding
 
 LINES = "".join(f"line {number}\n" for number in range(12))
 
@@ -127,6 +129,20 @@ def test_a_native_bug_that_went_away_is_passed_over_without_a_build(world):
     bad = edit(world, "line 2\n", "BUG\n")
     finding = world.deepen(before, world.nightly(), from_source="always")
     assert (finding.before, finding.culprit.commit, world.built) == (passing.label, bad, [])
+
+
+def test_first_bad_stays_the_first_that_failed_when_the_candidates_reach_past_it(world):
+    before = world.nightly()
+    bad = world.history.land("Break", {"torch/csrc/kernel.cpp": "BUG\n"})
+    first = world.nightly()
+    edit(world, "BUG", "BUG, inlined", "torch/csrc/kernel.cpp")
+    last = world.nightly()
+    finding = world.deepen(before, last, from_source="never")
+    assert (finding.after, finding.after_build.label) == (first.label, first.label)
+    assert bad in finding.candidates and len(finding.candidates) == 2
+    assert any(f"searched up to {last.label}" in note for note in finding.notes)
+    options = SearchOptions(good=before.label, bad=last.label)
+    assert f"--bad {last.label}" in one_finding(finding, ["start", "repro"], options, {})
 
 
 def test_a_native_bug_that_was_cured_elsewhere_is_not_blamed_for_the_next(world):

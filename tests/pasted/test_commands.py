@@ -58,6 +58,33 @@ def test_an_issue_that_only_prints_and_wants_a_gpu(site):
     assert again(site, finding["repeat"])[0]["after"] == "2.3.0"
 
 
+def test_each_release_that_changes_the_output_is_reported_once(site):
+    site.write(
+        "three.py",
+        """
+        import torch
+        print("kind", "dense" if torch.N < 2 else "strided")
+        print("sum", 7 if torch.N < 5 else 9)
+        print("mean", 0.5 if torch.N < 3 else 0.25 if torch.N < 5 else 0.125)
+        print("name", "a" if torch.N < 2 else "b")
+        """,
+    )
+    findings, _ = search(site, "three.py", "--good=2.1", "--bad=2.5")
+    shown = {f["after"]: [pair["after"] for pair in f["printed"]] for f in findings}
+    assert len(findings) == 3 and shown == {
+        "2.2.0": ["kind strided", "name b"],
+        "2.3.0": ["mean 0.25"],
+        "2.5.0": ["sum 9", "mean 0.125"],
+    }
+
+
+def test_given_ends_are_compared_before_either_is_repeated(site):
+    site.write("two.py", "import torch; print('rows', torch.N)")
+    _, said = search(site, "two.py", "--good=2.3", "--bad=2.4", "--jobs=1")
+    ran = [line.split()[1] for line in said.splitlines() if line.startswith(("pass ", "fail "))]
+    assert set(ran[:2]) == {"2.3.0", "2.4.0"} and len(ran) <= 8
+
+
 def test_expect_finds_a_warning(site):
     site.write("w.py", "import torch, warnings\nif torch.N > 3: warnings.warn('going away')")
     [finding], _ = search(site, "w.py", "--good=2.3", "--bad=2.4", "--expect=Warning: going")

@@ -91,7 +91,8 @@ class Bracket:
     held: Build | None = None  # its pins keep a package that was set aside at its old version
     episodes: tuple[str, ...] = ()  # notes on where the change showed, and then went away
     unexplained: Unexplained | None = None  # set when the search must begin again
-    widened: bool = False  # the builds between the ends are known to mislead
+    # The first build that was seen to show the change, if `after` was then moved past it
+    widened_from: End | None = None
 
     # What the change follows
     cause: Cause = "torch"
@@ -162,17 +163,25 @@ class Bracket:
     def placed(self, finding: Finding) -> Finding:
         """The finding that says what changed, with where it changed filled in."""
         in_doubt = self.cause == "torch" and (self.uncrossed or self.variants)
+        first, notes = self.widened_from or self.after, _joined(self.notes, self.episodes)
+        if self.widened_from:
+            why = (
+                f"commits were searched up to {self.after.label}, which shows the same change:"
+                f" what began it in {first.label} may have given way to a later cause"
+            )
+            notes = (*notes, why)
         return replace(
             finding,
             level="line" if self.culprit and self.culprit.locations else self.level,
             before=self.before.label,
-            after=self.after.label,
+            after=first.label,
+            searched_to=self.after.label if self.widened_from else None,
             before_build=self.before.seen,
-            after_build=self.after.seen,
+            after_build=first.seen,
             confidence=self.confidence,
             evidence=self.evidence,
             untested=self.untested,
-            notes=_joined(self.notes, self.episodes),
+            notes=notes,
             stop=self.stop or finding.stop,
             cause="unknown" if in_doubt else self.cause,
             package=self.package,

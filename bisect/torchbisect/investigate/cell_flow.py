@@ -36,8 +36,7 @@ def search(
             error, named = headline(named.signatures[0]), None
             notes = (f"{trials.labels[end]} does not show the issue's own error, {error}",)
             trials.context.progress.say(f"{notes[0]}; searching for what it shows instead")
-        is_clear = compares and not has_failed and not survey.repeat(end)
-        if is_clear and (found := printing.from_end(end)):
+        if compares and not has_failed and (found := _printed(printing, survey, end, from_old)):
             return found
     found = cell_search.patiently_failures(trials, jobs, named)
     if all(one.finding.kind == "no_failure" for one in found):
@@ -50,6 +49,15 @@ def search(
         notes = tuple(filter(None, [printing.rounding]))
         found = [instead(trials, plan, one) for one in found] if named else found
     return [noting(one, notes) for one in found]
+
+
+def _printed(printing: Printing, survey: FailureSurvey, end: int, from_old: bool) -> list[Found]:
+    """The changes in what is printed, given an end that has passed once."""
+    # Two given ends are compared before one is repeated in search of a flaky failure. An open
+    # end is another matter: each step back installs a release.
+    if not survey.far_end_known(from_old) and survey.repeat(end):
+        return []
+    return printing.from_end(end)
 
 
 def noting(one: Found, notes: Sequence[str]) -> Found:

@@ -1,6 +1,6 @@
 """The search in what a repro prints, for one that tells of its bug and exits 0."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from torchbisect.failures.printed import checks, differences, lines
@@ -11,10 +11,12 @@ from torchbisect.investigate.findings import Found
 from torchbisect.investigate.targets import FailureTarget
 from torchbisect.investigate.trials import Trials
 from torchbisect.model.plans import Job, Plan
-from torchbisect.model.records import Outcome
+from torchbisect.model.records import Cell, Outcome, cell_text
 
 RUNS = 3  # of each of two builds, the last of them cold, to learn what varies
 MOST_SHOWN = 5  # lines
+
+Differences = dict[Job, list[Difference]]
 
 
 class Printing:
@@ -105,9 +107,9 @@ class Printing:
                 break
         return [each for each in found if each.size == "real"]
 
-    def _search(self, real: dict[Job, list[Difference]], old: int, new: int) -> list[Found]:
+    def _search(self, real: Differences, old: int, new: int) -> list[Found]:
+        """Where each difference begins. Those that begin together are one finding."""
         first = self._trials
-        checked = {replace(job, check=checks.Differs(own[0])): own for job, own in real.items()}
         window = replace(
             first.window,
             builds=first.window.builds[old : new + 1],
@@ -115,17 +117,41 @@ class Printing:
             new_end_given=True,
             reversed=False,
         )
-        trials, jobs = first.over(window), list(checked)
         first.context.progress.say(
             f"{first.labels[old]} and {first.labels[new]} both pass, but print different things"
         )
-        target = FailureTarget((checks.SOUGHT,))
-        found = cell_search.from_an_end(trials, self._plan, jobs, target, fix=False)
-        if trials.out_of_time and not any(one.bracket for one in found):
-            return found
-        return [self._as_change(one, checked) for one in found if one.bracket]
+        target, changes = FailureTarget((checks.SOUGHT,)), list[Found]()
+        while real:
+            trials = first.over(window)
+            checked = {replace(job, check=checks.Differs(own[0])): own for job, own in real.items()}
+            found = cell_search.from_an_end(trials, self._plan, list(checked), target, fix=False)
+            known = {_place(one, cell) for one in changes for cell in one.finding.cells}
+            for one in found:
+                if one.bracket and _place(one, one.finding.cell) not in known:
+                    changes.append(self._as_change(one, checked))
+            if trials.out_of_time:
+                return changes + [one for one in found if not one.bracket]
+            left = {job: self._unexplained(job, own[1:], changes) for job, own in real.items()}
+            real = {job: own for job, own in left.items() if own}
+        return changes
 
-    def _as_change(self, one: Found, checked: dict[Job, list[Difference]]) -> Found:
+    def _unexplained(
+        self, job: Job, found: Sequence[Difference], changes: Sequence[Found]
+    ) -> list[Difference]:
+        """The differences that do not both begin and end at the changes located so far."""
+        begun, ended = set[Difference](), set[Difference]()
+        for one in changes:
+            assert one.bracket
+            outcomes = [self._trials.first_outcome(job, end) for end in one.bracket.ends.values()]
+            for each, old, new in _readings(found, outcomes):
+                sides = each.side(old), each.side(new)
+                if sides[0] == "old" != sides[1]:
+                    begun.add(each)
+                if sides[0] != "new" == sides[1]:
+                    ended.add(each)
+        return [each for each in found if each not in begun or each not in ended]
+
+    def _as_change(self, one: Found, checked: Differences) -> Found:
         assert one.bracket
         job, ends = one.bracket.symptom.job, one.bracket.ends.values()
         if any(s and s.type != checks.TYPE for s in one.bracket.symptom.signatures):
@@ -136,16 +162,28 @@ class Printing:
         return one._replace(finding=replace(changed, printed=printed))
 
 
-def _side_by_side(
+def _place(one: Found, cell: Cell) -> tuple[str, str, str]:
+    assert one.bracket
+    return one.bracket.before.label, one.bracket.after.label, cell_text(cell)
+
+
+def _readings(
     found: Sequence[Difference], outcomes: Sequence[Outcome | None]
-) -> tuple[tuple[str, str], ...]:
-    """The line that was searched, and then the others that change between the same two runs."""
+) -> Iterator[tuple[Difference, Line | None, Line | None]]:
+    """Each difference, with what each of two runs printed in its place."""
     before, after = (
         differences.lines_in(lines.lines_of(o), tuple(found)) if o else [None] * len(found)
         for o in outcomes
     )
+    return zip(found, before, after, strict=True)
+
+
+def _side_by_side(
+    found: Sequence[Difference], outcomes: Sequence[Outcome | None]
+) -> tuple[tuple[str, str], ...]:
+    """The line that was searched, and then the others that change between the same two runs."""
     pairs: list[tuple[str, str]] = []
-    for each, old, new in zip(found, before, after, strict=True):
+    for each, old, new in _readings(found, outcomes):
         if not pairs or each.side(old) != each.side(new):
             pairs.append((_shown(old), _shown(new)))
     return tuple(dict.fromkeys(pairs))[:MOST_SHOWN]

@@ -30,7 +30,8 @@ def confirm(trials: Trials, findings: Sequence[Finding]) -> None:
     """Run afresh what these findings rest on. Raises StaleError if the store said otherwise."""
     prober, named = trials.context.prober, _ends(trials)
     for finding in findings:
-        named.update(filter(None, (finding.before, finding.after, *finding.untested)))
+        ends = (finding.before, finding.after, finding.searched_to)
+        named.update(filter(None, (*ends, *finding.untested)))
     is_proven = all(f.culprit and f.culprit.proof for f in findings if f.kind in LOCATED)
     stored = prober.steering()
     decisive = [p for p in stored if _decides(p, stored[p], named, trials.labels, is_proven)]

@@ -247,6 +247,7 @@ class Finding:
     printed: tuple[tuple[str, str], ...] = ()  # the lines that differ, before and after
     remedy: tuple[str, ...] = ()  # the flags with which the command may get further
     next: tuple[str, ...] = ()  # the commands that make sense now
+    searched_to: str | None = None  # the later build that the commits reach to, if not `after`
     run: str = ""  # the ID of the run that searched it; a later one may tell it again
 
 

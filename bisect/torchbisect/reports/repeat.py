@@ -217,7 +217,8 @@ def _ends(finding: Finding, options: SearchOptions) -> Iterator[Flag]:
     good, bad = options.good, options.bad
     before = _published(finding.before, finding.before_build)
     after = _published(finding.after, finding.after_build)
-    is_located = finding.kind in LOCATED
+    # The pair alone would not repeat a search whose commits reach past it.
+    is_located = finding.kind in LOCATED and not finding.searched_to
     if before and after and before != after and is_located:
         good, bad = (after, before) if finding.kind == "fix" else (before, after)
     if good:

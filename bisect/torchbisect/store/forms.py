@@ -223,6 +223,7 @@ class Finding(Struct):
     printed: tuple[tuple[str, str], ...] = ()
     remedy: tuple[str, ...] = ()
     next: tuple[str, ...] = ()
+    searched_to: str | None = None
     run: str = ""
 
     @property

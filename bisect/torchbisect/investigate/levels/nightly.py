@@ -23,7 +23,7 @@ def find_nightlies(bracket: Bracket, trials: Trials) -> Bracket:
     """The bracket of two nightlies. If they give none, the levels below go on without them."""
     before, after = bracket.ends.values()
     kinds = {before.kind, after.kind}
-    if not allows(trials, "nightly") or kinds & {"wheel", "interpreter"} or bracket.widened:
+    if not allows(trials, "nightly") or kinds & {"wheel", "interpreter"} or bracket.widened_from:
         return bracket
     if kinds == {"nightly"}:
         return replace(bracket, level="nightly")

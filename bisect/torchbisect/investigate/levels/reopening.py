@@ -7,7 +7,7 @@ from itertools import islice
 
 from torchbisect.git.commits import Commit, uncancelled
 from torchbisect.git.patches import rewrites
-from torchbisect.investigate.bracket import Bracket, History, Undone, Unexplained
+from torchbisect.investigate.bracket import Bracket, End, History, Undone, Unexplained
 from torchbisect.investigate.levels.by_overlay import FAR
 from torchbisect.investigate.levels.narrowing import Narrowing
 from torchbisect.investigate.levels.proof import Undoer
@@ -36,7 +36,7 @@ def if_it_went_away(bracket: Bracket, undoer: Undoer, steps: Sequence[Commit]) -
             onward = Unexplained(bracket.later[-1], start=listed)
             return replace(bracket, episodes=(*bracket.episodes, note), unexplained=onward)
     # If the cause was among those, another had taken over by then. Most often it was not.
-    likely = 2 * len(ended) >= len(steps) and not bracket.widened
+    likely = 2 * len(ended) >= len(steps) and not bracket.widened_from
     if last := likely and next((b for b in reversed(bracket.later) if b in hinted), None):
         return replace(bracket, unexplained=Unexplained(last, widen=True))
     if bracket.later and _follows_python(undoer):
@@ -104,20 +104,20 @@ def reopen(bracket: Bracket, trials: Trials) -> Bracket:
         located = narrowing.locate(builds, _level(builds), lambda b: narrowing.mended(prepare(b)))
         if not isinstance(located, Stop):
             moved = narrowing.moved([*builds, *bracket.later[len(listed) - 1 :]], located, prepare)
-            return _afresh(moved.qualified(located.confidence), widened=False)
+            return _afresh(moved.qualified(located.confidence), None)
     # A published wheel cannot be had without a native commit, so the commits must tell.
     wide = narrowing.between(bracket.before.build, end, bracket.later[len(listed) - 1 :])
-    return _afresh(wide, widened=True)
+    return _afresh(wide, bracket.widened_from or bracket.after)
 
 
-def _afresh(bracket: Bracket, *, widened: bool) -> Bracket:
+def _afresh(bracket: Bracket, widened_from: End | None) -> Bracket:
     """The bracket without what was learned of its former ends."""
     return replace(
         bracket,
         level=_level(list(bracket.ends.values())),
         evidence="published wheel",
         notes=(),
-        widened=widened,
+        widened_from=widened_from,
         cause="torch",
         package=None,
         passed_over={},
