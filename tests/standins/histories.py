@@ -1,7 +1,7 @@
 """Generated commit histories, each with an oracle that knows why its last nightly fails.
 
 A history is a few stories of one to three commits, shuffled together. A file is a column of slots,
-and what a build does follows from the words in them:
+in Python a function each, and what a build does follows from the words in them:
 
     BUG7, CURE7        it fails, unless the cure is anywhere in the build
     FUSE7, SPARK7      it fails if it has both, and the later is to blame
@@ -15,11 +15,12 @@ and what a build does follows from the words in them:
 import random
 import re
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 
-from standins.simulated import World
+from standins.running import run_python
+from standins.simulated import World, WorldProber
 
 FILES = {
     "python": [f"torch/m{n}.py" for n in range(4)],
@@ -27,6 +28,12 @@ FILES = {
     "script": [".github/scripts/wheels.sh"],
 }
 SLOTS = 40
+CALLS_EVERY_SLOT = f"""
+from torch import m0, m1, m2, m3
+for module in (m0, m1, m2, m3):
+    for at in range({SLOTS}):
+        getattr(module, f"f{{at}}")()
+"""
 _WORD = re.compile(r"\b[A-Z]{2,}\d*\b")
 
 
@@ -52,6 +59,22 @@ def behaviour(installed):
     return "after" if misfits or bugs(found) else "before"
 
 
+class RecordingProber(WorldProber):
+    """Really runs a build's Python when asked for a recording, so that lines are searched."""
+
+    def can_record(self):
+        return True
+
+    def _behave(self, probe):
+        outcome = super()._behave(probe)
+        if not probe.job.record:
+            return outcome
+        folder = Path(tempfile.mkdtemp(dir=self.world.folder))
+        with self.site_packages(probe.job.repro, probe.build) as site:
+            assert run_python(site, CALLS_EVERY_SLOT, folder, probe.job.record) == 0
+        return replace(outcome, log=str(folder))
+
+
 @dataclass(frozen=True)
 class Verdict:
     python_only: bool  # one commit is guilty, and it changes only Python
@@ -60,6 +83,7 @@ class Verdict:
     innocent: bool  # was named
     missed: bool  # no guilty commit is named or a candidate
     listed: bool  # every guilty commit is named or a candidate
+    recorded: bool  # lines were searched
     probes: int
     builds: int
 
@@ -67,12 +91,14 @@ class Verdict:
 class Generated:
     def __init__(self, folder, seed):
         self.dice, self.numbers = random.Random(seed), count(1)
+        # Unasked, lines are searched only where overlays tell nothing, which is seldom.
+        self.depth = "line" if seed % 2 else None
         self.world = World(folder)
         self.world.behaviour, self.history = behaviour, self.world.history
-        self.world.lists_between = True
+        self.world.lists_between, self.world.prober_class = True, RecordingProber
         self.slots = {path: ["-"] * SLOTS for paths in FILES.values() for path in paths}
         self.free = {path: self.dice.sample(range(SLOTS), SLOTS) for path in self.slots}
-        self.history.land("Make room", self._text(self.slots))
+        self.history.land("Make room", {"torch/__init__.py": "", **self._text(self.slots)})
         self.origin = {}  # the commit that last brought in each bug
         self.native_episode = set()  # words
         self._play(self._stories())
@@ -174,8 +200,11 @@ class Generated:
         return path, self.free[path].pop()
 
     def _text(self, paths):
-        lines = {p: (f"{at} = {word}\n#\n" for at, word in enumerate(self.slots[p])) for p in paths}
-        return {path: "".join(each) for path, each in lines.items()}
+        texts = {}
+        for path in paths:
+            slot = 'def f{}():\n    return "{}"\n' if path in FILES["python"] else "{} = {}\n#\n"
+            texts[path] = "".join(slot.format(*each) for each in enumerate(self.slots[path]))
+        return texts
 
     def _edited(self, edits):
         for (path, at), word in edits.items():
@@ -215,7 +244,7 @@ class Generated:
     def search(self):
         build = self.needs_builds or self.dice.random() < 0.25
         self.finding = self.world.deepen(
-            self.before, self.after, from_source="always" if build else "never"
+            self.before, self.after, from_source="always" if build else "never", depth=self.depth
         )
         return self.finding
 
@@ -234,6 +263,7 @@ class Generated:
             innocent=bool(named) and named not in guilty,
             missed=not listed,
             listed=listed == guilty,
+            recorded=any(probe.job.record for probe in self.world.prober.ran),
             probes=len(self.world.prober.ran),
             builds=len(self.world.built),
         )

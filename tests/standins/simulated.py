@@ -55,6 +55,7 @@ class World:
         inputs = Inputs(folder, (), "")
         self.job = Job(Repro("repro", "", Target("3.11"), folder, inputs), {}, 60)
         self.lists_between = False  # whether a window has the builds between its ends
+        self.prober_class = WorldProber
         self._fillers = 0
 
     def filler(self, count=1, folder="torch", suffix="py", branch="main"):
@@ -94,7 +95,7 @@ class World:
 
     def investigate(self, before, after, torch_repo=None, signature=FAILURE, **options):
         """What `bisect start` finds, given these two as its ends."""
-        self.prober = WorldProber(self, (before, after), signature)
+        self.prober = self.prober_class(self, (before, after), signature)
         context = self.context(
             torch_repo, self.prober, good=before.label, bad=after.label, **options
         )

@@ -6,7 +6,7 @@ from functools import partial
 
 from torchbisect.git.commits import Change, Commit, uncancelled
 from torchbisect.investigate.bracket import Bracket, History
-from torchbisect.investigate.levels import blame, leads
+from torchbisect.investigate.levels import blame, leads, reopening
 from torchbisect.investigate.levels.by_overlay import Overlays
 from torchbisect.investigate.levels.line import level, turn
 from torchbisect.investigate.levels.line.answer import with_commit
@@ -44,8 +44,9 @@ def by_lines(
     if not found.culprit or not writers:
         bracket = replace(bracket, stop=None).noting(found.stop.text.partition("; `--torch")[0])
     else:
-        remain = f"{count(len(writers), 'commit')} changed these lines, and none is proven alone"
-        bracket = blame.leave_open(bracket, builds.repository, writers)
+        landed = reopening.as_landed(builds.by_overlay, writers)
+        remain = f"{count(len(landed), 'commit')} changed these lines, and none is proven alone"
+        bracket = blame.leave_open(bracket, builds.repository, landed)
         bracket = bracket.stopped(
             Stop("no_evidence", f"{remain}; the diff is a start for a revert")
         )
