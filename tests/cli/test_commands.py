@@ -125,15 +125,19 @@ def imported(site, *args):
     done = subprocess.run(
         words, env=site.variables, cwd=site.folder, capture_output=True, text=True
     )
+    assert done.returncode == 0 and done.stdout, done.stderr[-2000:]
     modules = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "torchbisect.cli.app" in modules
     return modules
 
 
-@pytest.mark.parametrize("words", ["--help", "list", "status", "show"])
-def test_quick_commands_import_nothing_heavy(laptop, words):
+def test_quick_commands_import_nothing_heavy(site):
+    publish(site, broken_from=2)
+    site.bisect("start", "my repro.py", "--set=tp=2", "--good=2.1", "--bad=2.2", code=0)
     heavy = {"ray", "git", "requests", "jinja2", "pypi_simple", "torchbisect.probes"}
-    assert not imported(laptop, words) & (heavy if words == "list" else heavy | {"yaml"})
+    assert not imported(site, "list") & heavy
+    for command in ("--help", "status", "show"):
+        assert not imported(site, command) & (heavy | {"yaml"}), command
 
 
 @pytest.mark.parametrize(
@@ -145,7 +149,11 @@ def test_quick_commands_import_nothing_heavy(laptop, words):
         ("start repro_sac_cp --good 2.3.9", "2.3.0"),
         ("start repro_sac_cp --god 2.3", "--good"),
         ("start repro_sac_cp --confidence 99", "--confidence"),
+        ("start repro_sac_cp --confidence nan", "--confidence nan"),
+        ("start repro_sac_cp --max-probes 1", "--max-probes"),
         ("start repro_sac_cp --expect a --metric b", "Give one"),
+        ("start repro_sac_cp --expect (1", "is not a regex"),
+        ("start repro_sac_cp --package-repo .", "needs --package"),
         ("start repro_sac_cp --torch 2.1", "--good and --bad"),
         ("run repro_sac_cp --budget soon", "--budget 'soon'"),
         ("run repro_sac_cp --timeout 0", "--timeout '0'"),
@@ -160,8 +168,7 @@ def test_bad_input_gets_one_message_and_leaves_no_run(laptop, words, message):
     publish(laptop)
     done = laptop.bisect(*words.split(), code=2)
     assert message in done.stderr and done.stderr.count("error: ") == 1 and not done.stdout
-    if "--good" in words:
-        assert "nothing has been run" in laptop.bisect("status", code=2).stderr
+    assert "nothing has been run" in laptop.bisect("status", code=2).stderr
 
 
 def test_versions_and_list_run_nothing(laptop):

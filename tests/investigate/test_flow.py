@@ -270,12 +270,8 @@ def test_like_names_the_target(bisect, tmp_path):
     [
         ({"expect": "size (1"}, "--expect 'size (1' is not a regex"),
         ({"expect": ""}, "--expect is empty"),
-        ({"expect": "a", "metric": "loss"}, "--expect and --metric"),
         ({"like": "no/such.log"}, "no/such.log"),
         ({"like": __file__.replace("test_flow", "conftest")}, "no failure"),
-        ({"confidence": 99}, "--confidence 99"),
-        ({"confidence": float("nan")}, "--confidence nan"),
-        ({"max_probes": 0}, "--max-probes 0"),
         ({"metric": " "}, "--metric is empty"),
     ],
 )

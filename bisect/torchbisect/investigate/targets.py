@@ -57,16 +57,7 @@ class FailureTarget:
 
 
 def named(options: SearchOptions) -> FailureTarget | None:
-    """The failure that `--expect` or `--like` names, after a check of the search's options."""
-    given = [flag for flag in ("expect", "like", "metric") if getattr(options, flag) is not None]
-    if len(given) > 1:
-        raise UsageError(f"--{given[0]} and --{given[1]} both name what to search for: keep one")
-    if not 0.5 <= options.confidence < 1:
-        raise UsageError(
-            f"--confidence {options.confidence:g} is not from 0.5 to just under 1: try 0.99"
-        )
-    if options.max_probes < 2:
-        raise UsageError(f"--max-probes {options.max_probes} cannot check two ends: try 200")
+    """The failure that `--expect` or `--like` names."""
     if options.metric is not None and not options.metric.strip():
         raise UsageError("--metric is empty: give the NAME of a NAME=number that the repro prints")
     if options.like is not None:

@@ -4,17 +4,13 @@ from torchbisect.investigate.context import Context
 from torchbisect.investigate.windows.commits import commit_window
 from torchbisect.investigate.windows.package import package_window
 from torchbisect.model.builds import Window
-from torchbisect.model.errors import UsageError
 from torchbisect.model.plans import Repro
 
 
 def first_window(context: Context, repro: Repro, good: str | None, bad: str | None) -> Window:
     """The builds from one end to the other. An end that is None is left open."""
-    options = context.options
-    if options.package_repo and not options.package:
-        raise UsageError("--package-repo needs --package NAME, the package that it holds.")
     context.repositories.check_paths()
-    if options.package:
+    if context.options.package:
         return package_window(context, repro, good, bad)
     listed = context.catalog.window(good, bad, repro.good)
     has_commits = any(build.kind == "commit" for build in listed.builds)
