@@ -105,7 +105,10 @@ def _node(node: Node) -> Check:
         capability = node.gpu and node.gpu.capability
         more = ", compute capability {}.{}".format(*capability) if capability else ""
         has.insert(1, f"{node.accelerators} {node.device} ({node.model}{more})")
-    fixes = [_ROOM] * (node.free_bytes < ONE_ENVIRONMENT)
-    fixes += ["Install g++ there for Inductor."] * (not node.has_compiler)
+    fixes = []
+    if node.free_bytes < ONE_ENVIRONMENT:
+        fixes.append(_ROOM)
+    if not node.has_compiler:
+        fixes.append("Install g++ there for Inductor.")
     detail = " ".join([f"{', '.join(has)}.", *fixes])
     return Check(f"node {node.name}", "warning" if fixes else "ok", detail)

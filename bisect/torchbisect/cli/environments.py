@@ -27,7 +27,7 @@ def list_all(as_json: bool) -> int:
         return 0
     rows = [
         (
-            short(entry.label) + " (overlay)" * entry.overlay,
+            short(entry.label) + (" (overlay)" if entry.overlay else ""),
             entry.python,
             readable(entry.size),
             "now" if entry.in_use else time.strftime("%F %R", time.localtime(entry.last_used)),
@@ -48,11 +48,10 @@ def prune(everything: bool, as_json: bool) -> int:
     if as_json:
         output.print_json({"removed": _rows(gone), "bytes": size, "budget": cache.budget})
     else:
+        hint = "" if everything else " --all removes all that is not in use."
         print(
             f"Removed {count(len(gone), 'environment')}. The cache holds {readable(size)} of"
-            f" {readable(cache.budget)}."
-            + " --all removes all that is not in use."
-            * (not everything)
+            f" {readable(cache.budget)}.{hint}"
         )
     return 0
 

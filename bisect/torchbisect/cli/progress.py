@@ -71,10 +71,15 @@ class StderrProgress:
 
     def ran(self, probe: Probe, outcome: Outcome) -> None:
         self._ran += 1
-        how = [duration(outcome.seconds), *["cold"] * probe.cold, *["alone"] * probe.alone]
+        how = [duration(outcome.seconds)]
+        if probe.cold:
+            how.append("cold")
+        if probe.alone:
+            how.append("alone")
         what = headline(outcome.signatures[0], 90) if outcome.signatures else outcome.reason
         if outcome.tests:
-            what = f"{count(len(outcome.tests), 'test')}{': ' * bool(what)}{what}"
+            tests = count(len(outcome.tests), "test")
+            what = f"{tests}: {what}" if what else tests
         name, cell = probe.job.repro.name, cell_text(probe.job.cell)
         where = cell if cell and name == self._repro else f"{name} {cell}".strip()
         self._repro = name

@@ -209,9 +209,10 @@ def _flag(field: str) -> str:
 def _with_python_of(builds: list[str], selection: Selection, flags: Flags) -> Selection:
     """The selection with the Python of a wheel or interpreter, which the other builds share."""
     default = options.target(replace(flags.builds, python=None))
-    for spec in builds if selection.python is None else ():
-        if (python := target_of(spec, default).python) != default.python:
-            return replace(selection, python=python)
+    if selection.python is None:
+        for spec in builds:
+            if (python := target_of(spec, default).python) != default.python:
+                return replace(selection, python=python)
     return selection
 
 

@@ -95,9 +95,9 @@ def _enter(visit: Visit, wish: Wish, test: str, places: Sequence[Location]) -> i
             ("", f"`repro` runs that line, and breakpoint() stops rank {wish.rank}"),
         ]
         output.remark("\n".join(f"{label:<9}{text}" for label, text in rows))
-        for place in places[:1] if wish.stops else ():
-            path = env.site_packages / place.file
-            path.write_bytes(breakpoints.before_line(path.read_bytes(), place.line or 1))
+        if wish.stops and places:
+            path = env.site_packages / places[0].file
+            path.write_bytes(breakpoints.before_line(path.read_bytes(), places[0].line or 1))
         if is_copy:
             (folder / _UNKEPT).symlink_to(env.site_packages)
         try:

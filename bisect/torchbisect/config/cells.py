@@ -52,7 +52,8 @@ class Matrix:
             )
         size = self.most_cells()
         if size > room:
-            others = f", {limits.CELLS - room:,} of them used already" * (room < limits.CELLS)
+            used = limits.CELLS - room
+            others = f", {used:,} of them used already" if used else ""
             raise place.error(
                 f"{name} has {size:,} cells, and the limit is {limits.CELLS:,}{others}. "
                 "Use --sample pairwise, or fewer values."

@@ -166,11 +166,12 @@ def check_placeholders(template: Template, axes: Axes) -> None:
     for name, text in template.env.items():
         _check_names([text], axes, template.place.at("env", name))
     for word in (word for words in (*template.commands, template.args) for word in words):
-        for label_text in axes.get(word[1:-1], {}).values() if word[:1] == "{" else ():
-            try:
-                commands.words_of(label_text or "")
-            except ValueError as error:
-                raise template.place.at("axes", word[1:-1]).error(str(error)) from None
+        if word[:1] == "{":
+            for label_text in axes.get(word[1:-1], {}).values():
+                try:
+                    commands.words_of(label_text or "")
+                except ValueError as error:
+                    raise template.place.at("axes", word[1:-1]).error(str(error)) from None
 
 
 def _check_names(texts: Iterable[str], axes: Iterable[str], place: Place) -> None:

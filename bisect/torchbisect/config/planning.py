@@ -55,7 +55,8 @@ def _no_cells(entry: ReproEntry, plans: list[Plan], narrowed: bool) -> UsageErro
     for cell, reason in (item for each in plans for item in each.left_out):
         return place.error(f"no cell can run. {cell_text(cell)}: {reason}. Change the degrees.")
     where = entry.place.at("exclude")
-    return where.error(f"`exclude` drops every cell{' that --set chose' * narrowed}. Loosen it.")
+    cells = "every cell that --set chose" if narrowed else "every cell"
+    return where.error(f"`exclude` drops {cells}. Loosen it.")
 
 
 def _checked(selection: Selection) -> Selection:

@@ -70,7 +70,7 @@ def _joined(lines: list[str], width: int) -> list[str]:
         # Copying from a terminal drops a space in the last column.
         lost_space = len(previous) == width - 1 and line[:1].islower()
         if (len(previous) == width or lost_space) and _goes_on(previous, line):
-            whole[-1].append(" " * lost_space + line)
+            whole[-1].append(f" {line}" if lost_space else line)
         else:
             whole.append([line])
     return ["".join(parts) for parts in whole]

@@ -113,9 +113,10 @@ class MetricSurvey:
         """One finding for all the cells that step in the same place and direction."""
         alike: dict[tuple[int, int, FindingKind], list[tuple[MetricSearch, Jump]]] = {}
         for search, core in cores.items():
-            for jump in core.jumps if core.settled else ():
-                place = (jump.before, jump.after, self._kind(jump))
-                alike.setdefault(place, []).append((search, jump))
+            if core.settled:
+                for jump in core.jumps:
+                    place = (jump.before, jump.after, self._kind(jump))
+                    alike.setdefault(place, []).append((search, jump))
         found = []
         for _, members in sorted(alike.items()):
             (search, jump), moved = members[0], {search.job for search, _ in members}

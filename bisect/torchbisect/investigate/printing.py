@@ -38,12 +38,12 @@ class Printing:
         """The change between this build and the first of the others that prints something else."""
         jobs = [job for job in self._plan.jobs if self._passes(job, near)]
         # A config that names its metrics has said which numbers matter.
-        for far in others if jobs and not self._plan.repro.metrics else ():
-            self._trials.survey(jobs, far)
-            if (
-                any(groups.shown(self._trials, job, far) for job in jobs)
-                or self._trials.out_of_time
-            ):
+        if not jobs or self._plan.repro.metrics:
+            return []
+        trials = self._trials
+        for far in others:
+            trials.survey(jobs, far)
+            if any(groups.shown(trials, job, far) for job in jobs) or trials.out_of_time:
                 break  # which the search for failures will have something to say about
             old, new = sorted((near, far))
             real = {job: found for job in jobs if (found := self._real(job, old, new))}
@@ -97,14 +97,13 @@ class Printing:
             found = differences.between(*outputs)
             if not any(each.size == "real" for each in found):
                 break
-        for each in found if not self.rounding else ():
-            if each.size == "rounding" and each.old and each.new:
+        for each in found:
+            if each.size == "rounding" and each.old and each.new and not self.rounding:
                 labels = self._trials.labels
                 self.rounding = (
                     f"Only rounding differs: {labels[old]} prints `{each.old.line.text.strip()}`, "
                     f"and {labels[new]} `{each.new.line.text.strip()}`. --expect searches for that."
                 )
-                break
         return [each for each in found if each.size == "real"]
 
     def _search(self, real: Differences, old: int, new: int) -> list[Found]:

@@ -26,8 +26,9 @@ def with_ends(context: Context, origin: Origin) -> Context:
     ends: dict[str, Build] = {}
     for name, text in (("good", origin.good), ("bad", origin.bad)):
         if text and not getattr(options, name):
-            # A nightly's bug is often in the release that it led to.
-            specs = [text, *[Version(text).base_version] * (name == "bad")]
+            specs = [text]
+            if name == "bad":  # a nightly's bug is often in the release that it led to
+                specs.append(Version(text).base_version)
             if build := next(filter(None, (_usable(context, spec) for spec in specs)), None):
                 ends[name] = build
             else:

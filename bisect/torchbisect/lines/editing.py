@@ -124,10 +124,11 @@ class Editor:
     def _rebinding(self, ours: Part, theirs: Part) -> Iterator[Difference]:
         """What binds the names that it takes out of the module."""
         taken = bound_in(ours.nodes) - bound_in(theirs.nodes)
-        for each in self.comparison.of_file(ours.path) if taken else ():
-            its = each.parts[self.donor]
-            if not its.scope.name and taken & bound_in(its.nodes):
-                yield each
+        if taken:
+            for each in self.comparison.of_file(ours.path):
+                its = each.parts[self.donor]
+                if not its.scope.name and taken & bound_in(its.nodes):
+                    yield each
 
     def _outside(
         self, ours: Source, theirs: Source, names: Names, local: Iterable[str], edit: Edit
@@ -230,9 +231,10 @@ class Editor:
         """The signatures that its calls need."""
         for name, calls in theirs.names.calls.items():
             changed = self._signatures.get(name, [])
-            for each in changed if len(changed) <= MOST_NAMESAKES else ():
-                if any(self._fits_only(self.donor, each, call, theirs.path) for call in calls):
-                    yield each
+            if len(changed) <= MOST_NAMESAKES:
+                for each in changed:
+                    if any(self._fits_only(self.donor, each, call, theirs.path) for call in calls):
+                        yield each
 
     def _callers(self, signature: Difference) -> Iterator[Difference]:
         """The changed calls that would no longer fit it."""

@@ -106,7 +106,8 @@ def _lone_lines(evidence: Evidence) -> Iterator[tuple[float, int, str]]:
                 continue
             shift = first_line(other) - first_line(one)
             seen = {n + shift: ran[0][n] for n in lines_of(one) if n in ran[0]}, ran[1]
-            for line in lines_of(other) if seen[0] else ():
-                if (line in seen[0]) != (line in seen[1]):
-                    side = int(line in seen[1])
-                    yield seen[side][line], side, f"{path}:{line} in {name}"
+            if seen[0]:
+                for line in lines_of(other):
+                    if (line in seen[0]) != (line in seen[1]):
+                        side = int(line in seen[1])
+                        yield seen[side][line], side, f"{path}:{line} in {name}"

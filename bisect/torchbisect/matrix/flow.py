@@ -55,10 +55,11 @@ def run_matrix(
         results = [grid.results() for grid in grids]
         report = _report(grids, [result for each in results for result in each.values()])
         searches = [Searches(s, each, store) for s, each in zip(grids, results, strict=True)]
-        for each in searches if bisect else ():
-            tell(_with_searches(report, searches))
-            for _ in each.run(run_id):
+        if bisect:
+            for each in searches:
                 tell(_with_searches(report, searches))
+                for _ in each.run(run_id):
+                    tell(_with_searches(report, searches))
         for grid, grid_results, each in zip(grids, results, searches, strict=True):
             grid.record(run_id, grid_results, withheld=each.unfinished)
             each.record()

@@ -58,7 +58,9 @@ def apply(grid: ResultGrid) -> None:
 def notes(grid: ResultGrid) -> Iterator[str]:
     """Names the gates that a run with `--test` had nothing to judge by."""
     repro = grid.plan.repro
-    for metric in repro.metrics if grid.plan.jobs[0].tests else ():
+    if not grid.plan.jobs[0].tests:
+        return
+    for metric in repro.metrics:
         builds = {at[0] for at, outcome in grid.outcomes.items() if metric.name in outcome.metrics}
         if metric.gate and len(builds) < 2:
             yield f"{repro.name}: {metric.name} was not gated: --test needs it from two builds"

@@ -73,9 +73,10 @@ def _marked(result: Result, entries: Entries, definite: Sequence[int]) -> Result
     failed = [*tests.values(), *others.values()]
     whys = [each.known for each in failed] if all(each.expected for each in failed) else []
     named: dict[int, dict[str, Status]] = {}
-    for id, test in outcome.tests.items() if definite else ():
-        for at in entries.about(cell, id):
-            named.setdefault(at, {})[id] = test.status
+    if definite:
+        for id, test in outcome.tests.items():
+            for at in entries.about(cell, id):
+                named.setdefault(at, {})[id] = test.status
     for at in definite:
         entry, own = entries.all[at], named.get(at, {})
         # A glob may be wider than what fails, so it is news only once all of it passes.

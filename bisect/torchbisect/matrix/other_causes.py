@@ -28,7 +28,8 @@ def not_torch(
         "machine": "its files and packages are the same, so something else on the machine changed"
     }
     label = now.build.label
-    settle = ("Undo one of these changes and run again to tell them apart.",) * (len(found) > 1)
+    advice = "Undo one of these changes and run again to tell them apart."
+    settle = (advice,) if len(found) > 1 else ()
     return replace(
         finding,
         kind="regression",

@@ -310,9 +310,10 @@ class Searches:
         The variant that would be picked now comes next, as the index or the GPU may be another.
         """
         listed = []
-        for spec in (build.spec, build.label) if build.kind in ("release", "nightly") else ():
-            with suppress(UsageError, InfraError):
-                listed.append(self._grid.context.catalog.resolve(spec))
+        if build.kind in ("release", "nightly"):
+            for spec in (build.spec, build.label):
+                with suppress(UsageError, InfraError):
+                    listed.append(self._grid.context.catalog.resolve(spec))
         return list(dict.fromkeys(each for each in listed if not each.unavailable)) or [build]
 
 

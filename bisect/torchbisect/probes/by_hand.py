@@ -21,7 +21,9 @@ def steps(job: Job, script: str, test: str = "", port: int | None = None) -> lis
     if job.ranks is None:
         return [("python", script, *args)]
     # With underscores, which every release takes
-    meeting = ["--master_addr=127.0.0.1", *[f"--master_port={port}"] * bool(port)]
+    meeting = ["--master_addr=127.0.0.1"]
+    if port:
+        meeting.append(f"--master_port={port}")
     return [("torchrun", f"--nproc_per_node={job.ranks}", *meeting, script, *args)]
 
 

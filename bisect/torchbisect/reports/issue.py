@@ -109,7 +109,8 @@ class _Issue:
         signature, good = self._sides.signature, self._sides.good
         if self._finding is None and signature:
             yield fact("failure", Code(headline(signature)))
-            yield from [fact("test", Code(self._sides.test))] * bool(self._sides.test)
+            if self._sides.test:
+                yield fact("test", Code(self._sides.test))
             if good:
                 where = (good.outcome.build.name, cell_text(good.cell))
                 yield fact("passes on", *listed(map(Code, filter(None, where))))

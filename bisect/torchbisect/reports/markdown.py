@@ -99,7 +99,8 @@ def _prose(text: str) -> str:
     said = [w if _INERT.fullmatch(w) else _word(w) for w in one_line(text, 1000).split()]
     if not said:
         return " " if text else ""
-    return " " * text[0].isspace() + " ".join(said) + " " * text[-1].isspace()
+    start, end = (" " if edge.isspace() else "" for edge in (text[0], text[-1]))
+    return start + " ".join(said) + end
 
 
 def _word(word: str) -> str:
@@ -124,7 +125,9 @@ def as_markdown(phrase: Phrase) -> str:
             part = f"[{_prose(span.text)}]({plain(span.url)})"
         else:
             part = _code(span.text) if isinstance(span, Code) else _prose(span)
-        text += " " * (text[-1:] == part[:1] == "`") + part  # touching spans would read as one
+        if text.endswith("`") and part.startswith("`"):  # touching spans would read as one
+            text += " "
+        text += part
     return text
 
 

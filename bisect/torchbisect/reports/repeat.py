@@ -89,10 +89,10 @@ def one_finding(
     for flag in ("--test", *_OF_A_PROBE, *_OF_A_SEARCH, *_DEFAULTS):
         value = given.get(flag)
         values = value if isinstance(value, list) else [value]
-        if flag in _SWITCHES:
-            flags += [(flag,)] * bool(value)
-        else:
+        if flag not in _SWITCHES:
             flags += [(flag, str(v)) for v in values if v not in (None, _DEFAULTS.get(flag))]
+        elif value:
+            flags.append((flag,))
     after = argv[argv.index("--") + 1 :] if "--" in argv else ()
     return _command("start", _operand(finding.repro, argv), flags, after)
 
@@ -130,7 +130,7 @@ def next_steps(finding: Finding, run: Run, number: int) -> list[str]:
         second = f"bisect logs {chosen} --diff"
     else:
         second = f"bisect show {chosen} --format issue"
-    stops = " --break" * bool(culprit.locations and finding.kind != "fix")
+    stops = " --break" if culprit.locations and finding.kind != "fix" else ""
     return [f"bisect shell {chosen}{stops}", second]
 
 

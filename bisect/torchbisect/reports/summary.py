@@ -185,7 +185,8 @@ class Summary:
         for alike in groups[:MOST_ITEMS]:
             tests = suites.named(item.test for item in alike if item.test)
             where = self._where(list({id(item.result): item.result for item in alike}.values()))
-            lines.append((*alike[0].lead, ": ", *tests, *[" of "] * bool(tests), *where))
+            subject = (*tests, " of ", *where) if tests else where
+            lines.append((*alike[0].lead, ": ", *subject))
         more = sum(map(len, groups[MOST_ITEMS:]))
         return [*lines, (f"and {count(more, 'more result')}",)] if more else lines
 
@@ -253,9 +254,9 @@ class Summary:
                 yield fact("fails when", Code(rule))
         if len(by_repro) > 5:
             yield fact("and in", *listed(Code(repro) for repro, _ in by_repro[5:]))
-        if ranks := sorted({rank for each in failure.shown for rank in each.signature.ranks}):
-            beside = any(len(outside(r.outcome)) > 1 for r in failure.results)
-            yield from [fact("ranks", *listed(map(str, ranks)))] * beside
+        ranks = sorted({rank for each in failure.shown for rank in each.signature.ranks})
+        if ranks and any(len(outside(r.outcome)) > 1 for r in failure.results):
+            yield fact("ranks", *listed(map(str, ranks)))
         if whys := dict.fromkeys(filter(None, (each.standing.known for each in failure.shown))):
             yield Fact("known", capped([(why,) for why in whys], 3))
 

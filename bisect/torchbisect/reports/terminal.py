@@ -95,7 +95,8 @@ def _entry(entry: Entry, width: int) -> Iterator[Text]:
         yield Text()
         for line in excerpt(entry.diff.text, 80).split("\n"):
             yield Text(f"  {line}".rstrip(), _DIFF_STYLES.get(line[:1], ""))
-    yield from [Text()] * bool(entry.diff and entry.next)
+    if entry.diff and entry.next:
+        yield Text()
     for at, command in enumerate(entry.next):
         yield _labelled("" if at else "next", plain(command))
 

@@ -75,7 +75,9 @@ def _failure(signature: Signature) -> list[tuple[str, str]]:
 
 def _title(signature: Signature) -> str:
     lines = [line[:300] for line in signature.message.strip().split("\n") if line.strip()]
-    shown = lines[:_MESSAGE_LINES] + ["..."] * (len(lines) > _MESSAGE_LINES)
+    shown = lines[:_MESSAGE_LINES]
+    if len(lines) > _MESSAGE_LINES:
+        shown.append("...")
     return f"{signature.type}: " + "\n".join(shown) if shown else signature.type
 
 

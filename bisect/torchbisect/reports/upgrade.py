@@ -198,7 +198,6 @@ def pins_section(pins: Sequence[Pin]) -> Section:
             continue
         used = {each.installed.partition("+")[0]: short(each.torch) for each in own}
         by = (Code(v if pin.package == "torch" else f"{v} on {b}") for v, b in used.items())
-        lines.append(
-            (Code(pin.asked), *asks, ", and" * bool(asks), " was replaced by ", *listed(by, 4))
-        )
+        replaced = ", and was replaced by " if asks else " was replaced by "
+        lines.append((Code(pin.asked), *asks, replaced, *listed(by, 4)))
     return Section("Pins that must move", capped(lines, MOST_ITEMS))

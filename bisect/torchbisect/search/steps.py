@@ -72,14 +72,15 @@ class StepFinder:
     def jumps(self) -> list[Jump]:
         """Each step, between the nearest two builds whose own readings separate."""
         jumps = []
-        for older, newer in [] if self.unsteady is not None else self._cuts:
-            apart = [pair for pair in product(older, newer) if self._separate(*pair)]
-            if apart:
-                a, b = min(apart, key=lambda pair: pair[1] - pair[0])
-                old, new = self.samples[a], self.samples[b]
-                noise = max(self.noise, pooled([old, new]).noise)
-                lead = self._lead if self._everything.strays else 1
-                jumps.append(Jump(a, b, old.level, new.level, noise, self._reach, lead))
+        if self.unsteady is None:
+            for older, newer in self._cuts:
+                apart = [pair for pair in product(older, newer) if self._separate(*pair)]
+                if apart:
+                    a, b = min(apart, key=lambda pair: pair[1] - pair[0])
+                    old, new = self.samples[a], self.samples[b]
+                    noise = max(self.noise, pooled([old, new]).noise)
+                    lead = self._lead if self._everything.strays else 1
+                    jumps.append(Jump(a, b, old.level, new.level, noise, self._reach, lead))
         return jumps
 
     @property

@@ -128,9 +128,10 @@ class Cache:
             self._drop_half_made()
             gone = self._evict_until(-1 if everything else self.budget)
             self._sweep(wait=True, everything=everything)
-            for log in children(self.root / "env-logs") if everything else ():
-                if self._evict(log.stem, half_made=True):
-                    log.unlink(missing_ok=True)
+            if everything:
+                for log in children(self.root / "env-logs"):
+                    if self._evict(log.stem, half_made=True):
+                        log.unlink(missing_ok=True)
             return [entry for entry in entries if entry.key in gone]
 
     def _make_once(
@@ -253,9 +254,10 @@ class Cache:
             # Only a lack of space is worth waiting until other installs end.
             self._sweep(wait=needed > self._free(), keep=wanted)
             hopeless = needed > self._free() + self._size()
-            for folder, _ in () if hopeless else self._by_age():
-                if needed > self._free() and self._evict(folder.name):
-                    self._sweep(wait=True, keep=wanted)
+            if not hopeless:
+                for folder, _ in self._by_age():
+                    if needed > self._free() and self._evict(folder.name):
+                        self._sweep(wait=True, keep=wanted)
         if spec and needed > (free := self._free()):
             raise InfraError(
                 f"Installing {spec.label} takes about {readable(needed)}, but the disk of "

@@ -154,7 +154,9 @@ def _usual(indexes: Sequence[str], variables: Mapping[str, str]) -> dict[str, st
 
     A node that names no index of its own would otherwise look for a private package on PyPI.
     """
-    names = ["PIP_INDEX_URL"] + ["UV_DEFAULT_INDEX"] * ("UV_INDEX_URL" not in variables)
+    names = ["PIP_INDEX_URL"]
+    if "UV_INDEX_URL" not in variables:
+        names.append("UV_DEFAULT_INDEX")
     marked = [without_credentials(url) for url in indexes if url.endswith(USUAL)]
     return {name: url.removesuffix(USUAL) for url in marked for name in names}
 

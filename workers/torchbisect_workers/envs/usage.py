@@ -175,11 +175,12 @@ def discard(cache: Path, unwanted: Collection[Archive]) -> None:
     uv trusts its record of a download, and fails if the unpacked wheel is gone.
     """
     names = {archive.path.name for archive in unwanted}
-    for bucket in (cache / UV_CACHE).glob("wheels-v*") if names else ():
-        for path, status in list(walk(bucket)):
-            if stat.S_ISLNK(status.st_mode) and os.path.basename(os.readlink(path)) in names:
-                for suffix in (".http", ".rev", ""):
-                    remove(Path(path + suffix))
+    if names:
+        for bucket in (cache / UV_CACHE).glob("wheels-v*"):
+            for path, status in list(walk(bucket)):
+                if stat.S_ISLNK(status.st_mode) and os.path.basename(os.readlink(path)) in names:
+                    for suffix in (".http", ".rev", ""):
+                        remove(Path(path + suffix))
     for archive in unwanted:
         # Moved aside first, or uv would install from what a kill left of it.
         remove(archive.path.rename(cache / UV_CACHE / f".tmp-{archive.path.name}"))

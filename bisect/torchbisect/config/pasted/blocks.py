@@ -109,7 +109,8 @@ def _unfenced(lines: Sequence[str], first: int, is_fenced: bool = False) -> Iter
             if _goes_on(lines[end : end + MOST_LINES], is_fenced):
                 rest = (n for n, line in enumerate(lines[end:], block.last + 1) if line.strip())
                 block = replace(block, broken=next(rest))
-            yield from [block] * bool(block.acts or block.broken)
+            if block.acts or block.broken:
+                yield block
 
 
 def _goes_on(rest: Sequence[str], is_fenced: bool) -> bool:

@@ -21,9 +21,10 @@ def folder_of(home: Path, original: Path, files: Mapping[str, str], *, linked: b
             part = home / "scripts" / f".{os.getpid()}.part"
             part.write_text(text, encoding="utf-8", errors="replace")
             part.replace(path)
-    for inner in {parent for name in files for parent in Path(name).parents} if linked else ():
-        with suppress(FileNotFoundError):
-            for name in set(os.listdir(original.parent / inner)) - {"__pycache__"}:
-                with suppress(FileExistsError):
-                    (folder / inner / name).symlink_to(original.parent / inner / name)
+    if linked:
+        for inner in {parent for name in files for parent in Path(name).parents}:
+            with suppress(FileNotFoundError):
+                for name in set(os.listdir(original.parent / inner)) - {"__pycache__"}:
+                    with suppress(FileExistsError):
+                        (folder / inner / name).symlink_to(original.parent / inner / name)
     return folder

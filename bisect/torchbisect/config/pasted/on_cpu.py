@@ -103,8 +103,9 @@ class _Rewriter:
             yield Edit(start, end, "cpu(" + "\n" * (end[0] - start[0]) + ")")
         if last in ("to", "device", "set_default_device") and node.args and _is_index(node.args[0]):
             yield self._replacing(node.args[0], device)
-        for ids in node.args[1:3] if last in _OF_GPUS[:2] else ():
-            yield self._replacing(ids, "None")
+        if last in _OF_GPUS[:2]:
+            for ids in node.args[1:3]:
+                yield self._replacing(ids, "None")
         for keyword in node.keywords:
             if keyword.arg in _KEYWORDS and last in _OF_GPUS:
                 yield self._replacing(keyword.value, "None")

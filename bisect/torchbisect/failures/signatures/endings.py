@@ -67,8 +67,9 @@ class Endings:
         for rank, text in self._last_words.items():
             seen.add([dumps.crash("SIGABRT", last_words=text)], rank, "crash")
         # Around torchrun, a task is a whole node and no rank.
-        for task, code in [] if seen.exits else self._tasks.items():
-            seen.add_exit(task, code)
+        if not seen.exits:
+            for task, code in self._tasks.items():
+                seen.add_exit(task, code)
         if seen.memory_kill and -signal.SIGKILL not in seen.exits.values():
             seen.exits[None] = -signal.SIGKILL
         explained = {crash.type for crash in seen.of("crash")}

@@ -60,9 +60,10 @@ class Sightings:
             if len(sighting.ranks) < _MOST_RANKS:
                 sighting.ranks.update(_ranks(signature, rank))
         own: dict[str, Sequence[int]] = {}
-        for found in signatures if origin == "uncaught" else ():
-            if not is_victim(found) and not is_messenger(found):
-                own[found.id] = [*own.get(found.id, ()), *_ranks(found, rank)]
+        if origin == "uncaught":
+            for found in signatures:
+                if not is_victim(found) and not is_messenger(found):
+                    own[found.id] = [*own.get(found.id, ()), *_ranks(found, rank)]
         writer = (worker or None) if rank is None else rank
         if own and (writer in self._last or len(self._last) < _MOST_RANKS):
             self._last[writer] = own

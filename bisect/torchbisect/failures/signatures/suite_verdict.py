@@ -184,7 +184,9 @@ def _of_other_steps(end: ProbeEnd) -> list[Signature]:
     if found := [] if seen.of("test", "test summary") else roots(seen):
         return found
     # make exits 2, and torchrun 1, for every failure.
-    explained = {None, 0, 1, *end.test_statuses, *[2] * bool(_MAKE_FAILED.search(text))}
+    explained = {None, 0, 1, *end.test_statuses}
+    if _MAKE_FAILED.search(text):
+        explained.add(2)
     ranks = (rank for rank in end.ranks if rank.code not in explained and (rank.code or 0) > 0)
     return [exit_signature(rank.code or 0, "", rank.rank) for rank in ranks]
 

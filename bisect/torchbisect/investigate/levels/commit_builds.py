@@ -146,7 +146,8 @@ class CommitBuilds:
         sha, files = self.to_build(position)
         built = self.builder.torch(sha, files)
         if built.unavailable:
-            self.uncompiled += [sha] * self.builder.may_build
+            if self.builder.may_build:
+                self.uncompiled.append(sha)
             return replace(built, label=self.route.sources(position))
         return self._laid(built, sha, position, self._undone(position))
 

@@ -58,10 +58,11 @@ class SuiteSearch:
             # A fix with no old end to start from: only a test that has begun to pass will do.
             is_fix = looks_inside and anchor is None
             self._search_all([] if is_fix else self._changed(anchor))
-            for _ in self._visits(anchor) if looks_inside else ():
-                self._overview = Overview(self._trials, self._prober, self._jobs, self._named)
-                profiles, changed = self._overview.profiles, self._changed(None)
-                self._search_all([t for t in changed if not (is_fix and profiles[t][-1][1])])
+            if looks_inside:
+                for _ in self._visits(anchor):
+                    self._overview = Overview(self._trials, self._prober, self._jobs, self._named)
+                    profiles, changed = self._overview.profiles, self._changed(None)
+                    self._search_all([t for t in changed if not (is_fix and profiles[t][-1][1])])
             if is_fix and not self._found:
                 self._search_all(self._changed(None))
         except OutOfBudgetError:
@@ -80,9 +81,10 @@ class SuiteSearch:
         trials, jobs = self._trials, self._jobs
 
         def again() -> Iterator[None]:
-            for job in jobs if anchor is not None else ():
-                if not any(run.probe.cold for run in trials.runs(job, anchor or 0)):
-                    trials.start(job, anchor or 0, cold=True)
+            if anchor is not None:
+                for job in jobs:
+                    if not any(run.probe.cold for run in trials.runs(job, anchor or 0)):
+                        trials.start(job, anchor or 0, cold=True)
             trials.finish()
             yield
 

@@ -148,7 +148,8 @@ class Locks:
 
         wheels = [_identity(wheel) for wheel in (build.wheel, *build.extra_wheels) if wheel]
         # Stores hold locks for pins that lack torch's extras, under the key without this word.
-        key = digest_of(basis, held, wheels, build.pins, *["extras"] * bool(build.pins))
+        extras = ["extras"] if build.pins else []
+        key = digest_of(basis, held, wheels, build.pins, *extras)
         return self.text(self._once("build-lock", key, lock if resolve else None))
 
     def _project_dependencies(self, repro: Repro, catalog: Catalog, resolve: bool) -> list[str]:

@@ -92,8 +92,9 @@ def additions(version: str, own: Sequence[str]) -> list[tuple[str, ...]]:
     if tuple(map(int, re.findall(r"\d+", version)[:2])) >= _OLD_TORCH:
         return [("numpy", "setuptools")]
     choices: list[tuple[str, ...]] = [(_OLD_NUMPY, _OLD_SETUPTOOLS), (_OLD_NUMPY, "setuptools")]
-    # A repro that itself asks for numpy 2 gets it.
-    return choices + [("numpy", "setuptools")] * ("numpy" in map(name_of, own))
+    if "numpy" in map(name_of, own):  # a repro that itself asks for numpy 2 gets it
+        return [*choices, ("numpy", "setuptools")]
+    return choices
 
 
 def overrides(
