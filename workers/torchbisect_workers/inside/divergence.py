@@ -11,12 +11,13 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from torchbisect_workers.inside.preload import CACHE_VARIABLES, Preloaded, caller
+from torchbisect_workers.inside.protocol import Call, Order
 
 GiveUp = Callable[[str], None]
 SETS_VARIABLE = "the script sets a variable that imports read"
 
 
-def objection(torch: Preloaded, order: dict[str, Any], of_ranks: Iterable[str]) -> str | None:
+def objection(torch: Preloaded, order: Order, call: Call, of_ranks: Iterable[str]) -> str | None:
     """Why this probe must be launched cold, or None. `of_ranks` are the variables of its ranks."""
     if torch.problem:
         return torch.problem
@@ -25,7 +26,6 @@ def objection(torch: Preloaded, order: dict[str, Any], of_ranks: Iterable[str]) 
             return f"{name} is read when torch is imported"
     for name in sorted(torch.read_by_libraries.intersection(of_ranks)):
         return f"{name} is read when a library is imported"
-    call = order["call"]
     script = os.path.realpath(os.path.join(order["workdir"], call["target"]))
     if call["kind"] != "module" and not os.path.isfile(script):
         return f"{call['target']} is no file"
@@ -43,7 +43,7 @@ def _hiding(torch: Preloaded, folder: str) -> str | None:
     return None
 
 
-def _refused_by_torchrun(call: dict[str, Any]) -> str | None:
+def _refused_by_torchrun(call: Call) -> str | None:
     """A word of the line that this release's torchrun may not take."""
     if call["options"] is None:
         return None
@@ -63,7 +63,7 @@ def _refused_by_torchrun(call: dict[str, Any]) -> str | None:
     return None
 
 
-def watch(torch: Preloaded, call: dict[str, Any], give_up: GiveUp) -> None:
+def watch(torch: Preloaded, call: Call, give_up: GiveUp) -> None:
     """In a fork: call `give_up` as soon as the repro does what the imports should have followed."""
     _watch_variables(torch, give_up)
     if call["is_command"]:  # a script's sources are known to leave the path alone

@@ -30,6 +30,7 @@ from torchbisect_workers.inside import (
     swapping,
 )
 from torchbisect_workers.inside.preload import Preloaded
+from torchbisect_workers.inside.protocol import Extend, KeepRank, Kept, Launch, Request, Warm
 
 IMPORT_SECONDS = 600
 _STORES: list[object] = []  # a store serves for as long as it is referenced
@@ -69,74 +70,85 @@ def _host_store(listener: socket.socket) -> None:
     _STORES.append(_store_class()(*address, **options))
 
 
-def _start(watcher: supervisor.Supervisor, torch: Preloaded) -> None:
+def _start(watcher: supervisor.Supervisor, launch: Launch, torch: Preloaded) -> None:
     """Start the probe's ranks, or else the one process of its command."""
     if watcher.ranks:
-        _start_ranks(watcher, torch)
+        _start_ranks(watcher, launch, torch)
     elif pid := watcher.fork():
         watcher.step_pid = pid
     else:
-        _become(watcher.order, torch, None, watcher.order["log"], {})
+        _become(launch, torch, None, watcher.order["log"], {})
 
 
-def _start_ranks(watcher: supervisor.Supervisor, torch: Preloaded) -> None:
-    order, size = watcher.order, len(watcher.ranks)
+def _start_ranks(watcher: supervisor.Supervisor, launch: Launch, torch: Preloaded) -> None:
+    order, call, size = launch["order"], launch["warm"]["call"], len(watcher.ranks)
     hosted = order["torchrun"] and _store_class() is not None
-    listener = _listener(order["call"]["port"])
+    listener = _listener(call["port"])
     port = listener.getsockname()[1]
     if not hosted:
         listener.close()
     for number in watcher.ranks:
         variables = rank_variables(number, size, port, hosted) if order["torchrun"] else {}
-        place = (number, watcher.log_of(number), {**variables, **order["call"]["variables"]})
+        variables.update(call["variables"])
         if number:
-            _ask_for_rank(watcher, order["servers"][number % len(order["servers"])], place)
+            _ask_for_rank(watcher, launch["warm"], number, variables)
         elif pid := watcher.fork():
             watcher.pids[number] = pid
         else:
             listener.close()
-            _become(order, torch, *place)
+            _become(launch, torch, number, watcher.log_of(number), variables)
     if hosted:
         _host_store(listener)
 
 
-def _ask_for_rank(watcher: supervisor.Supervisor, server: str, place: tuple[Any, ...]) -> None:
+def _ask_for_rank(
+    watcher: supervisor.Supervisor, warm: Warm, number: int, variables: dict[str, str]
+) -> None:
     with socket.socket(socket.AF_UNIX) as connection:
-        connection.connect(server)
+        connection.connect(warm["servers"][number % len(warm["servers"])])
         line = connection.detach()
-    supervisor.answer(line, {**watcher.order, "place": place, "supervisor": os.getpid()})
-    started = supervisor.receive(line)
-    if started is None:
+    request: KeepRank = {
+        "kind": "rank",
+        "order": watcher.order,
+        "warm": warm,
+        "number": number,
+        "log": watcher.log_of(number),
+        "variables": variables,
+        "supervisor": os.getpid(),
+    }
+    supervisor.answer(line, request)
+    kept: Kept | None = supervisor.receive(line)
+    if kept is None:
         raise OSError("a warm process could not fork its rank")
-    watcher.keepers[line], watcher.pids[place[0]] = started["keeper"], started["rank"]
+    watcher.keepers[line], watcher.pids[number] = kept["keeper"], kept["rank"]
 
 
-def _keep_rank(line: int, order: dict[str, Any], torch: Preloaded) -> None:
+def _keep_rank(line: int, request: KeepRank, torch: Preloaded) -> None:
     """Fork a rank and tell of its end. At a word from the supervisor, kill all that is left.
 
     Only the rank leaves this function, by its SystemExit.
     """
-    me = os.getpid()
+    me, order, number = os.getpid(), request["order"], request["number"]
 
     def reap(*_: object) -> None:
         with contextlib.suppress(OSError):
             while (ended := os.wait4(-1, os.WNOHANG))[0]:
                 if ended[0] == pid:
                     code, used = os.waitstatus_to_exitcode(ended[1]), rank.used(ended[2])
-                    rank.tell(order["scratch"], "ended", order["place"][0], code, *used)
+                    rank.tell(order["scratch"], "ended", number, code, *used)
 
     try:
         os.setsid()
         processes.adopt_orphans()
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         if order["mounts"]:
-            mounts.join(order["supervisor"])
+            mounts.join(request["supervisor"])
         os.chdir(order["workdir"])
         pid = os.fork()
         if pid == 0:
             os.close(line)
             processes.become_repro()
-            _become(order, torch, *order["place"])
+            _become(request, torch, number, request["log"], request["variables"])
         supervisor.answer(line, {"keeper": me, "rank": pid})
         signal.signal(signal.SIGCHLD, reap)
         reap()
@@ -157,9 +169,14 @@ def _listener(port: int) -> socket.socket:
 
 
 def _become(
-    order: dict[str, Any], torch: Preloaded, number: int | None, log: str, variables: dict[str, str]
+    request: Launch | KeepRank,
+    torch: Preloaded,
+    number: int | None,
+    log: str,
+    variables: dict[str, str],
 ) -> None:
-    scratch, call = order["scratch"], order["call"]
+    order, warm = request["order"], request["warm"]
+    scratch, call = order["scratch"], warm["call"]
 
     def give_up(why: str) -> None:
         with open(os.path.join(scratch, "refused"), "w", errors="replace") as file:
@@ -170,15 +187,15 @@ def _become(
     rank.redirect(scratch, log)
     torch.become({**order["variables"], **variables})
     divergence.watch(torch, call, give_up)
-    if order["swap"]:
-        _swap(order, scratch)
+    if warm["swap"]:
+        _swap(warm, scratch)
     restart.install(torch.stages, scratch)
     rank.run(scratch, number, call["kind"], call["target"], call["args"])
 
 
-def _swap(order: dict[str, Any], scratch: str) -> None:
+def _swap(warm: Warm, scratch: str) -> None:
     try:
-        swapping.swap(order["swap"], order["site"])
+        swapping.swap(warm["swap"], warm["site"])
     except Exception:  # a real overlay will show whether the edits or the swap are at fault
         rank.tell(scratch, "unswappable", 0)
         os._exit(1)
@@ -209,35 +226,43 @@ class Server:
         self.clients.remove(client)
         line = client.detach()
         try:
-            order = supervisor.receive(line)
-            if order and "stage" in order:
-                self._extend(line, order)
-                order = None
-            if order and "supervisor" not in order:
-                objection = self._objection(order)
-                verdict = {"ending": "refused", "reason": objection} if objection else {}
-                supervisor.answer(line, verdict)
-                if objection or order.get("only_asks"):
-                    order = None
+            request = self._accepted(line)
         except OSError:
-            order = None
-        if order:
-            if order["swap"]:
+            request = None
+        if request:
+            if request["warm"]["swap"]:
                 swapping.live_functions()
             pid = os.fork()
             if pid == 0:
                 for other in (self.listener, *self.clients):
                     other.close()
-                if "supervisor" in order:
-                    _keep_rank(line, order, self.torch)
-                supervisor.supervise(line, order, lambda watcher: _start(watcher, self.torch))
+                self._carry_out(line, request)
             self.supervisors.add(pid)
         os.close(line)
 
-    def _extend(self, line: int, order: dict[str, Any]) -> None:
-        """Fork a warm process that imports one more stage, and listens at the order's `path`."""
+    def _accepted(self, line: int) -> Launch | KeepRank | None:
+        """The client's request, if it needs a supervisor or a keeper. Others are answered here."""
+        request: Request | None = supervisor.receive(line)
+        if request is None or request["kind"] == "rank":
+            return request
+        if request["kind"] == "extend":
+            self._extend(line, request)
+            return None
+        objection = self._objection(request)
+        supervisor.answer(line, {"objection": objection})
+        return request if request["kind"] == "run" and not objection else None
+
+    def _carry_out(self, line: int, request: Launch | KeepRank) -> None:
+        if request["kind"] == "rank":
+            _keep_rank(line, request, self.torch)
+        else:
+            supervisor.supervise(
+                line, request["order"], lambda watcher: _start(watcher, request, self.torch)
+            )
+
+    def _extend(self, line: int, request: Extend) -> None:
         with socket.socket(socket.AF_UNIX) as listener:
-            listener.bind(order["path"])
+            listener.bind(request["path"])
             listener.listen(256)
             pid = os.fork()
             if pid == 0:
@@ -246,17 +271,17 @@ class Server:
                 os.close(line)
                 processes.adopt_orphans()
                 signal.alarm(IMPORT_SECONDS)
-                self.torch.add(*order["stage"])
+                self.torch.add(*request["stage"])
                 _serve(socket.socket(fileno=listener.detach()), self.torch, self.ready)
                 os._exit(0)
         self.supervisors.add(pid)
-        supervisor.answer(line, {})
+        supervisor.answer(line, {"objection": None})
 
-    def _objection(self, order: dict[str, Any]) -> str | None:
+    def _objection(self, launch: Launch) -> str | None:
+        order, warm = launch["order"], launch["warm"]
         of_ranks = rank_variables(0, 1, 0, False) if order["torchrun"] else ()
-        return divergence.objection(self.torch, order, of_ranks) or swapping.objection(
-            order["swap"]
-        )
+        differs = divergence.objection(self.torch, order, warm["call"], of_ranks)
+        return differs or swapping.objection(warm["swap"])
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):

@@ -14,10 +14,11 @@ import select
 import signal
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from torchbisect_workers.inside import mounts, processes, rank, stacks
 from torchbisect_workers.inside.capture import Capture, open_pipe
+from torchbisect_workers.inside.protocol import Broken, Ending, Message, Order, Report
 
 LOOK_SECONDS = 0.2
 # After a rank fails, the others may go on while they work, and briefly while they only wait.
@@ -29,12 +30,12 @@ SCARCE = 0.07  # of the node's memory; Ray kills its workers at 0.05
 
 
 class Supervisor:
-    def __init__(self, line: int, order: dict[str, Any]) -> None:
+    def __init__(self, line: int, order: Order) -> None:
         self.line, self.order, self.scratch = line, order, order["scratch"]
-        self.ranks: list[int] = order["ranks"]  # on this node; none if a command starts its own
+        self.ranks = order["ranks"]
         self.logs = {name: Capture(self.scratch, name) for name in self._log_names()}
         self.events = open_pipe(os.path.join(self.scratch, "events"))
-        self.steps: list[list[str]] = list(order["steps"])
+        self.steps = list(order["steps"])
         self.step_pid: int | None = None
         self.step_code: int | None = None
         self.pids: dict[int, int] = {}
@@ -44,7 +45,7 @@ class Supervisor:
         self.peak_kib = self.cpu_ms = 0
         self.held = 0
         self.older = processes.everyone()  # so none is the probe's, and none need be read
-        self.ending: str | None = None
+        self.ending: Ending | None = None
         self.began = self.worked = time.monotonic()
         self.failed: float | None = None
         self.wanting: list[float] = []  # when each rank stopped at an import
@@ -55,7 +56,7 @@ class Supervisor:
 
     def log_of(self, number: int) -> str:
         """A command's ranks share its log, as they do under its own torchrun."""
-        return f"rank{number}" if self.order["script"] else str(self.order["log"])
+        return f"rank{number}" if self.order["script"] else self.order["log"]
 
     def fork(self) -> int:
         """Fork, as `os.fork` does. In the child, nothing of the supervisor is left open."""
@@ -91,7 +92,7 @@ class Supervisor:
             finally:
                 os._exit(127)
 
-    def watch(self, start: Callable[[Supervisor], None]) -> dict[str, Any]:
+    def watch(self, start: Callable[[Supervisor], None]) -> Report:
         os.set_blocking(self.alarm, False)
         signal.set_wakeup_fd(self.alarm, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -161,9 +162,9 @@ class Supervisor:
         elif event == "wants":
             self.wanting.append(time.monotonic())
             if len(self.wanting) >= len(self.ranks):
-                self.ending = event
+                self.ending = "wants"
         elif event != "raised":
-            self.ending = event
+            self.ending = cast(Ending, event)
         if self.failed is None and (event == "raised" or self.codes.get(number)):
             self.failed = self.worked = time.monotonic()
 
@@ -199,7 +200,8 @@ class Supervisor:
             if min(self.failed + longest, self.worked + GRACE_WAITING) < now:
                 self.ending = "exited"
 
-    def _finish(self) -> dict[str, Any]:
+    def _finish(self) -> Report:
+        assert self.ending
         seconds = time.monotonic() - self.began
         if self.ending == "timeout":
             frozen = stacks.freeze(processes.descendants(keepers=self.keepers.values()))
@@ -230,24 +232,24 @@ class Supervisor:
         }
 
 
-def receive(line: int) -> dict[str, Any] | None:
+def receive(line: int) -> Any:
+    """The next message, or None if the other end has hung up."""
     data = b""
     while not data.endswith(b"\n"):
         chunk = os.read(line, 1 << 16)
         if not chunk:
             return None
         data += chunk
-    order: dict[str, Any] = json.loads(data)
-    return order
+    return json.loads(data)
 
 
-def answer(line: int, report: dict[str, Any]) -> None:
-    data = json.dumps(report).encode() + b"\n"
+def answer(line: int, message: Message) -> None:
+    data = json.dumps(message).encode() + b"\n"
     while data:
         data = data[os.write(line, data) :]
 
 
-def supervise(line: int, order: dict[str, Any], start: Callable[[Supervisor], None]) -> None:
+def supervise(line: int, order: Order, start: Callable[[Supervisor], None]) -> None:
     """Watch one probe, send its report, and end this process.
 
     Only a rank that `start` forked leaves this function, by its SystemExit.
@@ -261,7 +263,7 @@ def supervise(line: int, order: dict[str, Any], start: Callable[[Supervisor], No
             if order["mounts"]:
                 mounts.enter(order["mounts"])
             os.chdir(order["workdir"])
-            report = Supervisor(line, order).watch(start)
+            report: Report | Broken = Supervisor(line, order).watch(start)
         except OSError as error:
             if os.getpid() != me:
                 raise

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import torchbisect_workers.inside
+from torchbisect_workers.inside.protocol import Message
 
 BOOT = str(Path(torchbisect_workers.inside.__file__).with_name("boot.py"))
-Message = dict[str, Any]
 
 
 class Channel:
@@ -22,7 +22,7 @@ class Channel:
         self._connection.settimeout(None)
         self._connection.sendall(json.dumps(message).encode() + b"\n")
 
-    def receive(self, seconds: float, stop: Callable[[], bool] = lambda: False) -> Message | None:
+    def receive(self, seconds: float, stop: Callable[[], bool] = lambda: False) -> Any:
         """The next message. None if the other end died, or said nothing in time."""
         deadline = time.monotonic() + seconds
         self._connection.settimeout(0.1)  # Ray's cancel gets through only between system calls
@@ -42,5 +42,4 @@ class Channel:
                 return None
             self._received += chunk
         text, _, self._received = self._received.partition(b"\n")
-        message: Message = json.loads(text)
-        return message
+        return json.loads(text)

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from torchbisect_workers.launch.channel import BOOT, Channel, Message
+from torchbisect_workers.inside.protocol import Broken, Order, Report
+from torchbisect_workers.launch.channel import BOOT, Channel
 from torchbisect_workers.orders import NodeShare
 
 # Beyond the probe's own limit: time to take stacks and to kill.
@@ -20,7 +21,8 @@ def free_port(address: str = "127.0.0.1") -> int:
         return int(listener.getsockname()[1])
 
 
-def script_words(python: Path, order: Message, span: NodeShare | None) -> list[str]:
+def script_words(python: Path, order: Order, span: NodeShare | None) -> list[str]:
+    assert order["script"]
     rank = [str(python), BOOT, "rank", order["scratch"], order["script"], *order["args"]]
     if not order["torchrun"]:
         return rank
@@ -40,7 +42,7 @@ def script_words(python: Path, order: Message, span: NodeShare | None) -> list[s
 _TORCHRUN = "import sys; del sys.path[0]; from torch.distributed.run import main; main()"
 
 
-def launch(order: Message, stop: Callable[[], bool]) -> Message | None:
+def launch(order: Order, stop: Callable[[], bool]) -> Report | Broken | None:
     ours, theirs = socket.socketpair()
     with ours:
         with theirs:
@@ -48,7 +50,8 @@ def launch(order: Message, stop: Callable[[], bool]) -> Message | None:
         try:
             line = Channel(ours)
             line.send(order)
-            return line.receive(order["timeout"] + CLEAN_UP_SECONDS, stop)
+            report: Report | Broken | None = line.receive(order["timeout"] + CLEAN_UP_SECONDS, stop)
+            return report
         finally:
             ours.close()
             if guard.has_cleaned_up():

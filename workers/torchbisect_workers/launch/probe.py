@@ -17,6 +17,7 @@ from torchbisect_workers.envs import Cache, Environment
 from torchbisect_workers.envs.environment import write_whole
 from torchbisect_workers.errors import InfraError, UntestableError
 from torchbisect_workers.inside import pytest_hook, recorders, watching
+from torchbisect_workers.inside.protocol import Broken, Call, Order, Report, Verdict, Warm
 from torchbisect_workers.launch import (
     calls,
     cold,
@@ -27,7 +28,7 @@ from torchbisect_workers.launch import (
     suite,
     warm,
 )
-from torchbisect_workers.launch.channel import Channel, Message
+from torchbisect_workers.launch.channel import Channel
 from torchbisect_workers.launch.folders import (
     OVERLAY_ERRORS,
     Folders,
@@ -46,6 +47,7 @@ from torchbisect_workers.types import OUT_MARK, UNSEEN_TESTS, ProbeEnd, RankEnd,
 PORT_TRIES = 3
 KEPT_TEXT = 200_000  # of one traceback
 NEARLY_FULL = 4 << 20
+DIED = "a warm process died"
 
 
 class NeedsOverlayError(Exception):
@@ -183,23 +185,21 @@ class ProbeLaunch:
 
     def _run_warm(self, plan: WarmPlan, view: View) -> ProbeEnd | WarmPlan | str:
         """How it ended when launched warm, or the plan to start again with, or why to go cold."""
-        message = {**self._message(view), **self._swap()}
-        message |= calls.forked(self.order, plan, message, self.env.bin, self._words(view))
+        cold_message, filled = self._message(view), self._words(view)
+        message, call = calls.forked(self.order, plan, cold_message, self.env.bin, filled)
         # A script that gave up midway once would pay for its own imports twice in every cell.
-        target = view.outward(message["call"]["target"])
+        target = view.outward(call["target"])
         same = (ascii(target), plan.imports, self.order.tests, self.env.key)
         gave_up = self.work / f"cold-{digest_of(*same)[:16]}"
         if gave_up.exists():
             return gave_up.read_text()
         try:
-            report = self._ask_warm(plan, message)
+            report = self._ask_warm(plan, message, call)
         except OSError as error:
             return f"a warm process cannot be reached: {error}"
-        if report is None:
-            return "a warm process died"
-        if report["ending"] in ("refused", "broken"):
-            if "reason" in report:
-                return str(report["reason"])
+        if isinstance(report, str):
+            return report
+        if report["ending"] == "refused":
             gave_up.write_text(self._text("refused"))
             return self._text("refused")
         if report["ending"] == "wants":
@@ -218,24 +218,34 @@ class ProbeLaunch:
             logs.rewrite(log, warm.without_leak_reports)
         return replace(self._end(message, report, view), launcher="warm")
 
-    def _ask_warm(self, plan: WarmPlan, message: Message) -> Message | None:
-        """The supervisor's report, or a warm process's refusal. None if one of them died."""
+    def _ask_warm(self, plan: WarmPlan, message: Order, call: Call) -> Report | str:
+        """The supervisor's report, or why there is none."""
         servers = warm.connect(self.order, plan, self.env, self.base_variables(), self.work)
+        blobs, edited = Blobs(self.host.cache), json.loads(self.order.swap or "[]")
+        forking: Warm = {
+            "call": call,
+            "swap": [{**file, "blob": str(blobs.path(file["blob"]))} for file in edited],
+            "site": str(self.env.site_packages),
+            "servers": list(map(str, servers)),
+        }
+        limit = min(warm.IMPORT_SECONDS, max(self.order.timeout, 120))
         with ExitStack() as stack:
             first, *others = [Channel(stack.enter_context(each)) for each in servers.values()]
-            message = {**message, "servers": list(map(str, servers))}
             # The others are asked first, so that their imports take none of the probe's time.
             for line in (*others, first):
-                line.send({**message, "only_asks": line is not first})
-                report = line.receive(min(warm.IMPORT_SECONDS, max(self.order.timeout, 120)))
-                if report != {}:
-                    return report
-            return first.receive(self.order.timeout + cold.CLEAN_UP_SECONDS)
-
-    def _swap(self) -> Message:
-        blobs, plan = Blobs(self.host.cache), json.loads(self.order.swap or "[]")
-        files = [{**file, "blob": str(blobs.path(file["blob"]))} for file in plan]
-        return {"swap": files, "site": str(self.env.site_packages)}
+                line.send(
+                    {"kind": "run" if line is first else "check", "order": message, "warm": forking}
+                )
+                verdict: Verdict | None = line.receive(limit)
+                if verdict is None:
+                    return DIED
+                if verdict["objection"]:
+                    return verdict["objection"]
+            limit = self.order.timeout + cold.CLEAN_UP_SECONDS
+            report: Report | Broken | None = first.receive(limit)
+        if report is None:
+            return DIED
+        return report["reason"] if report["ending"] == "broken" else report
 
     def _run_cold(self, view: View) -> ProbeEnd | None:
         """None if another program took torchrun's port."""
@@ -251,14 +261,14 @@ class ProbeLaunch:
             return None
         return self._end(message, report, view)
 
-    def _lost_port(self, message: Message) -> bool:
+    def _lost_port(self, message: Order) -> bool:
         return "address already in use" in self._text(f"{message['log']}.log").lower()
 
     def _words(self, view: View) -> Callable[[str], str]:
         """Turns one of the order's words into what the probe is given."""
         return lambda word: view.inward(word).replace(OUT_MARK, str(self.folder / "out"))
 
-    def _message(self, view: View) -> Message:
+    def _message(self, view: View) -> Order:
         order, out, filled = self.order, self.folder / "out", self._words(view)
         commands = [list(map(filled, words)) for words in order.commands]
         each = order.needs.ranks // (self.span.nodes if self.span else 1)
@@ -290,14 +300,14 @@ class ProbeLaunch:
             (self.scratch / name).write_bytes(os.fsencode(text))
         if not hooks.install(self.env) and order.call and order.call.is_pytest:
             commands = [calls.with_plugin(order.call, commands[0], variables, self._tests)]
-        junit = order.junit and self._junit_place(order.junit, view)
-        script = order.script and self.root / order.script
+        junit = self._junit_place(order.junit, view) if order.junit else None
+        script = self.root / order.script if order.script else None
         return {
             "scratch": str(self.scratch),
             "workdir": workdir,
             "mounts": view.mounts,
             "began": log.stat().st_mtime_ns,
-            "script": script and view.inward(str(script.parent.resolve() / script.name)),
+            "script": view.inward(str(script.parent.resolve() / script.name)) if script else None,
             "args": commands[0] if order.script and commands else [],
             "steps": [] if order.script else commands,
             "log": f"launcher{first or ''}" if order.script else "command",
@@ -307,7 +317,7 @@ class ProbeLaunch:
             "timeout": order.timeout,
             "memory": memory_limit(self.host.variables),
             "variables": variables,
-            "junit": junit and (*junit, junit_files.stamps(*junit)),
+            "junit": (*junit, junit_files.stamps(*junit)) if junit else None,
         }
 
     def _junit_place(self, pattern: str, view: View) -> tuple[str, str]:
@@ -319,7 +329,7 @@ class ProbeLaunch:
         folder = self._workdir if path.is_relative_to(self._workdir) else path.parent
         return str(view.written(folder)), str(path.relative_to(folder))
 
-    def _end(self, message: Message, report: Message, view: View) -> ProbeEnd:
+    def _end(self, message: Order, report: Report, view: View) -> ProbeEnd:
         view.keep()
         if view.copies:  # so that tracebacks name the user's files
             for path in (*self.scratch.glob("*.log"), *self.scratch.glob("*.exception")):
@@ -345,7 +355,9 @@ class ProbeLaunch:
             (self.folder / "out").rmdir()
         if self.order.record:
             recordings.keep(self.scratch, self.folder, self.span.position if self.span else 0)
-        end = ProbeEnd(report["ending"], tuple(ranks), report["seconds"], report["peak_kib"] / 1024)
+        ending = report["ending"]
+        assert ending in ("exited", "timeout", "memory")
+        end = ProbeEnd(ending, tuple(ranks), report["seconds"], report["peak_kib"] / 1024)
         end = replace(
             self._with_tests(end, message, report),
             cpu_seconds=report["cpu_ms"] / 1000,
@@ -372,7 +384,7 @@ class ProbeLaunch:
         read, left = hooks.outside_files(events, is_outside, command_began, began)
         return replace(end, read_outside=read, left_outside=left)
 
-    def _started_ranks(self, message: Message, report: Message) -> list[RankEnd]:
+    def _started_ranks(self, message: Order, report: Report) -> list[RankEnd]:
         codes, stacks, ranks = dict(report["codes"]), dict(report["stacks"]), []
         if report["step_code"] is not None and len(codes) < len(message["ranks"]):
             raise InfraError(f"the launcher ended before its ranks, with {report['step_code']}")
@@ -387,7 +399,7 @@ class ProbeLaunch:
             ranks.append(RankEnd(number, code, f"{log}.log", exception, stack))
         return ranks
 
-    def _with_tests(self, end: ProbeEnd, message: Message, report: Message) -> ProbeEnd:
+    def _with_tests(self, end: ProbeEnd, message: Order, report: Report) -> ProbeEnd:
         tests = suite.read(self._tests, report["stopped"])
         try:
             if tests is None and message["junit"]:

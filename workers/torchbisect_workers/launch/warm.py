@@ -111,7 +111,7 @@ def _make_room(folder: Path, wanted: Sequence[Path]) -> None:
 
 def _fork(parent: socket.socket, path: Path, stage: tuple[str, str]) -> socket.socket:
     line = Channel(parent)
-    line.send({"path": str(path), "stage": stage})
+    line.send({"kind": "extend", "path": str(path), "stage": stage})
     line.receive(IMPORT_SECONDS)
     return _dial(path)
 
