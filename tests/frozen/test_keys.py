@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+import msgspec
 import pytest
 
 from standins.prober import release
@@ -11,7 +12,6 @@ from torchbisect.matrix.result_grid import job_digest
 from torchbisect.model.options import Target
 from torchbisect.model.plans import Inputs, Job, Metric, Probe, Repro
 from torchbisect.probes import outcome_cache
-from torchbisect.store import forms
 from torchbisect_workers.types import EnvSpec, Overlay, ProjectSpec, Wheel
 
 PLAIN = EnvSpec("2.9.0", "3.11", "2.9.0", "numpy==2.2.6\ntorch==2.9.0\n")
@@ -65,4 +65,6 @@ def test_what_history_is_filed_under():
 
 def test_a_wheel_that_was_built_from_source_is_found_again():
     stored = b'{"filename":"torch-2.9.0a0-py3-none-any.whl","url":null,"sha256":"ab","size":7}'
-    assert forms.decode(stored, Wheel) == Wheel("torch-2.9.0a0-py3-none-any.whl", None, "ab", 7)
+    assert msgspec.json.decode(stored, type=Wheel) == Wheel(
+        "torch-2.9.0a0-py3-none-any.whl", None, "ab", 7
+    )

@@ -5,6 +5,7 @@ from contextlib import closing
 
 import pytest
 
+from standins.runs import matrix, regression
 from torchbisect.model.builds import Build
 from torchbisect.model.errors import InfraError, UsageError
 from torchbisect.model.records import Outcome, Run, Signature
@@ -31,6 +32,12 @@ def test_what_is_stored_comes_back_whole(tmp_path):
     assert store.load_run("2026") == store.load_run(None)
     with pytest.raises(UsageError, match="The latest: 20260101-ab"):
         store.load_run("%")
+
+
+def test_a_run_comes_back_as_it_was_saved(tmp_path):
+    saved = matrix(findings=(regression(),))
+    Store(tmp_path).save_run(saved)
+    assert Store(tmp_path).load_run(saved.id) == saved
 
 
 def run_sql(statement):

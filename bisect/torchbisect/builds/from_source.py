@@ -13,7 +13,6 @@ from torchbisect.model.errors import UntestableError
 from torchbisect.model.options import SearchOptions
 from torchbisect.model.protocols import Prober, Progress
 from torchbisect.model.words import count
-from torchbisect.store import forms
 from torchbisect_workers.blobs import Blobs
 from torchbisect_workers.errors import SetupError
 from torchbisect_workers.types import Wheel, digest_of
@@ -71,7 +70,7 @@ class SourceBuilder:
     def kept(self, sha: str, files: Files = UNCHANGED) -> Wheel | None:
         """The wheel that was built from this commit before, if the cache still has it."""
         try:
-            wheel = forms.decode(self._note(sha, files).read_bytes(), Wheel)
+            wheel = msgspec.json.decode(self._note(sha, files).read_bytes(), type=Wheel)
         except (OSError, msgspec.DecodeError):
             return None
         return wheel if Blobs(self.shared.cache).has(wheel.sha256 or "") else None
@@ -134,7 +133,7 @@ class SourceBuilder:
             self.shared.failures[self._note(sha, files)] = str(error)
             raise
         self._folder.mkdir(parents=True, exist_ok=True)
-        self._note(sha, files).write_bytes(forms.encode(wheel, Wheel))
+        self._note(sha, files).write_bytes(msgspec.json.encode(wheel))
         return wheel
 
     def torch(self, sha: str, files: Files = UNCHANGED) -> Build:

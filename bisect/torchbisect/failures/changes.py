@@ -122,7 +122,7 @@ def _of_tests(new: Outcome, past: Sequence[Outcome]) -> Iterator[tuple[str, Chan
 
 
 def _as_test(old: Outcome, now: Outcome) -> Outcome:
-    """A test's part in an outcome that has no tests, such as one that an earlier release stored."""
+    """A test's part in an outcome that has one result for all its tests."""
     alike = any(signatures.same(a, b) for a in old.signatures for b in now.signatures)
     is_its = alike or (old.status == "pass" and now.status != "skip")
     return old if is_its else replace(old, status="skip")

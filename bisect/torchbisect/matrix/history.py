@@ -24,13 +24,8 @@ class History:
         self._cell: Cell | None = None
         self._read: dict[object, list[Result]] = {}
         self.channels = [comparing.channel_of(build) for build in builds]
-        noted = store.recall("picked", self._key)
+        earlier = json.loads(store.recall("picked", self._key) or "[]")
         now = [channel for channel, chosen in zip(self.channels, picked, strict=True) if chosen]
-        earlier = json.loads(noted or "[]")
-        stored = store.channels(repro.scope, repro.name)
-        # Store format 1 did not say which were picked, so a new channel follows the latest.
-        for new in (channel for channel in now if channel not in stored and noted is None):
-            earlier += [other for other in stored if comparing.are_kin(new, other)][-1:]
         self._picked = list(dict.fromkeys([*earlier, *now]))
         # For each build, the other channels whose past it inherits, the latest first
         self.kin = [

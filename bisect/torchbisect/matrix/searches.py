@@ -178,7 +178,7 @@ class Searches:
     def _is_clear(self, result: Result, shown: Shown) -> bool:
         """Whether it passed, or had only failures that go on beside this one."""
         then = suites.part(result.outcome, shown.test)
-        if shown.test and not result.outcome.tests:  # an earlier release stored it
+        if shown.test and not result.outcome.tests:  # it has one result for all its tests
             then = result.outcome
         if then.status != "fail" or shown.test:
             return then.status == "pass"

@@ -1,8 +1,12 @@
-"""What is stored and reported. `store/forms.py` has the stored form of each."""
+"""What is stored and reported.
+
+Each is stored as its JSON. So a new field needs a default, and any other change to the fields a
+step in `store/migrations.py`.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from torchbisect.model.builds import Build
 from torchbisect.model.options import Level
@@ -71,8 +75,7 @@ class Signature:
     notebook_cell: int | None = None  # among the code cells, from 1
 
 
-@dataclass(frozen=True)
-class SuiteTest:
+class SuiteTest(NamedTuple):  # stored as an array, since a suite has thousands
     """What one test did, or one file that could not be collected. `error`: it was not run."""
 
     status: Status

@@ -47,9 +47,7 @@ def prune(home: Path, before: float) -> int:
 def build_of(outcome: Outcome, settings: Settings) -> Build:
     """A stored outcome's build, whole. Raises InfraError if its overlay is no longer known."""
     build = outcome.build
-    # Store format 1 did not mark an overlay, which has a label that is not its wheel's.
-    is_published = build.wheel and build.wheel.url and not (build.pins or build.extra_wheels)
-    if not build.overlay and not (is_published and not build.version.startswith(build.label)):
+    if not build.overlay:
         return build
     try:
         listed = Path(outcome.log, NAME).read_bytes()

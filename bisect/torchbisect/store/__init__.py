@@ -1,4 +1,4 @@
-"""The user's results: one SQLite file, and the form of what it holds."""
+"""The user's results: one SQLite file."""
 
 from torchbisect.store.sqlite import Store
 

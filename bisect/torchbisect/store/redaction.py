@@ -4,6 +4,7 @@ from dataclasses import is_dataclass, replace
 from typing import TypeVar, cast
 
 from torchbisect.model.builds import Build
+from torchbisect.model.records import SuiteTest
 from torchbisect_workers.redact import redact, redact_variables
 
 T = TypeVar("T")
@@ -32,6 +33,8 @@ def _redacted(value: object, texts: dict[str, str]) -> object:
         return value
     if isinstance(value, str):
         return texts.get(value) or texts.setdefault(value, redact(value))
+    if isinstance(value, SuiteTest):
+        return SuiteTest._make(_redacted(item, texts) for item in value)
     if isinstance(value, tuple | list | frozenset):
         return type(value)(_redacted(item, texts) for item in value)
     if isinstance(value, dict):

@@ -7,35 +7,34 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import msgspec
 
 from torchbisect.model.errors import InfraError, UsageError
 from torchbisect.model.records import Cell, Outcome, PastSearch, Result, Run, Signature, UsedProbe
-from torchbisect.store import forms
-from torchbisect.store.forms import NoteKind
+from torchbisect.store.migrations import MIGRATIONS
 from torchbisect.store.redaction import redacted
 from torchbisect_workers.redact import redact_variables, with_placeholders
 
 T = TypeVar("T")
+NoteKind = Literal[
+    "probes used",  # by run ID: UsedProbe's
+    "searched",  # by a digest of the scope, repro and channel: PastSearch's
+    "variables",  # by run ID: those of the user's that its probes may depend on
+    "key",  # by run ID and probe: the key of its outcome, which another terminal would not find
+    "parity",  # by run ID and log folder: the outcome of a run that its baseline made fail
+    "machine",  # by cluster and device: the kind of machine in use
+    "choice",  # by what it is for: the index that `auto` means, or the variant of `nightly`
+    "picked",  # by a digest of the scope and repro: the channels whose variant was picked
+    "lock",  # by its digest: the text
+    "held",  # by a digest of a repro's needs: the pins that all its builds share
+    "build-lock",  # by a digest of the needs and the build: the lock's digest
+    "project-needs",  # by the project's digest: its dependencies
+    "interpreter",  # by its path: what it has installed
+]
 
 APPLICATION_ID = 0x54424953  # "TBIS"
-# Entry N takes the schema from version N to N + 1. Released entries never change.
-MIGRATIONS: tuple[tuple[str, ...], ...] = (
-    (
-        "CREATE TABLE runs (id TEXT PRIMARY KEY, config TEXT, started REAL, data BLOB)",
-        "CREATE INDEX runs_by_time ON runs (started)",
-        "CREATE TABLE outcomes (seq INTEGER PRIMARY KEY, key TEXT, attempt INTEGER, run TEXT,"
-        " repro TEXT, cell TEXT, status TEXT, data BLOB)",
-        "CREATE INDEX outcomes_by_key ON outcomes (key, attempt)",
-        "CREATE INDEX outcomes_by_run ON outcomes (run)",
-        "CREATE TABLE results (seq INTEGER PRIMARY KEY, run TEXT, scope TEXT, repro TEXT,"
-        " cell TEXT, channel TEXT, data BLOB)",
-        "CREATE INDEX results_by_cell ON results (scope, repro, cell, channel)",
-        "CREATE TABLE notes (kind TEXT, key TEXT, value TEXT, PRIMARY KEY (kind, key))",
-    ),
-)
 # Checking every page of a larger store would slow each command; SQLite still checks what it reads.
 CHECKED_BYTES = 64 << 20
 BUSY_SECONDS = 120
@@ -45,8 +44,8 @@ def _cell_key(cell: Cell) -> str:
     return msgspec.json.encode(redact_variables(cell), order="sorted").decode()
 
 
-def _encode(record: T, kind: type[T]) -> bytes:
-    return forms.encode(redacted(record), kind)
+def _encode(record: object) -> bytes:
+    return msgspec.json.encode(redacted(record))
 
 
 def _without_secrets_in_command(run: Run) -> Run:
@@ -75,7 +74,7 @@ class Store:
             self._db.close()
 
     def save_run(self, run: Run) -> None:
-        row = (run.id, run.config, run.started, _encode(_without_secrets_in_command(run), Run))
+        row = (run.id, run.config, run.started, _encode(_without_secrets_in_command(run)))
         self._write("INSERT OR REPLACE INTO runs VALUES (?, ?, ?, ?)", [row])
 
     def forget_run(self, id: str) -> None:
@@ -106,7 +105,7 @@ class Store:
     def add_outcome(
         self, key: str, attempt: int, run_id: str, repro: str, cell: Cell, outcome: Outcome
     ) -> None:
-        cell_json, data = _encode(redact_variables(cell), Cell).decode(), _encode(outcome, Outcome)
+        cell_json, data = _encode(redact_variables(cell)).decode(), _encode(outcome)
         row = (key, attempt, run_id, repro, cell_json, outcome.status, data)
         self._write("INSERT INTO outcomes VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", [row])
 
@@ -141,7 +140,7 @@ class Store:
 
     def save_compared(self, run_id: str, outcome: Outcome) -> None:
         """Note what a comparison with its baseline made of an outcome, which itself stays."""
-        data = _encode(outcome, Outcome).decode()
+        data = _encode(outcome).decode()
         self.remember("parity", f"{run_id} {outcome.log}", data)
 
     def count_outcomes(self, run_id: str) -> int:
@@ -160,10 +159,7 @@ class Store:
                     yield repro, signature, run
 
     def add_results(self, run_id: str, scope: str, channel: str, results: Iterable[Result]) -> None:
-        rows = [
-            (run_id, scope, r.repro, _cell_key(r.cell), channel, _encode(r, Result))
-            for r in results
-        ]
+        rows = [(run_id, scope, r.repro, _cell_key(r.cell), channel, _encode(r)) for r in results]
         self._write("INSERT INTO results VALUES (NULL, ?, ?, ?, ?, ?, ?)", rows)
 
     def past_results(
@@ -180,19 +176,14 @@ class Store:
         )
         return [self._decode(data, Result) for (data,) in rows]
 
-    def channels(self, scope: str, repro: str) -> list[str]:
-        """Those that hold results of the repro, the one last written to at the end."""
-        query = "SELECT channel FROM results WHERE scope = ? AND repro = ? GROUP BY channel"
-        return [row[0] for row in self._read(f"{query} ORDER BY max(seq)", scope, repro)]
-
     def save_used_probes(self, run_id: str, used: list[UsedProbe]) -> None:
-        self.remember("probes used", run_id, _encode(used, list[UsedProbe]).decode())
+        self.remember("probes used", run_id, _encode(used).decode())
 
     def used_probes(self, run_id: str) -> list[UsedProbe]:
         return self._decode(self.recall("probes used", run_id) or "[]", list[UsedProbe])
 
     def save_past_searches(self, key: str, searches: list[PastSearch]) -> None:
-        self.remember("searched", key, _encode(searches, list[PastSearch]).decode())
+        self.remember("searched", key, _encode(searches).decode())
 
     def past_searches(self, key: str) -> list[PastSearch]:
         return self._decode(self.recall("searched", key) or "[]", list[PastSearch])
@@ -213,9 +204,8 @@ class Store:
         if version < len(MIGRATIONS):
             self._use_write_ahead_log()
             with self._transaction():
-                for statements in MIGRATIONS[self._version() :]:
-                    for statement in statements:
-                        self._db.execute(statement)
+                for migrate in MIGRATIONS[self._version() :]:
+                    migrate(self._db)
                 self._db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
                 self._db.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
         self._db.execute("PRAGMA synchronous = NORMAL")
@@ -257,7 +247,7 @@ class Store:
 
     def _decode(self, data: bytes | str, kind: type[T]) -> T:
         try:
-            return forms.decode(data, kind)
+            return msgspec.json.decode(data, type=kind)
         except (msgspec.MsgspecError, UnicodeError) as error:
             raise self._damaged(error) from None
 

@@ -48,7 +48,7 @@ def suite_verdict(
     }
     outside = _outside(whole, end, tests)
     why = _why_unrun(tests, outside)
-    tests = {id: replace(t, reason=why) if t.status == "error" else t for id, t in tests.items()}
+    tests = {id: t._replace(reason=why) if t.status == "error" else t for id, t in tests.items()}
     if wanted:  # a command that writes a JUnit file has run them all
         chosen = Patterns(wanted)
         stopped = any(test.status == "error" for test in tests.values())
@@ -225,6 +225,6 @@ def _slimmed(tests: dict[str, SuiteTest]) -> dict[str, SuiteTest]:
         )
 
     return {
-        id: replace(test, signatures=tuple(map(slim, test.signatures))) if test.signatures else test
+        id: test._replace(signatures=tuple(map(slim, test.signatures))) if test.signatures else test
         for id, test in tests.items()
     }

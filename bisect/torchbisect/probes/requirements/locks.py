@@ -22,7 +22,7 @@ from torchbisect.model.plans import Repro
 from torchbisect.model.protocols import Catalog
 from torchbisect.probes.requirements import interpreters
 from torchbisect.probes.requirements.needs import LOGIN, ReproNeeds, indexes
-from torchbisect.store.forms import NoteKind
+from torchbisect.store.sqlite import NoteKind
 from torchbisect_workers.envs import lockfile
 from torchbisect_workers.envs.interpreters import Description, describe
 from torchbisect_workers.envs.trouble import explained
