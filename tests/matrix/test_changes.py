@@ -10,6 +10,7 @@ from torchbisect.failures.signatures.identity import identified
 from torchbisect.matrix import exit_code
 from torchbisect.model.plans import Known, Metric
 from torchbisect.model.records import Frame, Signature
+from torchbisect.store import Store
 
 VIEW, INDEX = failure("view size is not compatible"), failure("no such key", "KeyError")
 
@@ -93,6 +94,8 @@ def test_the_history_of_an_earlier_release_is_inherited(nights):
     nights.run(0)
     with closing(sqlite3.connect(nights.store.path)) as database, database:
         assert database.execute("DELETE FROM notes WHERE kind = 'picked'").rowcount == 1
+        database.execute("PRAGMA user_version = 1")
+    Store(nights.store.path.parent).close()  # which migrates it
     nights.variant, nights.picks = "cu132", True
     assert changes(nights.run(1)) == ["still"]
 
