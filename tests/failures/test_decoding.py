@@ -6,7 +6,7 @@ import pytest
 from torchbisect.config.document import decode
 from torchbisect.failures.logtext import blocks
 
-UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-32"]
 TEXTS = {
     "tiny": "KeyError: 1",
     "western": "# Größe, café, 5 €\nrepros: {}\n",

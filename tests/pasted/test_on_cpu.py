@@ -1,8 +1,14 @@
 """`--on-cpu`."""
 
+import subprocess
+import sys
+
 import pytest
 
+from torchbisect import config
 from torchbisect.config.pasted.on_cpu import for_cpu, word_for_cpu
+from torchbisect.model.errors import UsageError
+from torchbisect.model.options import Selection
 
 CPU = "torch.empty(0).device"
 
@@ -46,3 +52,16 @@ def test_what_is_left_alone(source):
 def test_arguments():
     words = ["--device=cuda:0", "nccl", "--cuda", "cuda.txt"]
     assert list(map(word_for_cpu, words)) == ["--device=cpu", "gloo", "--cuda", "cuda.txt"]
+
+
+def test_a_script_is_read_as_its_coding_line_says(tmp_path, monkeypatch):
+    def copy_of(data):
+        (tmp_path / "a.py").write_bytes(data)
+        [plan] = config.plan(config.load(), Selection(("a.py",), on_cpu=True), tmp_path / "home")
+        return plan.repro.script
+
+    monkeypatch.chdir(tmp_path)
+    script = copy_of("# coding: gbk\nprint(ascii('损失'), 'cuda')\n".encode("gbk"))
+    assert subprocess.check_output([sys.executable, script], text=True) == f"{'损失'!a} cpu\n"
+    with pytest.raises(UsageError, match="Python cannot read it"):
+        copy_of("print('é', 'cuda')\n".encode("cp1252"))

@@ -3,6 +3,7 @@
 import ast
 import re
 from dataclasses import replace
+from importlib.util import decode_source
 from pathlib import Path
 
 from torchbisect.config.document import Place, decode
@@ -36,7 +37,7 @@ def prepared(entry: ReproEntry, script: Path, selection: Selection, home: Path) 
         return entry
     # As `torch.py`, a copy of torch.md would hide torch.
     name = re.sub(r"\W", "_", script.name) + ".py" if program else script.name
-    program = program or Program(text, Origin(script))
+    program = program or Program(_source(script), Origin(script))
     origin, files = program.origin, {**program.modules, name: program.source}
     ranks = entry.section.ranks or program.ranks
     folder = copies.folder_of(home, script, files, linked=not origin.is_issue)
@@ -69,6 +70,14 @@ def _program(script: Path, text: str, selection: Selection) -> Program | None:
     return issues.read(script, text, selection.blocks)
 
 
+def _source(script: Path) -> str:
+    """The text as Python reads it, which honours a coding line."""
+    try:
+        return decode_source(script.read_bytes())
+    except (SyntaxError, UnicodeError) as error:
+        raise Place(str(script)).error(f"Python cannot read it: {error}.") from None
+
+
 def _is_python(script: Path) -> bool:
     """JSON and a column of numbers parse too, but do nothing."""
     active = ast.Import | ast.ImportFrom | ast.Call | ast.Assert | ast.Raise
@@ -87,7 +96,7 @@ def _for_cpu(
     rewritten, changed = dict(files), 0
     for path in sorted(path for path in found if path.is_relative_to(folder)):
         name = str(path.relative_to(folder))
-        old = files.get(name) or decode(path.read_bytes())
+        old = files.get(name) or _source(path)
         try:
             new = on_cpu.for_cpu(old, ranks)
         except SyntaxError as error:
