@@ -13,7 +13,7 @@ import pytest
 
 from standins.site import Site
 from standins.terminal import Terminal
-from torchbisect.probes import overlay_notes
+from torchbisect.probes import overlay_archive
 from torchbisect_workers.blobs import Blobs
 
 OPS = "def scale(x):\n    factor = {}\n    return x * factor\n"
@@ -189,7 +189,7 @@ def test_old_logs_go_when_asked_and_what_a_killed_command_left_goes_unasked(site
     subprocess.run([sys.executable, "-c", hold, site.cache / "work/killed"], check=True)
     (site.cache / "work/unmarked").mkdir()
     old, *others = (site.home / "logs" / site.run["id"]).iterdir()
-    kept, shared = overlay_notes.kept(site.home), Blobs(site.home)  # were the home the cache too
+    kept, shared = overlay_archive.kept(site.home), Blobs(site.home)  # were the home the cache too
     stale, fresh = (kept.path(kept.put(text)) for text in (b"a", b"b"))
     wheel = shared.path(shared.put(b"built"))
     for path in (old, stale, wheel):

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from standins.running import in_torch, run_python
-from torchbisect.lines import parting, recordings
+from torchbisect.lines import first_divergence, recordings
 from torchbisect.lines.avoidance import avoidance
-from torchbisect.lines.parting import Operator
+from torchbisect.lines.first_divergence import Operator
 from torchbisect_workers.launch.recordings import keep
 
 FILES = {
@@ -108,12 +108,12 @@ def test_the_first_values_that_differ_are_found_past_an_operator_that_only_one_b
     old = ran(("rand", 1, 1), ("slice", 5, 5), ("add", 2, 3), ("gather", 3, 4), ("sum", 7, 7))
     again = ran(("rand", 9, 9), *((op.name, *op.sums) for op in old["0"][1:]))
     new = ran(("rand", 2, 2), ("add", 2, 3.000001), ("gather", 3, 5), ("sum", 8, 8))
-    found = parting.first_operator(old, again, new)
+    found = first_divergence.first_operator(old, again, new)
     assert (found.kind, found.where) == ("values", "gather, operator 3")
 
 
 def test_with_equal_values_the_first_other_operator_is_given():
     old, new = (ran(("ones", 1, 1), (name, 1, 1)) for name in ("slice", "alias"))
-    found = parting.first_operator(old, old, new)
+    found = first_divergence.first_operator(old, old, new)
     assert (found.where, found.before, found.after) == ("operator 2", "slice", "alias")
-    assert parting.first_operator(old, old, old) is None
+    assert first_divergence.first_operator(old, old, old) is None

@@ -6,7 +6,7 @@ import pytest
 
 from standins.prober import failure, outcome_of, plan_of, release
 from torchbisect.model.plans import Probe
-from torchbisect.probes.spoiling import Caution, Retry, verdict
+from torchbisect.probes.retry_policy import Caution, Retry, verdict
 from torchbisect_workers.launch.cold import free_port
 
 PROBE = Probe(plan_of().jobs[0], release("2.9.0"))

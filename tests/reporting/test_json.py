@@ -121,7 +121,7 @@ def test_every_key_is_documented(pytestconfig):
 
 def test_json_and_markdown_load_no_heavy_library():
     code = (
-        "import sys, torchbisect.reports.document, torchbisect.reports.markdown;"
+        "import sys, torchbisect.reports.json_report, torchbisect.reports.markdown;"
         "print(*{'jinja2', 'requests', 'rich', 'ray'} & sys.modules.keys())"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""

@@ -13,9 +13,9 @@ from torchbisect.builds.indexes import Indexes
 from torchbisect.builds.nightlies import Nightlies
 from torchbisect.builds.nightly_files import NightlyFiles
 from torchbisect.builds.nightly_runs import NightlyRuns
+from torchbisect.builds.ranges import Spans, named_variant
 from torchbisect.builds.reader import Reader
 from torchbisect.builds.releases import Releases
-from torchbisect.builds.spans import Spans, named_variant
 from torchbisect.builds.specs import Range
 from torchbisect.model.builds import Build, Window
 from torchbisect.model.errors import InfraError, UsageError

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torchbisect.builds import specs
 from torchbisect.builds.indexes import own_variant
-from torchbisect.builds.spans import named_variant
+from torchbisect.builds.ranges import named_variant
 from torchbisect.model.errors import UsageError
 from torchbisect.model.options import Settings, Target
 

@@ -171,7 +171,9 @@ def shell(
     """Open a shell in a probe's environment, or run -- COMMAND there."""
     from torchbisect.cli import shell
 
-    return shell.shell(id, shell.Wish(side, finding, rank, stops, context.obj.command), dispatch)
+    return shell.shell(
+        id, shell.ShellOptions(side, finding, rank, stops, context.obj.command), dispatch
+    )
 
 
 @app.command()

@@ -12,13 +12,13 @@ from urllib.parse import urlsplit
 
 from torchbisect.cli import output
 from torchbisect.cli.flags import Dispatch
-from torchbisect.cli.revisiting import Visit, revisit
+from torchbisect.cli.stored_probe import StoredProbe, revisit
 from torchbisect.model.builds import Build
 from torchbisect.model.errors import InfraError, UsageError
 from torchbisect.model.plans import Repro
 from torchbisect.plumbing.decoding import decode
 from torchbisect.plumbing.imports import with_imports
-from torchbisect.probes import by_hand
+from torchbisect.probes import launch_line
 from torchbisect.probes.command_forms import python_call
 from torchbisect.probes.command_start import entry_files
 from torchbisect.reports import repeat
@@ -38,17 +38,17 @@ def print_issue(sides: Sides, dispatch: Dispatch) -> int:
     if sides.finding and sides.finding.kind in ("no_failure", "inconclusive"):
         raise UsageError(f"run {sides.run.id} found nothing to report. See `bisect show`.")
 
-    def act(visit: Visit) -> int:
-        if visit.has_changed:
+    def act(stored: StoredProbe) -> int:
+        if stored.has_changed:
             raise UsageError(
                 "the repro's files are no longer those that failed. Undo the edit, or run its"
                 f" command again: {repeat.typed(sides.run)}"
             )
-        packages = visit.work.session.wiring.prober.packages(bad.outcome)
-        files, left_out = _files(visit, sides.test)
-        commands = "\n".join(_commands(visit, packages, sides.test, "".join(files.values())))
-        material = Material(files, left_out, commands, _versions(visit, packages))
-        scrubber = _scrubber(visit)
+        packages = stored.work.session.wiring.prober.packages(bad.outcome)
+        files, left_out = _files(stored, sides.test)
+        commands = "\n".join(_commands(stored, packages, sides.test, "".join(files.values())))
+        material = Material(files, left_out, commands, _versions(stored, packages))
+        scrubber = _scrubber(stored)
         for name, source in files.items():
             if name.endswith(".py"):
                 scrubber.learn(source)
@@ -64,13 +64,13 @@ def _base(repro: Repro) -> Path:
     return script.parent if script and not script.is_relative_to(repro.workdir) else repro.workdir
 
 
-def _files(visit: Visit, test: str) -> tuple[dict[str, str], list[str]]:
+def _files(stored: StoredProbe, test: str) -> tuple[dict[str, str], list[str]]:
     """The repro's own script by its path, and the names of the other files that it needs."""
-    repro, files = visit.job.repro, dict[str, str]()
+    repro, files = stored.job.repro, dict[str, str]()
     left_out = ["the rest of the project"] if repro.project else []  # which is not for strangers
     folders = [repro.workdir, repro.workdir / "src"]
-    named = [repro.workdir / w.partition("::")[0] for c in visit.job.commands for w in c]
-    if call := None if repro.script else python_call(visit.job.commands):
+    named = [repro.workdir / w.partition("::")[0] for c in stored.job.commands for w in c]
+    if call := None if repro.script else python_call(stored.job.commands):
         named += entry_files(call, repro.workdir, [test] if test else [])
     entries = [p for p in (repro.script, *named) if p and os.path.isfile(p)]
     scripts = [repro.script] if repro.script else [p for p in entries if p.suffix in (".py", ".sh")]
@@ -85,8 +85,10 @@ def _files(visit: Visit, test: str) -> tuple[dict[str, str], list[str]]:
     return files, list(dict.fromkeys(left_out))
 
 
-def _commands(visit: Visit, packages: dict[str, str], test: str, sources: str) -> Iterator[str]:
-    job, build = visit.job, visit.result.outcome.build
+def _commands(
+    stored: StoredProbe, packages: dict[str, str], test: str, sources: str
+) -> Iterator[str]:
+    job, build = stored.job, stored.result.outcome.build
     repro = job.repro
     names = dict.fromkeys([*(need.name for need in repro.requires), *_WITH_TORCH])
     pins = [f"{name}=={packages[name]}" for name in names if name in packages]
@@ -96,14 +98,18 @@ def _commands(visit: Visit, packages: dict[str, str], test: str, sources: str) -
         yield f"# The torch that fails is {build.name}, which may differ from the published one."
     if repro.project and repro.project.install != "none":
         yield "pip install --no-deps ."
-    yield from (by_hand.line([redact_words(words)]) for words in repro.setup)
+    yield from (launch_line.line([redact_words(words)]) for words in repro.setup)
     variables = (
         {**job.env, "BISECT_DEVICE": build.device} if "BISECT_DEVICE" in sources else job.env
     )
-    shown = [f"{name}={by_hand.quoted(text)}" for name, text in redact_variables(variables).items()]
+    shown = [
+        f"{name}={launch_line.quoted(text)}" for name, text in redact_variables(variables).items()
+    ]
     shown += [f'{name}="{placeholder(name)}"' for name in repro.pass_env]
     script = os.path.relpath(repro.script, _base(repro)) if repro.script else ""
-    launch = by_hand.line([redact_words(words) for words in by_hand.steps(job, script, test)])
+    launch = launch_line.line(
+        [redact_words(words) for words in launch_line.steps(job, script, test)]
+    )
     if "BISECT_OUT" in " ".join([sources, launch, *shown]):
         yield "export BISECT_OUT=$(mktemp -d)"
     if shown:
@@ -118,34 +124,34 @@ def _torch(build: Build) -> list[str]:
     return [f"torch=={build.version.partition('+')[0]}"]
 
 
-def _versions(visit: Visit, packages: dict[str, str]) -> str:
+def _versions(stored: StoredProbe, packages: dict[str, str]) -> str:
     """What `collect_env` says there. It needs pip to list packages, so the lock does that."""
-    build, said = visit.result.outcome.build, ""
+    build, said = stored.result.outcome.build, ""
     try:
-        with visit.environment() as env:
+        with stored.environment() as env:
             words = [str(env.python), "-m", "torch.utils.collect_env"]
-            done = run(words, visit.variables(env), Path("/"), timeout=300)
+            done = run(words, stored.variables(env), Path("/"), timeout=300)
             said = done.output[max(done.output.find("PyTorch version"), 0) :] if done.ok else ""
     except InfraError as error:
         output.remark(f"collect_env could not run: {error}")
     said = said.partition("Versions of relevant libraries:")[0].strip()
     said = said or f"PyTorch version: {build.version}\nPython version: {build.python}"
-    wanted = {need.name for need in visit.job.repro.requires}
+    wanted = {need.name for need in stored.job.repro.requires}
     relevant = (n for n in packages if n in wanted or re.search(r"torch|numpy|triton|nvidia", n))
     listed = "\n".join(f"[pip3] {name}=={packages[name]}" for name in relevant)
     return f"{said}\n\nVersions of relevant libraries:\n{listed}"
 
 
-def _scrubber(visit: Visit) -> Scrubber:
+def _scrubber(stored: StoredProbe) -> Scrubber:
     repro, names = (
-        visit.job.repro,
-        [socket.gethostname(), visit.result.outcome.node.partition(":")[0]],
+        stored.job.repro,
+        [socket.gethostname(), stored.result.outcome.node.partition(":")[0]],
     )
     with suppress(KeyError, OSError):
         names.append(getpass.getuser())
     passed = {name: os.environ.get(name, "") for name in repro.pass_env}
-    commands = [*repro.setup, *visit.job.commands]
-    secrets = secrets_of({**passed, **visit.job.env}, commands, repro.pass_env)
+    commands = [*repro.setup, *stored.job.commands]
+    secrets = secrets_of({**passed, **stored.job.env}, commands, repro.pass_env)
     folders = [repro.workdir, *([repro.script.parent] if repro.script else [])]
     folders += [repro.origin.path.parent] if repro.origin else []
     return Scrubber(folders, [*names, Path.home().name], secrets)

@@ -9,7 +9,7 @@ from torchbisect.model.errors import UsageError
 from torchbisect.model.records import Result, UsedProbe, cell_text
 from torchbisect.model.words import count, short
 from torchbisect.plumbing import durations
-from torchbisect.probes import overlay_notes
+from torchbisect.probes import overlay_archive
 from torchbisect.reports import sides
 from torchbisect.reports.text import excerpt, plain
 from torchbisect.store import Store
@@ -96,7 +96,7 @@ def prune(age: str, as_json: bool) -> int:
                 files.remove(folder)
         with suppress(OSError):
             run.rmdir()
-    size += overlay_notes.prune(settings.home, limit)
+    size += overlay_archive.prune(settings.home, limit)
     temporary.sweep(settings.cache)
     if as_json:
         output.print_json({"removed": removed, "bytes": size})

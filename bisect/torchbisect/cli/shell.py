@@ -15,11 +15,11 @@ from pathlib import Path
 from torchbisect.builds.hand_edits import diff_of_edits
 from torchbisect.cli import options, output
 from torchbisect.cli.flags import Dispatch
-from torchbisect.cli.revisiting import Visit, revisit
+from torchbisect.cli.stored_probe import StoredProbe, revisit
 from torchbisect.lines import breakpoints
 from torchbisect.model.errors import InfraError, UsageError
 from torchbisect.model.records import Culprit, Location, cell_text
-from torchbisect.probes import by_hand
+from torchbisect.probes import launch_line
 from torchbisect.reports import sides
 from torchbisect.store import Store
 from torchbisect_workers import variables as rules
@@ -38,7 +38,7 @@ _UNKEPT = "unkept"  # a link to the copy's site-packages, for as long as that ma
 
 
 @dataclass(frozen=True)
-class Wish:
+class ShellOptions:
     side: str | None
     finding: int | None
     rank: int
@@ -46,67 +46,67 @@ class Wish:
     command: Sequence[str]
 
 
-def shell(id: str | None, wish: Wish, dispatch: Dispatch) -> int:
+def shell(id: str | None, asked: ShellOptions, dispatch: Dispatch) -> int:
     store, test, places = Store(options.settings().home), "", list[Location]()
     if id and sides.is_probe(id) and (found := sides.probe(store, id)):
-        if wish.side or wish.finding:
+        if asked.side or asked.finding:
             raise UsageError(f"{id} is one probe. --side and --finding go with a run's ID.")
         run, result = found
     else:
-        both = sides.sides(store, run := store.load_run(id), wish.finding)
+        both = sides.sides(store, run := store.load_run(id), asked.finding)
         result, test = (
-            both.of(wish.side or ("good" if both.good and not both.bad else "bad")),
+            both.of(asked.side or ("good" if both.good and not both.bad else "bad")),
             both.test,
         )
         if (finding := both.finding) and finding.after == result.outcome.build.label:
             places = list((finding.culprit or Culprit()).locations or finding.suspects[:1])
     places = [place for place in places if place.line]
-    if wish.stops and not places:
+    if asked.stops and not places:
         raise UsageError("--break: no lines are known in this build. Put breakpoint() in by hand.")
-    return revisit(run, result, dispatch, lambda visit: _enter(visit, wish, test, places))
+    return revisit(run, result, dispatch, lambda stored: _enter(stored, asked, test, places))
 
 
-def _enter(visit: Visit, wish: Wish, test: str, places: Sequence[Location]) -> int:
-    job, settings = visit.job, visit.work.settings
-    if job.ranks and wish.rank >= job.ranks:
-        raise UsageError(f"--rank {wish.rank}: the ranks are 0 to {job.ranks - 1}.")
-    if visit.has_changed:
+def _enter(stored: StoredProbe, asked: ShellOptions, test: str, places: Sequence[Location]) -> int:
+    job, settings = stored.job, stored.work.settings
+    if job.ranks and asked.rank >= job.ranks:
+        raise UsageError(f"--rank {asked.rank}: the ranks are 0 to {job.ranks - 1}.")
+    if stored.has_changed:
         output.remark("The repro's files have changed since it ran.")
     work = settings.cache.resolve() / "work"
     _clear_killed_shells(work, settings.home)
-    with visit.environment() as cached, _own_folder(work) as folder:
+    with stored.environment() as cached, _own_folder(work) as folder:
         is_cached = cached.path == cached.ready.parent
         if is_cached:
             output.remark("copying its environment, so that no edit reaches the cache")
         env = private.copy_of(cached, folder / "venv") if is_cached else cached
         is_copy = env.site_packages != cached.site_packages
-        if wish.stops and not is_copy:
+        if asked.stops and not is_copy:
             raise UsageError("--break would edit your own interpreter's torch. Do that by hand.")
-        script = by_hand.script_from_workdir(job)
-        launch = by_hand.line(by_hand.steps(job, script, test, free_port()))
+        script = launch_line.script_from_workdir(job)
+        launch = launch_line.line(launch_line.steps(job, script, test, free_port()))
         rows = [
             (
                 "probe",
-                f"{job.repro.name} {cell_text(job.cell)} on {visit.result.outcome.build.name}",
+                f"{job.repro.name} {cell_text(job.cell)} on {stored.result.outcome.build.name}",
             ),
             ("torch", f"{env.site_packages}/torch, " + ("a copy" if is_copy else "your own")),
             *(("place", f"{env.site_packages / p.file}:{p.line}") for p in places[:1]),
             ("launch", launch),
-            ("", f"`repro` runs that line, and breakpoint() stops rank {wish.rank}"),
+            ("", f"`repro` runs that line, and breakpoint() stops rank {asked.rank}"),
         ]
         output.remark("\n".join(f"{label:<9}{text}" for label, text in rows))
-        if wish.stops and places:
+        if asked.stops and places:
             path = env.site_packages / places[0].file
             path.write_bytes(breakpoints.before_line(path.read_bytes(), places[0].line or 1))
         if is_copy:
             (folder / _UNKEPT).symlink_to(env.site_packages)
         try:
-            variables = _variables(visit, env, folder, launch, wish.rank)
-            return _run(wish.command or _shell(), variables, job.repro.workdir)
+            variables = _variables(stored, env, folder, launch, asked.rank)
+            return _run(asked.command or _shell(), variables, job.repro.workdir)
         finally:
             _keep_output(folder, settings.home)
             if kept := _keep_edits(folder, cached.site_packages, settings.home):
-                build = visit.result.outcome.build
+                build = stored.result.outcome.build
                 use = f"in {kept}, on top of {build.name}"
                 if not build.overlay:
                     use = f"for `bisect run --patch {kept}`"
@@ -141,24 +141,24 @@ def _clear_killed_shells(work: Path, home: Path) -> None:
 
 
 def _variables(
-    visit: Visit, env: Environment, folder: Path, launch: str, rank: int
+    stored: StoredProbe, env: Environment, folder: Path, launch: str, rank: int
 ) -> dict[str, str]:
     out, tools = folder / _OUT, folder / "tools"
     for each in (out, tools):
         each.mkdir()
     (tools / "repro").write_text(
-        f'#!/bin/sh\ncd {shlex.quote(str(visit.job.repro.workdir))} && {launch} "$@"\n'
+        f'#!/bin/sh\ncd {shlex.quote(str(stored.job.repro.workdir))} && {launch} "$@"\n'
     )
     (tools / "repro").chmod(0o755)
     shutil.copyfile(debugger.__file__, tools / f"{debugger.MODULE}.py")
     variables = {
-        **visit.variables(env),
+        **stored.variables(env),
         **rules.cache_variables(folder),
-        **{name: text.replace(OUT_MARK, str(out)) for name, text in visit.job.env.items()},
+        **{name: text.replace(OUT_MARK, str(out)) for name, text in stored.job.env.items()},
         "BISECT_OUT": str(out),
         "PYTHONBREAKPOINT": f"{debugger.MODULE}.stop",
         debugger.RANK: str(rank),
-        "PS1": f"(torch {visit.result.outcome.build.name}) $ ",
+        "PS1": f"(torch {stored.result.outcome.build.name}) $ ",
         "UV_LINK_MODE": "copy",
     }
     for name in ("PATH", "PYTHONPATH"):

@@ -14,7 +14,7 @@ from torchbisect.config.commands import Filler
 from torchbisect.config.document import Place
 from torchbisect.config.entries import ReproEntry
 from torchbisect.config.loading import Config
-from torchbisect.config.locating import ReproPaths, locate, runnable
+from torchbisect.config.repro_files import ReproPaths, locate, runnable
 from torchbisect.config.selecting import parse_sets, select
 from torchbisect.model.errors import UsageError
 from torchbisect.model.options import Selection, Target

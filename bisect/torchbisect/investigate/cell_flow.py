@@ -9,7 +9,7 @@ from torchbisect.failures.triage.next_command import regex_for
 from torchbisect.investigate import cell_search, groups
 from torchbisect.investigate.failure_survey import FailureSurvey
 from torchbisect.investigate.findings import Found
-from torchbisect.investigate.printing import Printing
+from torchbisect.investigate.output_search import OutputSearch
 from torchbisect.investigate.targets import FailureTarget, headline
 from torchbisect.investigate.trials import Trials
 from torchbisect.model.plans import Plan
@@ -22,7 +22,7 @@ def search(
     trials: Trials, plan: Plan, named: FailureTarget | None, *, is_hint: bool
 ) -> list[Found]:
     """`is_hint` says that an issue's text named the failure, and not the user."""
-    printing, find, jobs = Printing(trials, plan), trials.context.options.find, plan.jobs
+    output, find, jobs = OutputSearch(trials, plan), trials.context.options.find, plan.jobs
     regex, compares = named and named.regex, named is None or is_hint
     fix = find == "fix" or trials.window.reversed
     from_old, survey = fix and trials.window.old_end_given, FailureSurvey(trials, jobs, named)
@@ -30,34 +30,34 @@ def search(
     notes: tuple[str, ...] = ()
     if end is not None and not groups.failing(trials, jobs, end, named):
         has_failed = any(groups.shown(trials, job, end) for job in jobs)
-        if regex and (found := printing.matching(regex, [end])):
+        if regex and (found := output.matching(regex, [end])):
             return found
         if named and is_hint and has_failed and survey.bad_end is not None:
             error, named = headline(named.signatures[0]), None
             notes = (f"{trials.labels[end]} does not show the issue's own error, {error}",)
             trials.context.progress.say(f"{notes[0]}; searching for what it shows instead")
-        if compares and not has_failed and (found := _printed(printing, survey, end, from_old)):
+        if compares and not has_failed and (found := _printed(output, survey, end, from_old)):
             return found
-    found = cell_search.patiently_failures(trials, jobs, named)
+    found = cell_search.failures_with_enough_time(trials, jobs, named)
     if all(one.finding.kind == "no_failure" for one in found):
-        later = printing.matching(regex, range(trials.size)) if regex else []
-        if later := later or (printing.among_visited() if compares else []):
+        later = output.matching(regex, range(trials.size)) if regex else []
+        if later := later or (output.among_visited() if compares else []):
             return later
-        if (regex or compares) and (label := printing.unread()):
+        if (regex or compares) and (label := output.unread()):
             stop = Stop("errors", f"{label} passes, but {TOO_LONG}. Print less")
             return [Found(replace(one.finding, kind="inconclusive", stop=stop)) for one in found]
-        notes = tuple(filter(None, [printing.rounding]))
+        notes = tuple(filter(None, [output.rounding]))
         found = [instead(trials, plan, one) for one in found] if named else found
     return [noting(one, notes) for one in found]
 
 
-def _printed(printing: Printing, survey: FailureSurvey, end: int, from_old: bool) -> list[Found]:
+def _printed(output: OutputSearch, survey: FailureSurvey, end: int, from_old: bool) -> list[Found]:
     """The changes in what is printed, given an end that has passed once."""
     # Two given ends are compared before one is repeated in search of a flaky failure. An open
     # end is another matter: each step back installs a release.
     if not survey.far_end_known(from_old) and survey.repeat(end):
         return []
-    return printing.from_end(end)
+    return output.from_end(end)
 
 
 def noting(one: Found, notes: Sequence[str]) -> Found:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from torchbisect.investigate import findings, groups, patience
+from torchbisect.investigate import findings, groups, timeouts
 from torchbisect.investigate.failure_survey import FailureSurvey
 from torchbisect.investigate.findings import Found
 from torchbisect.investigate.targets import FailureTarget
@@ -15,17 +15,19 @@ from torchbisect.search import rules
 LONGER_LIMITS = 2  # how often a search may start again with more time for each run
 
 
-def patiently_failures(
+def failures_with_enough_time(
     trials: Trials, jobs: Sequence[Job], named: FailureTarget | None
 ) -> list[Found]:
-    return _patiently(trials, jobs, lambda used: failures(trials, used, named))
+    return _with_enough_time(trials, jobs, lambda used: failures(trials, used, named))
 
 
 def from_an_end(
     trials: Trials, plan: Plan, jobs: Sequence[Job], target: FailureTarget, *, fix: bool
 ) -> list[Found]:
     """Where the failure at the window's new end began, or where that at its old end was fixed."""
-    return _patiently(trials, jobs, lambda used: _from_an_end(trials, plan, used, target, fix))
+    return _with_enough_time(
+        trials, jobs, lambda used: _from_an_end(trials, plan, used, target, fix)
+    )
 
 
 def failures(trials: Trials, jobs: Sequence[Job], named: FailureTarget | None) -> list[Found]:
@@ -62,7 +64,7 @@ def _from_an_end(
     return found or [Found(findings.nothing(trials, jobs, target))]
 
 
-def _patiently(
+def _with_enough_time(
     trials: Trials, jobs: Sequence[Job], search: Callable[[Sequence[Job]], list[Found]]
 ) -> list[Found]:
     """What the search finds, once each cell has time enough to tell a hang from a slow run."""
@@ -71,7 +73,7 @@ def _patiently(
         trials.log.may_wait_longer = set(used)
         found = search(used)
         trials.log.may_wait_longer = set()
-        earlier, used = used, [patience.lengthened(trials, job) for job in used]
+        earlier, used = used, [timeouts.lengthened(trials, job) for job in used]
         if used == earlier:
             break
     else:
@@ -79,7 +81,7 @@ def _patiently(
 
     def noted(one: Found) -> Found:
         pairs = (pair for pair in zip(jobs, used, strict=True) if pair[0].cell in one.finding.cells)
-        notes = next(filter(None, (tuple(patience.notes(trials, *pair)) for pair in pairs)), ())
+        notes = next(filter(None, (tuple(timeouts.notes(trials, *pair)) for pair in pairs)), ())
         return one._replace(finding=replace(one.finding, notes=(*one.finding.notes, *notes)))
 
     return list(map(noted, found))

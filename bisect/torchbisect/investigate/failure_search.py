@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from torchbisect.investigate import patience
+from torchbisect.investigate import timeouts
 from torchbisect.investigate.driver import Search
 from torchbisect.investigate.run_log import Trial
 from torchbisect.investigate.targets import FailureTarget, lacks_api, timed_out
@@ -79,7 +79,7 @@ class FailureSearch(Search[Bisection]):
     def is_moot(self) -> bool:
         """Whether the runs so far call for another search in place of this one."""
         may_wait = self.job in self.trials.log.may_wait_longer
-        return may_wait and patience.is_short(self.trials, self.job)
+        return may_wait and timeouts.is_short(self.trials, self.job)
 
     def run(self) -> SearchResult:
         self.trials.recall(self.job, self.span)

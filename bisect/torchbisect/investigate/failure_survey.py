@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
 
-from torchbisect.investigate import boundaries, groups, sweep
+from torchbisect.investigate import boundaries, groups, sampling
 from torchbisect.investigate.failure_search import FailureSearch, SearchResult
 from torchbisect.investigate.groups import Group
 from torchbisect.investigate.targets import FailureTarget, headline, lacks_api, timed_out
@@ -96,7 +96,7 @@ class FailureSurvey:
         if from_old:
             given = window.reversed or self.options.good is not None
         self.bad_end = indices[0] if given else None
-        for index in indices[:1] if given else sweep.inward(trials, indices):
+        for index in indices[:1] if given else sampling.inward(trials, indices):
             self._survey(index, indices[-1] if self.far_end_known(from_old) else None)
             if any(trials.has_verdict(job, index) for job in self.jobs):
                 return index
@@ -138,7 +138,7 @@ class FailureSurvey:
 
     def _predates_api(self, job: Job, index: int) -> bool:
         shown = groups.shown(self.trials, job, index)
-        return lacks_api(shown) and index in sweep.too_old(self.trials, job)
+        return lacks_api(shown) and index in sampling.too_old(self.trials, job)
 
     def _only_timed_out_in_company(self, job: Job, index: int) -> bool:
         runs = self.trials.runs(job, index)
@@ -254,8 +254,8 @@ class FailureSurvey:
         for job in jobs:  # a stored outcome may make every visit needless
             trials.recall(job, range(trials.size))
         visits = chain(
-            sweep.turns(trials, clean) if self.named else (),
-            sweep.inside(trials, jobs, sweep.look_limit(trials, jobs), strides=fix),
+            sampling.turns(trials, clean) if self.named else (),
+            sampling.inside(trials, jobs, sampling.look_limit(trials, jobs), strides=fix),
         )
         while not (self._broke_inside(clean, fix) or self._passed_inside(stuck)):
             if next(visits, None) is None:

@@ -12,16 +12,16 @@ from torchbisect.investigate import (
     cell_search,
     findings,
     groups,
+    issue_defaults,
     levels,
-    reported,
     steering,
     targets,
 )
 from torchbisect.investigate.context import Context
 from torchbisect.investigate.findings import Found
-from torchbisect.investigate.first_runs import FirstRuns, NeverStartsError
 from torchbisect.investigate.metric_search import first_as_good, metric_named
 from torchbisect.investigate.metric_survey import MetricSurvey
+from torchbisect.investigate.preflight import NeverStartsError, Preflight
 from torchbisect.investigate.run_log import RunLog
 from torchbisect.investigate.stops import OUT_OF_TIME
 from torchbisect.investigate.suites import flow as suite_flow
@@ -55,8 +55,8 @@ def investigate(context: Context, plan: Plan) -> Investigation:
 
     origin, hint, flags = plan.repro.origin, None, context.options
     if origin:
-        context = reported.with_ends(context, origin)
-        hint = None if named else reported.target(context, origin)
+        context = issue_defaults.with_ends(context, origin)
+        hint = None if named else issue_defaults.target(context, origin)
 
     def search() -> Investigation:
         trials, first = _first_trials(suite_flow.prepared(context, plan), plan, named or hint)
@@ -72,7 +72,7 @@ def investigate(context: Context, plan: Plan) -> Investigation:
         return _narrowed(trials, found, suite and suite.before_narrowing)
 
     result = _conducted(context, plan, search)
-    while wider := reported.without_wrong_ends(context, flags, result.findings):
+    while wider := issue_defaults.without_wrong_ends(context, flags, result.findings):
         context = wider
         result = _conducted(context, plan, search)
     return result
@@ -193,12 +193,12 @@ def _window_between(context: Context, repro: Repro, good: Build, bad: Build) -> 
 
 def _first_trials(
     context: Context, plan: Plan, named: FailureTarget | None
-) -> tuple[Trials, FirstRuns]:
+) -> tuple[Trials, Preflight]:
     options, log = context.options, RunLog()
 
-    def between(good: str | None, bad: str | None) -> tuple[Trials, FirstRuns]:
+    def between(good: str | None, bad: str | None) -> tuple[Trials, Preflight]:
         trials = Trials(context, first_window(context, plan.repro, good, bad), log)
-        first = trials.on_arrival = FirstRuns(trials, plan.jobs, named)
+        first = trials.on_arrival = Preflight(trials, plan.jobs, named)
         return trials, first
 
     given = [spec for spec in (options.good, options.bad) if spec is not None]

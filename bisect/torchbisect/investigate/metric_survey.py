@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
 
-from torchbisect.investigate import findings, stops, sweep
+from torchbisect.investigate import findings, sampling, stops
 from torchbisect.investigate.findings import Found
 from torchbisect.investigate.metric_search import MetricPolicy, MetricSearch
 from torchbisect.investigate.symptoms import MetricSymptom
@@ -99,11 +99,13 @@ class MetricSurvey:
     def _look_inside(self, searches: Sequence[MetricSearch], *, everywhere: bool) -> None:
         trials, jobs = self.trials, [search.job for search in searches]
         limit = (
-            trials.context.options.max_probes // 2 if everywhere else sweep.look_limit(trials, jobs)
+            trials.context.options.max_probes // 2
+            if everywhere
+            else sampling.look_limit(trials, jobs)
         )
         for search in searches:
             search.direction = 0
-        for batch in sweep.inside(trials, jobs, limit, survey=False):
+        for batch in sampling.inside(trials, jobs, limit, survey=False):
             for search in searches:
                 search.visit(batch)
             if not everywhere and any(search.run().jumps for search in searches):

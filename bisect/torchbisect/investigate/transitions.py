@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
-from torchbisect.investigate import boundaries, groups, sweep
+from torchbisect.investigate import boundaries, groups, sampling
 from torchbisect.investigate.failure_search import FailureSearch, SearchResult
 from torchbisect.investigate.failure_survey import Searched
 from torchbisect.investigate.groups import Group
@@ -90,7 +90,7 @@ class Transitions:
 
     def scan(self, jobs: Sequence[Job]) -> None:
         seen = min(sum(bool(self.trials.runs(j, i)) for i in range(self.trials.size)) for j in jobs)
-        for _ in sweep.inside(self.trials, jobs, max(2, self.budget // 2 - seen)):
+        for _ in sampling.inside(self.trials, jobs, max(2, self.budget // 2 - seen)):
             pass
 
     def _settle(self) -> list[Searched]:
@@ -144,7 +144,7 @@ class Transitions:
         return result
 
     def _stretches(self, job: Job) -> list[Stretch]:
-        old = [] if self.named or self.keep_too_old else sweep.too_old(self.trials, job)
+        old = [] if self.named or self.keep_too_old else sampling.too_old(self.trials, job)
         states = {
             index: state
             for index in range(self.trials.size)

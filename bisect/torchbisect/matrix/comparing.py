@@ -16,7 +16,7 @@ def channel_of(build: Build) -> str:
     return f"{channel} {build.patch}" if build.patch else channel
 
 
-def are_kin(channel: str, other: str) -> bool:
+def differ_only_in_variant(channel: str, other: str) -> bool:
     """Whether two channels differ in their variant, and in nothing else."""
     one, another = channel.split(), other.split()
     return one.pop(1) != another.pop(1) and one == another

@@ -29,7 +29,11 @@ class History:
         self._picked = list(dict.fromkeys([*earlier, *now]))
         # For each build, the other channels whose past it inherits, the latest first
         self.kin = [
-            [other for other in reversed(self._picked) if chosen and comparing.are_kin(own, other)]
+            [
+                other
+                for other in reversed(self._picked)
+                if chosen and comparing.differ_only_in_variant(own, other)
+            ]
             for own, chosen in zip(self.channels, picked, strict=True)
         ]
 

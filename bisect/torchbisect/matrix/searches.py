@@ -65,7 +65,7 @@ class Searches:
             )
             self._searched |= dict.fromkeys(keys, searched)
             for group in grid.groups(shown):
-                self._deal_with(group, searched, run_id)
+                self._search_if_new(group, searched, run_id)
                 yield
         if self._begun > MOST_SEARCHES:
             left = count(self._begun - MOST_SEARCHES, "more failure")
@@ -75,7 +75,7 @@ class Searches:
         for key, searched in self._searched.items():
             self._store.save_past_searches(key, searched[-MOST_REMEMBERED:])
 
-    def _deal_with(self, group: SharedFailure, searched: list[PastSearch], run_id: str) -> None:
+    def _search_if_new(self, group: SharedFailure, searched: list[PastSearch], run_id: str) -> None:
         passes = {shown: found for shown in group.shown if (found := self._passes(shown))}
         title = f"{self._grid.plan.repro.name}: {group.signatures[0].type}"
         if not passes:

@@ -11,7 +11,7 @@ from packaging.utils import canonicalize_name
 from torchbisect.model.options import Settings
 from torchbisect.model.plans import Job, Probe, Repro
 from torchbisect.model.records import Outcome
-from torchbisect.probes import overlay_notes, shell_variables
+from torchbisect.probes import overlay_archive, shell_variables
 from torchbisect.probes.cluster import Cluster
 from torchbisect.probes.command_forms import python_call
 from torchbisect.probes.environments import Environments
@@ -72,7 +72,7 @@ class OutcomeCache:
 
     def keep(self, run: PendingProbe, outcome: Outcome) -> None:
         job, key = run.probe.job, key_of(run.recipe, run.env) if run.env else ""
-        overlay_notes.keep(outcome, self._settings)
+        overlay_archive.keep(outcome, self._settings)
         if run.env:
             self._store.remember("key", self._name_in_run(run, run.env), key)
         self._store.add_outcome(

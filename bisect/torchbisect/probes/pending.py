@@ -10,10 +10,10 @@ from torchbisect.model.builds import Build
 from torchbisect.model.plans import Probe
 from torchbisect.model.records import Outcome, Status, cell_text
 from torchbisect.probes import requirements
-from torchbisect.probes.originals import in_original
 from torchbisect.probes.prefetcher import Stage
 from torchbisect.probes.repro_files import ReproFiles
-from torchbisect.probes.spoiling import Caution
+from torchbisect.probes.retry_policy import Caution
+from torchbisect.probes.source_map import in_original
 from torchbisect_workers.orders import Needs, ProbeOrder, ProbeReply, PythonCall
 from torchbisect_workers.redact import redact, redact_variables
 from torchbisect_workers.types import EnvSpec

@@ -17,13 +17,13 @@ from torchbisect.model.options import Settings
 from torchbisect.model.plans import Job, Probe, Repro
 from torchbisect.model.protocols import Catalog, Watcher
 from torchbisect.model.records import Outcome, Result, Status, cell_text
-from torchbisect.probes import spoiling
+from torchbisect.probes import retry_policy
 from torchbisect.probes.cluster import Cluster
 from torchbisect.probes.environments import Environments
 from torchbisect.probes.outcome_cache import OutcomeCache
 from torchbisect.probes.pending import PendingProbe, Slot
 from torchbisect.probes.prefetcher import Prefetcher, Stage, Staged
-from torchbisect.probes.spoiling import Caution, Retry
+from torchbisect.probes.retry_policy import Caution, Retry
 from torchbisect.probes.waiting import WaitingList
 from torchbisect.store import Store
 from torchbisect_workers.cuda import Gpu
@@ -273,7 +273,7 @@ class PoolProber:
         if self.cluster.is_local:
             run.files.check_unchanged()
         had = run.caution.plus(Caution(alone=run.probe.alone))
-        result = spoiling.verdict(run.judged(reply, self._logs), had)
+        result = retry_policy.verdict(run.judged(reply, self._logs), had)
         if isinstance(result, Retry):
             self._retry(run, result)
         else:

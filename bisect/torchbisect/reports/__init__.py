@@ -21,7 +21,7 @@ def render(
     """
     # Each renderer is imported on demand, so that no command pays for another's libraries.
     if format == "json":
-        from torchbisect.reports.document import render_json
+        from torchbisect.reports.json_report import render_json
 
         return render_json(run, against)
     if format == "markdown":

@@ -11,7 +11,7 @@ from torchbisect.failures.signatures.victims import is_victim
 from torchbisect.failures.triage.next_command import PLACEHOLDER, STDIN_NAMES
 from torchbisect.failures.triage.reading import Triage
 from torchbisect.model.records import Signature, cell_text
-from torchbisect.reports.document import signature_object
+from torchbisect.reports.json_report import signature_object
 
 _MESSAGE_LINES = 6
 _UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")

@@ -21,13 +21,13 @@ import sys
 from typing import Any
 
 from torchbisect_workers.inside import (
-    divergence,
     mounts,
     processes,
     rank,
     restart,
     supervisor,
     swapping,
+    warm_safety,
 )
 from torchbisect_workers.inside.preload import Preloaded
 from torchbisect_workers.inside.protocol import Extend, KeepRank, Kept, Launch, Request, Warm
@@ -186,7 +186,7 @@ def _become(
 
     rank.redirect(scratch, log)
     torch.become({**order["variables"], **variables})
-    divergence.watch(torch, call, give_up)
+    warm_safety.watch(torch, call, give_up)
     if warm["swap"]:
         _swap(warm, scratch)
     restart.install(torch.stages, scratch)
@@ -280,7 +280,7 @@ class Server:
     def _objection(self, launch: Launch) -> str | None:
         order, warm = launch["order"], launch["warm"]
         of_ranks = rank_variables(0, 1, 0, False) if order["torchrun"] else ()
-        differs = divergence.objection(self.torch, order, warm["call"], of_ranks)
+        differs = warm_safety.objection(self.torch, order, warm["call"], of_ranks)
         return differs or swapping.objection(warm["swap"])
 
     def _reap(self) -> None:

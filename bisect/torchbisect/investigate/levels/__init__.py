@@ -10,13 +10,13 @@ from dataclasses import replace
 from torchbisect.investigate.bracket import Bracket
 from torchbisect.investigate.levels import (
     blame,
-    cause,
     commit,
     deepest,
+    dependencies,
     history,
     nightly,
     package,
-    reopening,
+    restart,
     variant,
 )
 from torchbisect.investigate.levels.narrowing import CUT_SHORT, Narrow, Narrowing, apply
@@ -30,7 +30,7 @@ OF_TORCH: tuple[Narrow, ...] = (
     nightly.find_nightlies,
     variant.find_variant,
     history.list_commits,
-    cause.find_cause,
+    dependencies.find_cause,
     commit.find_commit,
     deepest.find_files_or_lines,
 )
@@ -45,7 +45,7 @@ def narrow(first: Bracket, trials: Trials) -> Bracket:
     while todo and not bracket.stop:
         bracket = apply(todo.pop(0), bracket, trials)
         if bracket.unexplained:
-            todo = [reopening.reopen, *levels]
+            todo = [restart.reopen, *levels]
     bracket = replace(bracket, notes=tuple(dict.fromkeys([*first.notes, *bracket.notes])))
     if first.stop and bracket.level == first.level and bracket.after == first.after:
         bracket = bracket.noting(first.stop.text)  # what the search said of its pair still holds

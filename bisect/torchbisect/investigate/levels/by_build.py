@@ -16,7 +16,7 @@ def builds_needed(builds: CommitBuilds, suspects: list[int]) -> int:
     return (len(nearby) - 1).bit_length() + 2
 
 
-def seek_leave(builds: CommitBuilds, suspects: list[int]) -> None:
+def ask_to_build(builds: CommitBuilds, suspects: list[int]) -> None:
     """Let the builder build, if that could tell the suspects apart and the user allows it."""
     needed = builds_needed(builds, suspects)
     purpose = f"to search {count(len(suspects), 'candidate commit')}"
@@ -45,7 +45,7 @@ def settle(builds: CommitBuilds, suspects: list[int], likely: list[int]) -> Span
     return span
 
 
-def like_with_like(builds: CommitBuilds, span: Span) -> Stop | None:
+def why_not_comparable(builds: CommitBuilds, span: Span) -> Stop | None:
     """Why the span's two sides are not shown to differ on binaries that were built alike.
 
     Published wheels may differ from each other, and from a source build, by their flags alone.

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from torchbisect.git.commits import uncancelled
 from torchbisect.investigate.bracket import Bracket, History, Undone
-from torchbisect.investigate.levels import blame, by_build, leads, reopening
+from torchbisect.investigate.levels import blame, by_build, leads, restart
 from torchbisect.investigate.levels.by_overlay import Flip, Overlays
 from torchbisect.investigate.levels.commit_builds import CommitBuilds
 from torchbisect.investigate.levels.leads import Narrowed
@@ -85,7 +85,7 @@ def _search(bracket: Bracket, overlays: Overlays) -> Bracket:
 
 
 def _not_torch(bracket: Bracket, overlays: Overlays, why: str) -> Bracket:
-    if ended := reopening.if_it_went_away(bracket, overlays.builds.by_overlay, ()):
+    if ended := restart.if_it_went_away(bracket, overlays.builds.by_overlay, ()):
         return ended
     if any(not each.until for each in bracket.undone):
         bracket = blame.leave_open(bracket, overlays.builds.repository, ())
@@ -102,7 +102,7 @@ def _by_build(
     builds = overlays.builds
     steps = uncancelled(builds.steps(suspects))
     # Before hours are spent on it, see whether this is the change that the far end shows.
-    if not anchored and (ended := reopening.if_it_went_away(bracket, builds.by_overlay, steps)):
+    if not anchored and (ended := restart.if_it_went_away(bracket, builds.by_overlay, steps)):
         return ended
     trials, likely = builds.narrowing.trials, list[int]()
     if _lines_may_tell(builds, suspects, why):
@@ -141,7 +141,7 @@ def _settled(
     bracket: Bracket, overlays: Overlays, suspects: list[int], why: str, likely: list[int]
 ) -> Bracket:
     builds = overlays.builds
-    by_build.seek_leave(builds, suspects)
+    by_build.ask_to_build(builds, suspects)
     span = by_build.settle(builds, suspects, likely)
     bracket = span.qualify(bracket).qualified(1, builds.uncompiled)
     inside = builds.route.between(span.low, span.high)
@@ -156,7 +156,7 @@ def _settled(
             return lead
         onward = lead.suspects if isinstance(lead, Narrowed) else onward
     elif not trouble and built and (builds.builder.may_build or len(inside) == 1):
-        if trouble := by_build.like_with_like(builds, span):
+        if trouble := by_build.why_not_comparable(builds, span):
             onward = sorted({*suspects, *onward})
         elif isinstance(proven := _undo_built(bracket, builds, span, left), Bracket):
             return proven
@@ -197,7 +197,7 @@ def _undo_built(
 
 
 def _open(bracket: Bracket, builds: CommitBuilds, suspects: list[int], why: str) -> Bracket:
-    steps = reopening.as_landed(builds.by_overlay, builds.steps(suspects))
+    steps = restart.as_landed(builds.by_overlay, builds.steps(suspects))
     found = blame.leave_open(bracket, builds.repository, steps)
     nothing_learned = why == _NO_EVIDENCE and len(suspects) == builds.last > 1
     return replace(found, level=bracket.level) if nothing_learned else found

@@ -45,7 +45,7 @@ def search(trials: Trials, jobs: Sequence[Job], named: FailureTarget | None) -> 
     if (end := survey.survey_end(from_old)) is None:
         return None
     only = None
-    if jobs[0].tests and (whole := _if_only_in_company(trials, jobs, end)):
+    if jobs[0].tests and (whole := _if_only_in_whole_suite(trials, jobs, end)):
         jobs, only = whole, Patterns(jobs[0].tests)
     if survey.far_end_known(from_old):
         # A suite that cannot even start on this end shows its tests only on the other.
@@ -85,7 +85,7 @@ def _searched(
     looks_inside: bool = False,
     bad_end: int | None = None,
 ) -> Searched:
-    each = partial(cell_search.patiently_failures, trials, named=named)
+    each = partial(cell_search.failures_with_enough_time, trials, named=named)
     suite = SuiteSearch(trials, jobs, named, each, only)
     found = suite.run(anchor, looks_inside=looks_inside)
     found = found or [Found(findings.nothing(trials, jobs, named, bad_end))]
@@ -101,7 +101,7 @@ def _has_tests(trials: Trials, jobs: Sequence[Job]) -> bool:
     return any(o.tests for job in jobs for index in every for o in trials.outcomes(job, index))
 
 
-def _if_only_in_company(trials: Trials, jobs: Sequence[Job], end: int) -> list[Job]:
+def _if_only_in_whole_suite(trials: Trials, jobs: Sequence[Job], end: int) -> list[Job]:
     """The whole suite's jobs, if the tests of `--test` pass here, and fail among the rest."""
     if jobs[0].junit or any(groups.shown(trials, job, end) for job in jobs):
         return []

@@ -6,9 +6,9 @@ from dataclasses import replace
 from itertools import chain
 
 from torchbisect.failures import signatures
-from torchbisect.investigate import findings, stops, sweep
+from torchbisect.investigate import findings, sampling, stops
 from torchbisect.investigate.findings import Found
-from torchbisect.investigate.suites.company import Company
+from torchbisect.investigate.suites.isolation import Company
 from torchbisect.investigate.suites.overview import Overview, Profile, is_steady
 from torchbisect.investigate.suites.prober import SuiteProber, subject_of
 from torchbisect.investigate.targets import FailureTarget
@@ -88,7 +88,9 @@ class SuiteSearch:
             trials.finish()
             yield
 
-        inside = sweep.inside(trials, jobs, sweep.look_limit(trials, jobs), strides=anchor is None)
+        inside = sampling.inside(
+            trials, jobs, sampling.look_limit(trials, jobs), strides=anchor is None
+        )
         visits = chain([None], again(), inside)
         while not any(one.bracket for one in self._found) and next(visits, self) is not self:
             yield None

@@ -6,9 +6,9 @@ from functools import partial
 
 from torchbisect.git.commits import Change, Commit, uncancelled
 from torchbisect.investigate.bracket import Bracket, History
-from torchbisect.investigate.levels import blame, leads, reopening
+from torchbisect.investigate.levels import blame, leads, restart
 from torchbisect.investigate.levels.by_overlay import Overlays
-from torchbisect.investigate.levels.line import level, turn
+from torchbisect.investigate.levels.line import level, time_limit
 from torchbisect.investigate.levels.line.answer import with_commit
 from torchbisect.investigate.levels.narrowing import CUT_SHORT, apply
 from torchbisect.investigate.trials import OutOfTurnError
@@ -31,20 +31,20 @@ def by_lines(
     """
     builds = overlays.builds
     trials = builds.narrowing.trials
-    with trials.holding_back(0 if turn.is_asked(trials) else PROBES_AFTER):
+    with trials.holding_back(0 if time_limit.is_asked(trials) else PROBES_AFTER):
         found = level.between_ends(bracket, trials)
     if isinstance(found, Stop):
         return bracket.noting(f"lines were not searched: {found.text}"), []
     bracket = found.onto(bracket)
     if found.stop.code in CUT_SHORT:
         return bracket, []
-    if found.stop.code == "max_probes" and not turn.is_asked(trials):
-        found = replace(found, stop=turn.OVER)
+    if found.stop.code == "max_probes" and not time_limit.is_asked(trials):
+        found = replace(found, stop=time_limit.OVER)
     writers = [c for c in authors(builds.history, found.marks) if builds.position(c) in among]
     if not found.culprit or not writers:
         bracket = replace(bracket, stop=None).noting(found.stop.text.partition("; `--torch")[0])
     else:
-        landed = reopening.as_landed(builds.by_overlay, writers)
+        landed = restart.as_landed(builds.by_overlay, writers)
         remain = f"{count(len(landed), 'commit')} changed these lines, and none is proven alone"
         bracket = blame.leave_open(bracket, builds.repository, landed)
         bracket = bracket.stopped(
@@ -58,7 +58,7 @@ def _undo_each(bracket: Bracket, overlays: Overlays, writers: Sequence[Commit]) 
     """The bracket of the one commit whose undo restores the old result, if there is just one."""
     builds, lines = overlays.builds, bracket.culprit
     try:
-        with turn.limited(builds.narrowing.trials):
+        with time_limit.limited(builds.narrowing.trials):
             tried = writers[: leads.FEW if lines else MOST_GUESSES]
             undos = [(commit, builds.by_overlay.alone(commit)) for commit in tried]
             mending = [(commit, undo) for commit, undo in undos if undo.result == "mends"]
@@ -67,7 +67,7 @@ def _undo_each(bracket: Bracket, overlays: Overlays, writers: Sequence[Commit]) 
             [(commit, undo)] = mending
             redo = leads.redo(overlays, commit)
     except OutOfTurnError:
-        return bracket.stopped(turn.OVER) if bracket.stop else bracket
+        return bracket.stopped(time_limit.OVER) if bracket.stop else bracket
     # An undo that no proven line vouches for may only have caused a graph break.
     if not lines and redo != "after":
         return bracket

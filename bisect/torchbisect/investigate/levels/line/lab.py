@@ -62,12 +62,14 @@ class Lab:
         study, builds = self.study, [self._build(edit, guessing) for edit in edits]
         distinct = tuple(dict.fromkeys(filter(None, builds)))
         trials = study.narrowing.trials.over(Window(distinct))
-        sides = dict(zip(distinct, study.hasty.sides(trials, not self.in_memory), strict=True))
+        sides = dict(
+            zip(distinct, study.short_timeout.sides(trials, not self.in_memory), strict=True)
+        )
 
         def result(build: Build | None) -> Result:
             if build and sides[build]:
                 return Result("flips" if sides[build] == self.wanted else "stays")
-            runs = trials.log.every(study.hasty.job, build) if build else []
+            runs = trials.log.every(study.short_timeout.job, build) if build else []
             if runs:
                 _require_no_error(runs[-1].outcome)
             if not (runs and runs[-1].outcome.signatures):
@@ -100,10 +102,12 @@ class Lab:
         """Whether the edit gives the other end's result again and again, and in a cold overlay."""
         narrowing, trial = self.study.narrowing, self._build(edit, guessing)
         assert trial
-        if not self.study.hasty.repeats:  # else each trial has been repeated
+        if not self.study.short_timeout.repeats:  # else each trial has been repeated
             trials = narrowing.trials.over(Window((trial,)))
             for runs in (2, self._repeats):
-                if self.study.hasty.sides(trials, not self.in_memory, runs) != [self.wanted]:
+                if self.study.short_timeout.sides(trials, not self.in_memory, runs) != [
+                    self.wanted
+                ]:
                     self._repeats = DOUBTING_REPEATS
                     return False
         verb = "undone" if self.editor.base else "added"

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from torchbisect.investigate.bracket import Bracket, History
 from torchbisect.investigate.levels import undoing
-from torchbisect.investigate.levels.line import study, turn
+from torchbisect.investigate.levels.line import study, time_limit
 from torchbisect.investigate.levels.line.answer import Answer
 from torchbisect.investigate.levels.line.line_search import LineSearch
 from torchbisect.investigate.levels.narrowing import CUTTING_SHORT, Narrowing, stop_for
@@ -43,7 +43,7 @@ def of_commit(bracket: Bracket, trials: Trials) -> Answer | Stop:
 def _search(narrowing: Narrowing, ends: Pair[Build]) -> Answer | Stop:
     trials, search = narrowing.trials, None
     try:
-        with turn.limited(trials) as deadline, ExitStack() as stack:
+        with time_limit.limited(trials) as deadline, ExitStack() as stack:
             if isinstance(recorded := study.record_ends(narrowing, ends), Stop):
                 return recorded
             jobs, runs = recorded
@@ -56,7 +56,7 @@ def _search(narrowing: Narrowing, ends: Pair[Build]) -> Answer | Stop:
             stack.callback(gc.unfreeze)
             return search.run()
     except OutOfTurnError:
-        return search.so_far(turn.OVER) if search else Answer(turn.OVER)
+        return search.so_far(time_limit.OVER) if search else Answer(time_limit.OVER)
     except CUTTING_SHORT as error:
         stop = stop_for(error, trials)
         return search.so_far(stop) if search else Answer(stop)

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from torchbisect.git import paths
-from torchbisect.investigate.levels.line import answer, native, proving
+from torchbisect.investigate.levels.line import answer, no_python_cause, proving
 from torchbisect.investigate.levels.line.answer import Answer
-from torchbisect.investigate.levels.line.cutting import Cut, Cutter
 from torchbisect.investigate.levels.line.edit_search import EditSearch, Group, differences_of
 from torchbisect.investigate.levels.line.lab import Lab
+from torchbisect.investigate.levels.line.minimise import Cut, Cutter
 from torchbisect.investigate.levels.line.study import Study
 from torchbisect.lines.candidates import Candidates
 from torchbisect.lines.differences import Difference, Scope
@@ -55,9 +55,9 @@ class LineSearch:
                 self._doubt = "it cannot be undone on an interpreter"
                 why = "an interpreter is used as it is; give its wheel to have these lines undone"
                 return self.so_far(Stop("no_evidence", why))
-        found = self.so_far(native.verdict(self._search))
+        found = self.so_far(no_python_cause.verdict(self._search))
         self._proven = found
-        return replace(found, parting=native.where_runs_part(self._study))
+        return replace(found, parting=no_python_cause.where_runs_part(self._study))
 
     def so_far(self, stop: Stop) -> Answer:
         if self._proven:

@@ -9,8 +9,8 @@ from torchbisect.git.hunks import FileDiff
 from torchbisect.investigate.bracket import SIDES
 from torchbisect.investigate.levels.line import answer
 from torchbisect.investigate.levels.line.answer import Answer
-from torchbisect.investigate.levels.line.cutting import Cut
 from torchbisect.investigate.levels.line.lab import Lab
+from torchbisect.investigate.levels.line.minimise import Cut
 from torchbisect.investigate.levels.line.study import read_python
 from torchbisect.investigate.levels.swapping import swappable
 from torchbisect.lines.origins import marks_of

@@ -39,7 +39,7 @@ class Study:
     evidence: Evidence
     outcomes: Pair[Outcome]  # of the recordings
     recorded_jobs: Pair[Job]  # for a run that behaves like each end
-    hasty: Symptom  # with a time limit that suits trials
+    short_timeout: Symptom  # with a time limit that suits trials
 
     @property
     def job(self) -> Job:
@@ -82,9 +82,9 @@ def study(
     limit = (
         min(_rounded(PATIENCE * slowest), symptom.job.timeout) if slowest else symptom.job.timeout
     )
-    hasty = symptom.of(trials.log.alike(symptom.job, replace(symptom.job, timeout=limit)))
+    short_timeout = symptom.of(trials.log.alike(symptom.job, replace(symptom.job, timeout=limit)))
     evidence = Evidence(comparison, ran, controls, failures)
-    return Study(narrowing, ends, evidence, (runs[0].outcome, runs[1].outcome), jobs, hasty)
+    return Study(narrowing, ends, evidence, (runs[0].outcome, runs[1].outcome), jobs, short_timeout)
 
 
 def read_python(site: Path, path: str) -> bytes | None:

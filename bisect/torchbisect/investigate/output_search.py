@@ -6,7 +6,7 @@ from dataclasses import replace
 from torchbisect.failures.printed import checks, differences, lines
 from torchbisect.failures.printed.differences import Difference
 from torchbisect.failures.printed.lines import Line, Output
-from torchbisect.investigate import cell_search, groups, sweep
+from torchbisect.investigate import cell_search, groups, sampling
 from torchbisect.investigate.findings import Found
 from torchbisect.investigate.targets import FailureTarget
 from torchbisect.investigate.trials import Trials
@@ -19,7 +19,7 @@ MOST_SHOWN = 5  # lines
 Differences = dict[Job, list[Difference]]
 
 
-class Printing:
+class OutputSearch:
     def __init__(self, trials: Trials, plan: Plan) -> None:
         self._trials, self._plan = trials, plan
         self.rounding = ""  # a note, if that was all that differed
@@ -58,7 +58,9 @@ class Printing:
         if end == 0 or trials.window.old_end_given:
             return self.against(end, {0, trials.size - 1} - {end})
         is_silent = not any(line for outcome in passes for line in lines.lines_of(outcome))
-        return self.against(end, [] if is_silent else sweep.inward(trials, range(end - 1, -1, -1)))
+        return self.against(
+            end, [] if is_silent else sampling.inward(trials, range(end - 1, -1, -1))
+        )
 
     def among_visited(self) -> list[Found]:
         every, jobs = range(self._trials.size - 1, -1, -1), self._plan.jobs

@@ -12,7 +12,7 @@ from torchbisect.cli.searching import Work
 from torchbisect.model.errors import InfraError, UsageError
 from torchbisect.model.plans import Job
 from torchbisect.model.records import Result, Run, cell_text
-from torchbisect.probes import overlay_notes, requirements
+from torchbisect.probes import overlay_archive, requirements
 from torchbisect.reports import repeat
 from torchbisect_workers import variables as rules
 from torchbisect_workers.envs import Environment
@@ -21,7 +21,7 @@ from torchbisect_workers.redact import redact_variables
 
 
 @dataclass(frozen=True)
-class Visit:
+class StoredProbe:
     job: Job
     result: Result
     work: Work
@@ -34,7 +34,7 @@ class Visit:
     def environment(self) -> Iterator[Environment]:
         """The probe's, made again if need be, and kept from eviction until the block ends."""
         outcome, wiring = self.result.outcome, self.work.session.wiring
-        build = overlay_notes.build_of(outcome, self.work.settings)
+        build = overlay_archive.build_of(outcome, self.work.settings)
         node = this_node(self.work.settings.cache)
         if build.device != "cpu" and (node.device != build.device or not node.accelerators):
             raise InfraError(
@@ -67,7 +67,7 @@ def revisit(
     run: Run,
     result: Result,
     dispatch: Dispatch,
-    act: Callable[[Visit], int],
+    act: Callable[[StoredProbe], int],
     *,
     with_secrets: bool = True,
 ) -> int:
@@ -83,7 +83,7 @@ def revisit(
             if job is None:
                 cell = f"{result.repro} {cell_text(result.cell)}".strip()
                 raise UsageError(f"the config no longer has {cell}, which run {run.id} ran.")
-            return act(Visit(job, result, work))
+            return act(StoredProbe(job, result, work))
 
     words = repeat.with_flags(go_back_to(run, with_secrets=with_secrets), ("--ray-address", ""))
     return dispatch(words, Invocation(run.argv, instead=planned))

@@ -3,7 +3,7 @@
 from torchbisect.investigate.levels.line.edit_search import EditSearch
 from torchbisect.investigate.levels.line.recorder import read_runs, recorded
 from torchbisect.investigate.levels.line.study import Study
-from torchbisect.lines import parting
+from torchbisect.lines import first_divergence
 from torchbisect.model.records import Outcome, Parting, Stop
 from torchbisect.model.words import count
 
@@ -32,13 +32,15 @@ def where_runs_part(study: Study) -> Parting | None:
         (recorded(job, plain.timeout, "operators"), end)
         for plain, end in zip(study.recorded_jobs, study.ends, strict=True)
     ]
-    (before, old), (after, new) = read_runs(trials, job, wanted, parting.read_operators)
+    (before, old), (after, new) = read_runs(trials, job, wanted, first_divergence.read_operators)
     # A dispatch mode can hide the change, as when Dynamo will not compile under one.
     if old and new and all(map(_is_alike, (before, after), study.outcomes)):
-        [(_, again)] = read_runs(trials, job, wanted[:1], parting.read_operators, attempt=1)
-        if found := parting.first_operator(old, again or {}, new):
+        [(_, again)] = read_runs(
+            trials, job, wanted[:1], first_divergence.read_operators, attempt=1
+        )
+        if found := first_divergence.first_operator(old, again or {}, new):
             return found
-    return parting.first_line_apart(study.evidence)
+    return first_divergence.first_line_apart(study.evidence)
 
 
 def _is_alike(one: Outcome, other: Outcome) -> bool:

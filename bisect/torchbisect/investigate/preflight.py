@@ -24,7 +24,7 @@ class NeverStartsError(Exception):
         self.finding = finding
 
 
-class FirstRuns:
+class Preflight:
     """Hears of each outcome in the first window."""
 
     def __init__(self, trials: Trials, jobs: Sequence[Job], named: FailureTarget | None) -> None:
