@@ -11,8 +11,7 @@ from torchbisect.config.commands import split
 from torchbisect.failures.signatures import judge
 from torchbisect.failures.signatures.suite_verdict import suite_verdict
 from torchbisect.probes.command_forms import may_start_warm, python_call
-from torchbisect.probes.command_start import command_plan, with_first_imports
-from torchbisect.probes.warm_start import warm_plan
+from torchbisect.probes.warm_plan import command_plan, warm_plan, with_first_imports
 from torchbisect_workers.envs.environment import read_ready
 from torchbisect_workers.launch import warm
 from torchbisect_workers.launch.probe import ProbeLaunch

@@ -1,7 +1,6 @@
 from standins.prober import outcome_of, plan_of, release
 from torchbisect.model.plans import Probe
-from torchbisect.probes.pending import PendingProbe
-from torchbisect.probes.waiting import WaitingList
+from torchbisect.probes.probe_queue import PendingProbe, WaitingList
 
 BASE, ONE, TWO = (Probe(job, release("2.9.0")) for job in plan_of(*({"cp": n} for n in "124")).jobs)
 

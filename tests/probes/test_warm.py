@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 from standins.watching import eventually, is_alive
-from torchbisect.probes.warm_start import warm_plan
+from torchbisect.probes.warm_plan import warm_plan
 from torchbisect_workers.launch import warm
 
 SERVER = "import os, torch; print(open(f'/proc/{os.getppid()}/stat').read().split()[3])"

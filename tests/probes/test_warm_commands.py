@@ -6,7 +6,7 @@ import pytest
 
 from torchbisect.config.commands import split
 from torchbisect.probes.command_forms import may_start_warm, python_call
-from torchbisect.probes.first_imports import first_imports
+from torchbisect.probes.warm_plan import first_imports
 
 TELLS = """
 import json, os, sys, torch

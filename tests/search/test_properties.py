@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from torchbisect.search.bisection import Bisection
 from torchbisect.search.evidence import Told
-from torchbisect.search.reach import turn_within_reach
+from torchbisect.search.order import turn_within_reach
 from torchbisect.search.rules import fails_when
 from torchbisect.search.steps import Reading, StepFinder
 

@@ -20,7 +20,7 @@ from torchbisect.plumbing.decoding import decode
 from torchbisect.plumbing.imports import with_imports
 from torchbisect.probes import launch_line
 from torchbisect.probes.command_forms import python_call
-from torchbisect.probes.command_start import entry_files
+from torchbisect.probes.warm_plan import entry_files
 from torchbisect.reports import repeat
 from torchbisect.reports.issue import Material, render_issue
 from torchbisect.reports.scrubbing import Scrubber

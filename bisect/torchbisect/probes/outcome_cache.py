@@ -15,7 +15,7 @@ from torchbisect.probes import overlay_archive, shell_variables
 from torchbisect.probes.cluster import Cluster
 from torchbisect.probes.command_forms import python_call
 from torchbisect.probes.environments import Environments
-from torchbisect.probes.pending import PendingProbe
+from torchbisect.probes.probe_queue import PendingProbe
 from torchbisect.probes.repro_files import ReproFiles
 from torchbisect.store import Store
 from torchbisect_workers.blobs import Blobs

@@ -21,10 +21,9 @@ from torchbisect.probes import retry_policy
 from torchbisect.probes.cluster import Cluster
 from torchbisect.probes.environments import Environments
 from torchbisect.probes.outcome_cache import OutcomeCache
-from torchbisect.probes.pending import PendingProbe, Slot
 from torchbisect.probes.prefetcher import Prefetcher, Stage, Staged
+from torchbisect.probes.probe_queue import PendingProbe, Slot, WaitingList
 from torchbisect.probes.retry_policy import Caution, Retry
-from torchbisect.probes.waiting import WaitingList
 from torchbisect.store import Store
 from torchbisect_workers.cuda import Gpu
 from torchbisect_workers.orders import Needs, ProbeReply

@@ -11,8 +11,7 @@ from torchbisect.model.plans import Inputs, Repro
 from torchbisect.plumbing.hashes import file_hash
 from torchbisect.probes import shell_variables
 from torchbisect.probes.command_forms import may_start_warm
-from torchbisect.probes.command_start import command_plan, with_first_imports
-from torchbisect.probes.warm_start import warm_plan
+from torchbisect.probes.warm_plan import command_plan, warm_plan, with_first_imports
 from torchbisect_workers.blobs import Blobs
 from torchbisect_workers.orders import PythonCall, WarmPlan
 

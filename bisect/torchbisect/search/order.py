@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import pairwise
 
 INSTALL = 1.6  # what a probe costs on a build that must be installed first, beside 1
@@ -66,3 +66,18 @@ def bands(tried: Sequence[int], untestable: Collection[int]) -> set[int]:
         if run and len(run) >= 4 + math.log2(run[-1] - run[0] + 1)
         for build in range(run[0], run[-1] + 1)
     }
+
+
+def turn_within_reach(size: int, differs: Callable[[int], bool | None]) -> tuple[int, int] | None:
+    """A build that is like build 0 and a later one that is not, or None if there is none in reach.
+
+    `differs` gives None for no evidence, as it would for the last build.
+    """
+    near, far = 0, size - 1
+    while far - near > 1:
+        middle = (near + far) // 2
+        answer = differs(middle)
+        if answer:
+            return near, middle
+        near, far = (near, middle) if answer is None else (middle, far)
+    return None

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from torchbisect.failures.signatures import wording
 from torchbisect.failures.signatures.frames import is_users, location
-from torchbisect.failures.signatures.generated import equal_but_for_names
 from torchbisect.failures.signatures.identity import (
     DYNAMO_WRAPPER,
     Traits,
@@ -16,7 +15,7 @@ from torchbisect.failures.signatures.identity import (
     phase,
     traits,
 )
-from torchbisect.failures.signatures.wording import likeness, share, swapped
+from torchbisect.failures.signatures.wording import equal_but_for_names, likeness, share, swapped
 from torchbisect.model.records import Frame, Signature
 from torchbisect.plumbing.grouping import grouped
 

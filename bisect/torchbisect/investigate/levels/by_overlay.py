@@ -9,7 +9,7 @@ from torchbisect.investigate.levels.commit_builds import CommitBuilds
 from torchbisect.investigate.levels.spans import Span
 from torchbisect.investigate.symptoms import Side
 from torchbisect.model.builds import Build
-from torchbisect.search.reach import turn_within_reach
+from torchbisect.search.order import turn_within_reach
 
 # Beyond this many steps an overlay reaches so small a part that it is tried only on request.
 FAR = 500
