@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+QUICK := config failures investigate reporting search store
 # Without bytecode every Ray worker compiles Ray and this project again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test lint acceptance bench
+.PHONY: install demo quick test lint acceptance bench
 
 install: .venv/.tool
 
@@ -24,6 +25,9 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+quick: lint
+	$(BIN)/pytest -q -n 2 -m 'not long' $(addprefix tests/,$(QUICK))
 
 test: lint
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder -m 'not long'

@@ -1,11 +1,12 @@
 import json
 import subprocess
 import sys
+from typing import get_args
 
 import pytest
 
 from standins.runs import CULPRIT, VIEW, WRONG, matrix, regression, result, run, saying, sha
-from torchbisect.model.records import Culprit, Finding
+from torchbisect.model.records import Culprit, Finding, StopCode
 from torchbisect.reports import render
 
 
@@ -117,6 +118,11 @@ def test_every_key_is_documented(pytestconfig):
     finding = found["findings"][0]
     parts = [found, found["results"][0], finding, finding["culprit"], finding["after_build"]]
     assert [key for part in parts for key in part if f"`{key}`" not in manual] == []
+
+
+def test_every_stop_code_has_its_next_step(pytestconfig):
+    manual = (pytestconfig.rootpath / "docs/stops.md").read_text()
+    assert [code for code in get_args(StopCode) if f"| `{code}` |" not in manual] == []
 
 
 def test_json_and_markdown_load_no_heavy_library():

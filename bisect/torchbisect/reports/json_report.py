@@ -212,6 +212,7 @@ def _finding(finding: Finding) -> Object:
             for step in finding.trail
             if step.probes
         ],
+        "stop_code": finding.stop.code,
         "stopped_because": finding.stop.text,
         "notes": finding.notes,
         "repeat": finding.repeat or None,
