@@ -1,6 +1,7 @@
 """From two builds and the route between them to the commit."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from torchbisect.git.commits import uncancelled
 from torchbisect.investigate.bracket import Bracket, History, Undone
@@ -15,7 +16,12 @@ from torchbisect.model.options import Level
 from torchbisect.model.records import MOST_SUSPECTS, Stop
 from torchbisect.model.words import count
 
-_NO_EVIDENCE = "overlays gave no evidence"
+
+class Why(NamedTuple):
+    """Why these steps are the suspects."""
+
+    text: str
+    is_evidence: bool = True  # else nothing has ruled any step out
 
 
 def find_commit(bracket: Bracket, trials: Trials) -> Bracket | Stop:
@@ -66,10 +72,11 @@ def _search(bracket: Bracket, overlays: Overlays) -> Bracket:
     if narrowed:
         best = min(narrowed, key=lambda each: len(each.suspects))
         bracket = replace(bracket.in_torch(), evidence="overlay", python_step=best.undo.step)
-        return _by_build(bracket, overlays, best.suspects, best.why, anchored=True)
+        return _by_build(bracket, overlays, best.suspects, Why(best.why), anchored=True)
     suspects = overlays.binary_suspects()
     if suspects is None:
-        return _by_build(bracket, overlays, builds.route.between(0, builds.last), _NO_EVIDENCE)
+        every = builds.route.between(0, builds.last)
+        return _by_build(bracket, overlays, every, Why("overlays gave no evidence", False))
     if not suspects:
         before, after = (end.name for end in bracket.ends.values())
         why = (
@@ -80,7 +87,7 @@ def _search(bracket: Bracket, overlays: Overlays) -> Bracket:
     if builds.python:
         bracket = replace(bracket, evidence="overlay")
     return _by_build(
-        bracket, overlays, sorted({*suspects, *idle}), "the change follows the binaries"
+        bracket, overlays, sorted({*suspects, *idle}), Why("the change follows the binaries")
     )
 
 
@@ -93,7 +100,7 @@ def _not_torch(bracket: Bracket, overlays: Overlays, why: str) -> Bracket:
 
 
 def _by_build(
-    bracket: Bracket, overlays: Overlays, suspects: list[int], why: str, *, anchored: bool = False
+    bracket: Bracket, overlays: Overlays, suspects: list[int], why: Why, *, anchored: bool = False
 ) -> Bracket:
     """The answer of exact builds. If they are cut short, the suspects are the candidates.
 
@@ -115,30 +122,30 @@ def _by_build(
         bracket = lined
         if lined.culprit and likely:  # so only a later native commit can be their rival
             rivals = (k for k in suspects if k in builds.binary and k > min(likely))
-            suspects, why = sorted({*likely, *rivals}), "the binaries may matter too"
+            suspects, why = sorted({*likely, *rivals}), Why("the binaries may matter too")
     so_far = _open(bracket, builds, suspects, why)
     found = apply(lambda *_: _settled(bracket, overlays, suspects, why, likely), so_far, trials)
     if found.culprit and found.culprit.commit:
         return replace(found, suspects=())
     first = [step.sha for step in map(builds.route.step, likely) if step.sha in found.candidates]
-    if found.culprit and not first and why != _NO_EVIDENCE:
+    if found.culprit and not first and why.is_evidence:
         cleared = "undoing it restores the old result, but its commit is cleared"
         places = (replace(place, why=cleared) for place in found.culprit.locations[:MOST_SUSPECTS])
         found = replace(found, culprit=None, suspects=tuple(places))
     return replace(found, candidates=tuple(dict.fromkeys([*first, *found.candidates])))
 
 
-def _lines_may_tell(builds: CommitBuilds, suspects: list[int], why: str) -> bool:
+def _lines_may_tell(builds: CommitBuilds, suspects: list[int], why: Why) -> bool:
     """Unasked, they are not searched once overlays have shown that the binaries matter."""
     trials = builds.narrowing.trials
     if trials.context.options.depth == "line":
         return True
-    is_open = why == _NO_EVIDENCE or not any(k in builds.binary for k in suspects)
+    is_open = not why.is_evidence or not any(k in builds.binary for k in suspects)
     return allows(trials, "file") and is_open and any(k in builds.python for k in suspects)
 
 
 def _settled(
-    bracket: Bracket, overlays: Overlays, suspects: list[int], why: str, likely: list[int]
+    bracket: Bracket, overlays: Overlays, suspects: list[int], why: Why, likely: list[int]
 ) -> Bracket:
     builds = overlays.builds
     by_build.ask_to_build(builds, suspects)
@@ -168,7 +175,7 @@ def _settled(
                 begins = f"it begins at {builds.route.step(span.high).sha[:12]}"
                 trouble = Stop("no_evidence", f"{begins}, but {unsure}")
     found = _open(bracket, builds, onward, why)
-    return found.stopped(_what_settles(found, builds, onward, trouble).after(why, ", and "))
+    return found.stopped(_what_settles(found, builds, onward, trouble).after(why.text, ", and "))
 
 
 def _undo_built(
@@ -196,10 +203,10 @@ def _undo_built(
     return replace(found, evidence="build", python_step=None)
 
 
-def _open(bracket: Bracket, builds: CommitBuilds, suspects: list[int], why: str) -> Bracket:
+def _open(bracket: Bracket, builds: CommitBuilds, suspects: list[int], why: Why) -> Bracket:
     steps = restart.as_landed(builds.by_overlay, builds.steps(suspects))
     found = blame.leave_open(bracket, builds.repository, steps)
-    nothing_learned = why == _NO_EVIDENCE and len(suspects) == builds.last > 1
+    nothing_learned = not why.is_evidence and len(suspects) == builds.last > 1
     return replace(found, level=bracket.level) if nothing_learned else found
 
 

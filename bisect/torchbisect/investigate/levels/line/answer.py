@@ -25,7 +25,11 @@ class Answer:
     marks: tuple[Mark, ...] = ()  # the culprit's statements, or else the suspects'
 
     def onto(self, bracket: Bracket) -> Bracket:
-        bracket = replace(bracket, suspects=self.suspects, parting=self.parting, stop=self.stop)
+        stop = self.stop
+        if stop.code == "needs_build":
+            step = "`--torch-repo` with `--from-source always` finds its commit"
+            stop = replace(stop, text=f"{stop.text}; {step}")
+        bracket = replace(bracket, suspects=self.suspects, parting=self.parting, stop=stop)
         if self.culprit is None:
             return bracket.noting(*self.notes)
         culprit = with_commit(self.culprit, bracket.culprit)

@@ -42,7 +42,7 @@ def by_lines(
         found = replace(found, stop=time_limit.OVER)
     writers = [c for c in authors(builds.history, found.marks) if builds.position(c) in among]
     if not found.culprit or not writers:
-        bracket = replace(bracket, stop=None).noting(found.stop.text.partition("; `--torch")[0])
+        bracket = replace(bracket, stop=None).noting(found.stop.text)
     else:
         landed = restart.as_landed(builds.by_overlay, writers)
         remain = f"{count(len(landed), 'commit')} changed these lines, and none is proven alone"

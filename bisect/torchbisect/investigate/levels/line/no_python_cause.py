@@ -12,17 +12,13 @@ MOST_UNTRIED = 1 / 3  # of the differences that ran, for the change to be called
 
 def verdict(search: EditSearch) -> Stop:
     ran = {c.differences[0] for c in search.ranked if len(c.differences) == 1}
-    cleared = search.cleared()
-    untried, step = (
-        len(ran - cleared),
-        "`--torch-repo` with `--from-source always` finds its commit",
-    )
+    untried = len(ran - search.cleared())
     if untried <= MOST_UNTRIED * len(ran):
         tried = count(len(ran) - untried, "Python difference")
         found = f"undoing the {tried} that ran changes nothing" if ran else "no changed Python ran"
-        return Stop("needs_build", f"{found}, so the change is probably native; {step}")
+        return Stop("needs_build", f"{found}, so the change is probably native")
     found = f"{untried} of the {len(ran)} Python differences that ran cannot be undone cleanly"
-    return Stop("needs_build", f"the change is native, or else in Python, where {found}; {step}")
+    return Stop("needs_build", f"the change is native, or else in Python, where {found}")
 
 
 def where_runs_part(study: Study) -> Parting | None:
