@@ -34,7 +34,7 @@ def answer(finding):
 
 
 # The later seeds are histories on which an innocent was once named, or the guilty one missed.
-@pytest.mark.parametrize("seed", [*range(8), 27, 384, 838])
+@pytest.mark.parametrize("seed", [*range(8), 27, 384, 640, 838])
 def test_no_innocent_is_named_and_the_guilty_is_always_listed(seed):
     found = verdict(seed)
     assert not found.innocent and not found.missed

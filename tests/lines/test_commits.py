@@ -96,8 +96,21 @@ def test_a_commit_that_only_uses_what_a_later_native_commit_broke_is_not_named(t
     user = world.land("Use the kernel", ops=f"KERNEL = __file__[:-6] + 'csrc/kernel.cpp'\n{kernel}")
     finding = ended(world).search(None)
     (native,) = (sha for sha, title in world.history.subjects.items() if "Build last" in title)
-    assert (finding.culprit.commit, finding.candidates) == (None, (user, native))
+    assert (finding.culprit.commit, finding.candidates[0]) == (None, user)
+    assert native in finding.candidates
     assert (finding.stop.code, finding.culprit.locations[0].function) == ("needs_build", "answer")
+
+
+def test_lines_that_a_later_python_commit_set_off_do_not_name_their_commit(tmp_path):
+    world = RunningWorld(tmp_path, SCRIPT, ops=GOOD, limits="STRICT = False")
+    world.land("Break the import", __init__="raise ImportError('typo')")
+    uses = "    from torch import limits\n" + BAD.replace("x > 20", "limits.STRICT")
+    user = world.land("Honour the limit", ops=uses)
+    guilty = world.land("Be strict", limits="STRICT = True")
+    world.filler(2), world.land("Mend the import", __init__="")
+    finding = world.upgrade().search(None)
+    assert finding.culprit.commit != user
+    assert guilty in (finding.culprit.commit, *finding.candidates)
 
 
 def test_the_diff_below_a_fixing_commit_is_for_a_build_that_exists(tmp_path):

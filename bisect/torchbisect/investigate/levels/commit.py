@@ -120,9 +120,9 @@ def _by_build(
             has_commits = lined.candidates or (lined.culprit and lined.culprit.commit)
             return lined if has_commits else _open(lined, builds, suspects, why)
         bracket = lined
-        if lined.culprit and likely:  # so only a later native commit can be their rival
-            rivals = (k for k in suspects if k in builds.binary and k > min(likely))
-            suspects, why = sorted({*likely, *rivals}), Why("the binaries may matter too")
+        if lined.culprit and likely:  # they are not enough, so a later commit may have set them off
+            rivals = (k for k in suspects if k > min(likely))
+            suspects, why = sorted({*likely, *rivals}), Why("a later commit may matter too")
     so_far = _open(bracket, builds, suspects, why)
     found = apply(lambda *_: _settled(bracket, overlays, suspects, why, likely), so_far, trials)
     if found.culprit and found.culprit.commit:

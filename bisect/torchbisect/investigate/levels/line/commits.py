@@ -71,8 +71,8 @@ def _undo_each(bracket: Bracket, overlays: Overlays, writers: Sequence[Commit]) 
     # An undo that no proven line vouches for may only have caused a graph break.
     if not lines and redo != "after":
         return bracket
-    # The older binaries do not show it, so a later native commit may have set it off.
-    if redo == "before" and any(k > builds.position(commit) for k in builds.binary):
+    # It is not enough by itself, so a later commit may have set it off.
+    if redo == "before" and builds.position(commit) < builds.last:
         why = f"undoing {commit.sha[:12]} restores the old result, but adding it alone changes none"
         return replace(bracket, stop=None).noting(why)
     redone = redo == "after"
