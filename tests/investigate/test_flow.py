@@ -1,11 +1,23 @@
 """A whole investigation of one cell, against a simulated lab."""
 
 import random
+import tempfile
+from dataclasses import replace
 from itertools import count
+from pathlib import Path
 
 import pytest
 
-from standins.prober import SimulatedProber, context_of, failure, number, plan_of, release, releases
+from standins.prober import (
+    SimulatedProber,
+    context_of,
+    failure,
+    number,
+    outcome_of,
+    plan_of,
+    release,
+    releases,
+)
 from torchbisect.investigate.failure_search import FailureSearch
 from torchbisect.investigate.targets import FailureTarget
 from torchbisect.investigate.trials import Trials
@@ -297,3 +309,14 @@ def test_an_error_in_a_search_leaves_no_probe_pending():
     with pytest.raises(InfraError):
         FailureSearch(trials, plan_of().jobs[0], FailureTarget((BUG,)), range(32)).run()
     assert prober.cancelled and prober.pending() == []
+
+
+def test_a_changed_line_does_not_hide_a_flaky_failure(bisect, tmp_path):
+    def behave(probe):
+        at = number(probe.build)
+        folder = Path(tempfile.mkdtemp(dir=tmp_path))
+        (folder / "rank0.log").write_text(f"rows {at > 1}\n")
+        fails = at >= 4 and probe.attempt % 5 == 4
+        return replace(outcome_of(probe, BUG if fails else P), log=str(folder))
+
+    assert bisect(behave, size=8).places == [("regression", 3, 4)]

@@ -139,6 +139,7 @@ def test_first_bad_stays_the_first_that_failed_when_the_candidates_reach_past_it
     last = world.nightly()
     finding = world.deepen(before, last, from_source="never")
     assert (finding.after, finding.after_build.label) == (first.label, first.label)
+    assert finding.located_in == last.label
     assert bad in finding.candidates and len(finding.candidates) == 2
     assert any(f"searched up to {last.label}" in note for note in finding.notes)
     options = SearchOptions(good=before.label, bad=last.label)

@@ -78,6 +78,28 @@ def test_each_release_that_changes_the_output_is_reported_once(site):
     }
 
 
+def test_no_cells_change_is_taken_for_anothers(site):
+    site.write(
+        "crossed.py",
+        """
+        import os, torch
+        first, second = (2, 5) if os.environ["BISECT_M"] == "a" else (5, 2)
+        print("kind", "dense" if torch.N < first else "strided")
+        print("sum", 7 if torch.N < second else 9)
+        """,
+    )
+    findings, _ = search(site, "crossed.py", "--good=2.1", "--bad=2.5", "--set=m=a,b")
+    seen = {(cell["m"], f["after"]) for f in findings for cell in f["cells"]}
+    assert seen == {(m, after) for m in "ab" for after in ("2.2.0", "2.5.0")}
+
+
+def test_a_change_that_the_probes_did_not_reach_is_not_dropped(site):
+    site.write("far.py", "import torch; print('a', torch.N > 1); print('b', torch.N > 4)")
+    findings, _ = search(site, "far.py", "--good=2.1", "--bad=2.5", "--max-probes=16", "--jobs=1")
+    assert findings[0]["after"] == "2.2.0"
+    assert findings[1]["stop_code"] == "max_probes"
+
+
 def test_given_ends_are_compared_before_either_is_repeated(site):
     site.write("two.py", "import torch; print('rows', torch.N)")
     _, said = search(site, "two.py", "--good=2.3", "--bad=2.4", "--jobs=1")

@@ -58,7 +58,7 @@ def shell(id: str | None, asked: ShellOptions, dispatch: Dispatch) -> int:
             both.of(asked.side or ("good" if both.good and not both.bad else "bad")),
             both.test,
         )
-        if (finding := both.finding) and finding.after == result.outcome.build.label:
+        if (finding := both.finding) and finding.located_in == result.outcome.build.label:
             places = list((finding.culprit or Culprit()).locations or finding.suspects[:1])
     places = [place for place in places if place.line]
     if asked.stops and not places:

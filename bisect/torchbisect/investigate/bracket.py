@@ -175,7 +175,7 @@ class Bracket:
             level="line" if self.culprit and self.culprit.locations else self.level,
             before=self.before.label,
             after=first.label,
-            searched_to=self.after.label if self.widened_from else None,
+            searched_to=self.after.seen if self.widened_from else None,
             before_build=self.before.seen,
             after_build=first.seen,
             confidence=self.confidence,

@@ -53,11 +53,17 @@ def search(
 
 def _printed(output: OutputSearch, survey: FailureSurvey, end: int, from_old: bool) -> list[Found]:
     """The changes in what is printed, given an end that has passed once."""
-    # Two given ends are compared before one is repeated in search of a flaky failure. An open
-    # end is another matter: each step back installs a release.
-    if not survey.far_end_known(from_old) and survey.repeat(end):
-        return []
-    return output.from_end(end)
+    trials, has_both_ends = survey.trials, survey.far_end_known(from_old)
+    if has_both_ends:
+        trials.survey(survey.jobs, trials.size - 1 if from_old else 0)
+    # A flaky failure matters more than a changed line, and may have begun at another build.
+    if not has_both_ends or trials.size > 2:
+        return [] if survey.repeat(end) else output.from_end(end)
+    note = (
+        f"{trials.labels[end]} was not repeated enough to rule out a flaky failure as well;"
+        " --expect searches for one"
+    )
+    return [noting(one, [note]) for one in output.from_end(end)]
 
 
 def noting(one: Found, notes: Sequence[str]) -> Found:

@@ -15,6 +15,7 @@ from torchbisect.model.records import Cell, Outcome, cell_text
 
 RUNS = 3  # of each of two builds, the last of them cold, to learn what varies
 MOST_SHOWN = 5  # lines
+_CUT_SHORT = ("budget", "max_probes", "errors")
 
 Differences = dict[Job, list[Difference]]
 
@@ -130,8 +131,9 @@ class OutputSearch:
             for one in found:
                 if one.bracket and _place(one, one.finding.cell) not in known:
                     changes.append(self._as_change(one, checked))
-            if trials.out_of_time:
-                return changes + [one for one in found if not one.bracket]
+            unfinished = [f for f in found if not f.bracket and f.finding.stop.code in _CUT_SHORT]
+            if unfinished or trials.out_of_time:
+                return changes + unfinished
             left = {job: self._unexplained(job, own[1:], changes) for job, own in real.items()}
             real = {job: own for job, own in left.items() if own}
         return changes
@@ -141,7 +143,7 @@ class OutputSearch:
     ) -> list[Difference]:
         """The differences that do not both begin and end at the changes located so far."""
         begun, ended = set[Difference](), set[Difference]()
-        for one in changes:
+        for one in (one for one in changes if job.cell in one.finding.cells):
             assert one.bracket
             outcomes = [self._trials.first_outcome(job, end) for end in one.bracket.ends.values()]
             for each, old, new in _readings(found, outcomes):

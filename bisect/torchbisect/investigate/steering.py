@@ -30,7 +30,7 @@ def confirm(trials: Trials, findings: Sequence[Finding]) -> None:
     """Run afresh what these findings rest on. Raises StaleError if the store said otherwise."""
     prober, named = trials.context.prober, _ends(trials)
     for finding in findings:
-        ends = (finding.before, finding.after, finding.searched_to)
+        ends = (finding.before, finding.after, finding.located_in)
         named.update(filter(None, (*ends, *finding.untested)))
     is_proven = all(f.culprit and f.culprit.proof for f in findings if f.kind in LOCATED)
     stored = prober.steering()

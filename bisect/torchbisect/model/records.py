@@ -250,8 +250,13 @@ class Finding:
     printed: tuple[tuple[str, str], ...] = ()  # the lines that differ, before and after
     remedy: tuple[str, ...] = ()  # the flags with which the command may get further
     next: tuple[str, ...] = ()  # the commands that make sense now
-    searched_to: str | None = None  # the later build that the commits reach to, if not `after`
+    searched_to: Build | None = None  # a later one than `after`, if the commits and lines are its
     run: str = ""  # the ID of the run that searched it; a later one may tell it again
+
+    @property
+    def located_in(self) -> str | None:
+        """The label of the build whose lines the culprit and the suspects are."""
+        return self.searched_to.label if self.searched_to else self.after
 
 
 @dataclass(frozen=True)

@@ -175,6 +175,7 @@ def _finding(finding: Finding) -> Object:
         "after": finding.after,
         "before_build": build_object(finding.before_build),
         "after_build": build_object(finding.after_build),
+        "searched_to": build_object(finding.searched_to),
         "package_changes": finding.package_changes,
         "untested": finding.untested,
         "printed": [{"before": old or None, "after": new or None} for old, new in finding.printed],

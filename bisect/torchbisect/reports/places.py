@@ -27,7 +27,7 @@ def proven(finding: Finding) -> Iterator[Fact]:
 
 def unproven(finding: Finding) -> Iterator[Fact]:
     if parting := finding.parting:
-        old, new = (finding.before or "before", finding.after or "after")
+        old, new = (finding.before or "before", finding.located_in or "after")
         sides = (Code(old), f": {parting.before}; ", Code(new), f": {parting.after}")
         yield fact("runs part at", Code(parting.where), ". ", *sides)
     if finding.suspects:

@@ -120,7 +120,8 @@ def next_steps(finding: Finding, run: Run, number: int) -> list[str]:
             ]
         has_failed = finding.signature and finding.kind == "always_failing"
         return [f"bisect shell {chosen}" if has_failed else f"bisect logs {run.id} --all"]
-    builds = {b.label: b for b in (finding.before_build, finding.after_build) if b}
+    ends = (finding.before_build, finding.after_build, finding.searched_to)
+    builds = {build.label: build for build in ends if build}
     if culprit.diff and (build := builds.get(culprit.applies_to or "")) and not build.interpreter:
         file = f"{run.id.rpartition('-')[2]}-{number}.diff"
         second = (

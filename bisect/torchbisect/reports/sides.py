@@ -88,7 +88,7 @@ def of_finding(run: Run, finding: Finding, results: Sequence[Result]) -> Sides:
         )
         return max(alike, key=rank, default=None)
 
-    good, bad = finding.before_build, finding.after_build
+    good, bad = finding.before_build, finding.searched_to or finding.after_build
     good, bad = (bad, good) if finding.kind == "fix" else (good, bad)
     good_side = on(good, bad=False) if finding.kind in LOCATED else None
     return Sides(run, good_side, on(bad, bad=True), finding, test, signature)
