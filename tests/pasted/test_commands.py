@@ -95,7 +95,7 @@ def test_no_cells_change_is_taken_for_anothers(site):
 
 def test_a_change_that_the_probes_did_not_reach_is_not_dropped(site):
     site.write("far.py", "import torch; print('a', torch.N > 1); print('b', torch.N > 4)")
-    findings, _ = search(site, "far.py", "--good=2.1", "--bad=2.5", "--max-probes=16", "--jobs=1")
+    findings, _ = search(site, "far.py", "--good=2.1", "--bad=2.5", "--max-probes=18", "--jobs=1")
     assert findings[0]["after"] == "2.2.0"
     assert findings[1]["stop_code"] == "max_probes"
 
