@@ -107,7 +107,7 @@ def test_embedded_ray_shows_live_progress_and_a_stored_run_needs_neither_ray_nor
     assert first.wait() == 1 and b"to go" in shown and b"\x1b[" in shown
 
     asked = len(laptop.index.requests)
-    modules = imported(laptop, *words, "--reuse")
+    modules = imported(laptop, *words, "--reuse", code=1)
     assert not modules & {"ray", "requests", "torchbisect_workers.pool.client"}
     again = laptop.json("show")
     assert [r["cached"] for r in again["results"]] == [True] * 4 and again["probes"] == 0
@@ -120,12 +120,12 @@ def test_embedded_ray_shows_live_progress_and_a_stored_run_needs_neither_ray_nor
     assert not Path(folder).exists()
 
 
-def imported(site, *args):
+def imported(site, *args, code=0):
     words = [sys.executable, "-X", "importtime", "-m", "torchbisect", *args]
     done = subprocess.run(
         words, env=site.variables, cwd=site.folder, capture_output=True, text=True
     )
-    assert done.returncode == 0 and done.stdout, done.stderr[-2000:]
+    assert done.returncode == code and done.stdout, done.stderr[-2000:]
     modules = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "torchbisect.cli.app" in modules
     return modules

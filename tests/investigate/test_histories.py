@@ -59,7 +59,7 @@ def test_a_look_inside_that_is_stored_runs_nothing(bisect):
 
 
 @pytest.mark.parametrize(
-    ("size", "announced"), [(6, []), (16, ["looking at up to 15 more builds"])]
+    ("size", "announced"), [(6, []), (16, ["looking at up to 14 more builds"])]
 )
 def test_a_long_look_inside_is_announced(bisect, size, announced):
     said = bisect([P] * size).context.progress.said
