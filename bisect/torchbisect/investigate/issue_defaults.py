@@ -8,6 +8,7 @@ from packaging.version import Version
 
 from torchbisect.failures.changes import age
 from torchbisect.investigate.context import Context
+from torchbisect.investigate.stops import UNFINISHED
 from torchbisect.investigate.targets import FailureTarget, headline
 from torchbisect.model.builds import Build
 from torchbisect.model.errors import InfraError, UsageError
@@ -15,7 +16,7 @@ from torchbisect.model.options import SearchOptions
 from torchbisect.model.plans import Origin
 from torchbisect.model.records import LOCATED, Finding
 
-_NOT_THE_ENDS = ("budget", "errors", "max_probes", "no_start")  # other ends would fare no better
+_NOT_THE_ENDS = (*UNFINISHED, "no_start")  # other ends would fare no better
 
 
 def with_ends(context: Context, origin: Origin) -> Context:

@@ -8,6 +8,7 @@ from torchbisect.failures.printed.differences import Difference
 from torchbisect.failures.printed.lines import Line, Output
 from torchbisect.investigate import cell_search, groups, sampling
 from torchbisect.investigate.findings import Found
+from torchbisect.investigate.stops import UNFINISHED
 from torchbisect.investigate.targets import FailureTarget
 from torchbisect.investigate.trials import Trials
 from torchbisect.model.plans import Job, Plan
@@ -15,7 +16,6 @@ from torchbisect.model.records import Cell, Outcome, cell_text
 
 RUNS = 3  # of each of two builds, the last of them cold, to learn what varies
 MOST_SHOWN = 5  # lines
-_CUT_SHORT = ("budget", "max_probes", "errors")
 
 Differences = dict[Job, list[Difference]]
 
@@ -131,7 +131,7 @@ class OutputSearch:
             for one in found:
                 if one.bracket and _place(one, one.finding.cell) not in known:
                     changes.append(self._as_change(one, checked))
-            unfinished = [f for f in found if not f.bracket and f.finding.stop.code in _CUT_SHORT]
+            unfinished = [f for f in found if not f.bracket and f.finding.stop.code in UNFINISHED]
             if unfinished or trials.out_of_time:
                 return changes + unfinished
             left = {job: self._unexplained(job, own[1:], changes) for job, own in real.items()}
@@ -147,10 +147,10 @@ class OutputSearch:
             assert one.bracket
             outcomes = [self._trials.first_outcome(job, end) for end in one.bracket.ends.values()]
             for each, old, new in _readings(found, outcomes):
-                sides = each.side(old), each.side(new)
-                if sides[0] == "old" != sides[1]:
+                before, after = each.side(old), each.side(new)
+                if before == "old" and after != "old":
                     begun.add(each)
-                if sides[0] != "new" == sides[1]:
+                if before != "new" and after == "new":
                     ended.add(each)
         return [each for each in found if each not in begun or each not in ended]
 

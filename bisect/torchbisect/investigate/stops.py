@@ -6,6 +6,7 @@ from torchbisect.investigate.trials import Trials
 from torchbisect.model.plans import Job
 from torchbisect.model.records import Stop
 
+UNFINISHED = ("budget", "errors", "max_probes")  # the search was ended before it could answer
 OUT_OF_TIME = Stop("budget", "the time budget ran out")
 
 

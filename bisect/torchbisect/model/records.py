@@ -250,7 +250,7 @@ class Finding:
     printed: tuple[tuple[str, str], ...] = ()  # the lines that differ, before and after
     remedy: tuple[str, ...] = ()  # the flags with which the command may get further
     next: tuple[str, ...] = ()  # the commands that make sense now
-    searched_to: Build | None = None  # a later one than `after`, if the commits and lines are its
+    searched_to: Build | None = None  # the new end of the range, if that was widened past `after`
     run: str = ""  # the ID of the run that searched it; a later one may tell it again
 
     @property

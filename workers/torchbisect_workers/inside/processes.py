@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
+import resource
 import signal
 import time
 from collections.abc import Iterable
@@ -16,6 +17,13 @@ _PAGE = os.sysconf("SC_PAGE_SIZE")
 def adopt_orphans() -> None:
     """Become the parent of orphaned descendants, so that no `setsid` or double fork escapes."""
     ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def become_supervisor() -> None:
+    """Start a session whose orphans come to this process, and none of which dumps core."""
+    os.setsid()
+    adopt_orphans()
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
 
 def become_repro() -> None:

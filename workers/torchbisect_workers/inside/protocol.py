@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from typing import Any, Literal, TypedDict, Union
 
+IMPORT_SECONDS = 600  # within which a warm process answers, or else ends itself
+
 Ending = Literal[
     "exited",
     "timeout",

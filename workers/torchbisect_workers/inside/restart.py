@@ -20,7 +20,7 @@ MOST_CPU_SECONDS, MOST_SECONDS = 1.0, 10.0
 
 
 class Tripwire:
-    """A finder that finds nothing."""
+    """An import hook that stops the rank at its first import of a stage that is not preloaded."""
 
     def __init__(self, stages: list[str], scratch: str) -> None:
         self._stage_of = {name: s for s in STAGES if s not in stages for name in STAGES[s]}

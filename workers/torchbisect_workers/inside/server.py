@@ -12,7 +12,6 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import resource
 import select
 import shutil
 import signal
@@ -30,9 +29,16 @@ from torchbisect_workers.inside import (
     warm_safety,
 )
 from torchbisect_workers.inside.preload import Preloaded
-from torchbisect_workers.inside.protocol import Extend, KeepRank, Kept, Launch, Request, Warm
+from torchbisect_workers.inside.protocol import (
+    IMPORT_SECONDS,
+    Extend,
+    KeepRank,
+    Kept,
+    Launch,
+    Request,
+    Warm,
+)
 
-IMPORT_SECONDS = 600
 _STORES: list[object] = []  # a store serves for as long as it is referenced
 
 
@@ -138,9 +144,7 @@ def _keep_rank(line: int, request: KeepRank, torch: Preloaded) -> None:
                     rank.tell(order["scratch"], "ended", number, code, *used)
 
     try:
-        os.setsid()
-        processes.adopt_orphans()
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        processes.become_supervisor()
         if order["mounts"]:
             mounts.join(request["supervisor"])
         os.chdir(order["workdir"])

@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import resource
 import select
 import signal
 import time
@@ -257,9 +256,7 @@ def supervise(line: int, order: Order, start: Callable[[Supervisor], None]) -> N
     me = os.getpid()
     try:
         try:
-            os.setsid()
-            processes.adopt_orphans()
-            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            processes.become_supervisor()
             if order["mounts"]:
                 mounts.enter(order["mounts"])
             os.chdir(order["workdir"])

@@ -10,9 +10,9 @@ from pathlib import Path
 from torchbisect_workers.envs.commands import run
 from torchbisect_workers.errors import InfraError, UntestableError
 from torchbisect_workers.inside import kernel
+from torchbisect_workers.inside.protocol import IMPORT_SECONDS
 from torchbisect_workers.launch.channel import BOOT
 from torchbisect_workers.launch.probe import ProbeLaunch
-from torchbisect_workers.launch.warm import IMPORT_SECONDS
 from torchbisect_workers.locking import locked
 from torchbisect_workers.redact import redact
 from torchbisect_workers.types import OUT_MARK, digest_of

@@ -17,7 +17,15 @@ from torchbisect_workers.envs import Cache, Environment
 from torchbisect_workers.envs.environment import write_whole
 from torchbisect_workers.errors import InfraError, UntestableError
 from torchbisect_workers.inside import pytest_hook, recorders, watching
-from torchbisect_workers.inside.protocol import Broken, Call, Order, Report, Verdict, Warm
+from torchbisect_workers.inside.protocol import (
+    IMPORT_SECONDS,
+    Broken,
+    Call,
+    Order,
+    Report,
+    Verdict,
+    Warm,
+)
 from torchbisect_workers.launch import (
     calls,
     cold,
@@ -228,7 +236,7 @@ class ProbeLaunch:
             "site": str(self.env.site_packages),
             "servers": list(map(str, servers)),
         }
-        limit = min(warm.IMPORT_SECONDS, max(self.order.timeout, 120))
+        limit = min(IMPORT_SECONDS, max(self.order.timeout, 120))
         with ExitStack() as stack:
             first, *others = [Channel(stack.enter_context(each)) for each in servers.values()]
             # The others are asked first, so that their imports take none of the probe's time.

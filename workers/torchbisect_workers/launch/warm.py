@@ -13,6 +13,7 @@ from pathlib import Path
 from torchbisect_workers import temporary
 from torchbisect_workers.envs import Environment
 from torchbisect_workers.inside.processes import memory
+from torchbisect_workers.inside.protocol import IMPORT_SECONDS
 from torchbisect_workers.launch.channel import BOOT, Channel
 from torchbisect_workers.locking import locked_private_folder
 from torchbisect_workers.orders import ProbeOrder, WarmPlan
@@ -20,7 +21,6 @@ from torchbisect_workers.types import digest_of
 from torchbisect_workers.variables import cache_variables
 
 BYTES_EACH = 200 << 20  # a third of what torch, Dynamo and Inductor hold, which take one each
-IMPORT_SECONDS = 600
 SHARE = 0.3  # of the memory that is available
 _LEAK_REPORT = re.compile(
     rb"^nanobind: leaked .*\n(?:(?:nanobind:| - ) ?.*\n)*(?:See \S+/refleaks\.html\n?)?",

@@ -83,8 +83,8 @@ class SuiteSearch:
         def again() -> Iterator[None]:
             if anchor is not None:
                 for job in jobs:
-                    if not any(run.probe.cold for run in trials.runs(job, anchor or 0)):
-                        trials.start(job, anchor or 0, cold=True)
+                    if not any(run.probe.cold for run in trials.runs(job, anchor)):
+                        trials.start(job, anchor, cold=True)
             trials.finish()
             yield
 
