@@ -46,7 +46,7 @@ def test_a_real_bug_gets_its_lines_or_none(name, good, bad, flags, place, tmp_pa
         return json.loads(done.stdout)
 
     start("--depth", "commit")  # so that the next run counts only the lines' probes and seconds
-    run = start()
+    run = start("--reuse")
     finding = run["findings"][0]
     culprit = finding["culprit"] or {"locations": [], "proof": None}
     functions = list(

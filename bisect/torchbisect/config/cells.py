@@ -184,19 +184,22 @@ def pairwise_sample(space: AllowedCells) -> list[Cell]:
         return []
     names = list(space.axes)
     missing = dict.fromkeys(pair for pair in _all_pairs(space.axes) if space.allows(dict(pair)))
-    cells = []
-    rows = AllPairs(
-        [list(labels) for labels in space.axes.values()],
-        filter_func=lambda row: space.allows(dict(zip(names, row, strict=False))),
-    )
-    suggested = (dict(zip(names, row, strict=True)) for row in rows)
+    cells, pinned = [], dict[str, str]()
+
+    def fits(row: Sequence[str]) -> bool:
+        part = dict(zip(names, row, strict=False))
+        return part | pinned == pinned | part and space.allows(part | pinned)
+
+    rows = AllPairs([list(labels) for labels in space.axes.values()], filter_func=fits)
     while missing:
-        # The library stops at its first row that adds nothing, often with pairs left. Greedy
-        # cells alone would be up to 2.6 times as many.
-        cell = next(suggested, None) or _best_cell(space, missing)
-        cells.append(cell)
-        for pair in itertools.combinations(cell.items(), 2):
-            missing.pop(pair, None)
+        if row := next(rows, None):
+            cells.append(dict(zip(names, row, strict=True)))
+            for pair in itertools.combinations(cells[-1].items(), 2):
+                missing.pop(pair, None)
+        # The library stops at its first row that adds nothing, often with pairs left. From
+        # then on, each row is made to hold one of those.
+        if pinned or not row:
+            pinned = dict(next(iter(missing), ()))
     position = {axis: {v: i for i, v in enumerate(labels)} for axis, labels in space.axes.items()}
     return sorted(cells, key=lambda cell: [position[axis][cell[axis]] for axis in names])
 
@@ -205,17 +208,3 @@ def _all_pairs(axes: Values) -> Iterator[Pair]:
     settings = [[(axis, value) for value in labels] for axis, labels in axes.items()]
     for first, second in itertools.combinations(settings, 2):
         yield from itertools.product(first, second)
-
-
-def _best_cell(space: AllowedCells, missing: Mapping[Pair, None]) -> Cell:
-    """The first missing pair, completed with the values that cover most of the others."""
-    cell = dict(next(iter(missing)))
-
-    def gain(setting: tuple[str, str]) -> int:
-        return sum((setting, own) in missing or (own, setting) in missing for own in cell.items())
-
-    for axis, labels in space.axes.items():
-        if axis not in cell:
-            ranked = sorted(((axis, value) for value in labels), key=gain, reverse=True)
-            cell[axis] = next(v for _, v in ranked if space.allows({**cell, axis: v}))
-    return {axis: cell[axis] for axis in space.axes}

@@ -48,7 +48,7 @@ class _Issue:
     def __init__(self, sides: Sides, material: Material, scrub: Scrubber, room: Room) -> None:
         self._sides, self._material, self._scrub, self._room = sides, material, scrub, room
         self._bad, self._finding = sides.of("bad"), sides.finding
-        self._build = self._bad.outcome.build
+        self._build, self._results = self._bad.outcome.build, sides.run.results
         self._entry = Entry((), ())
         if finding := self._finding:  # a note with an address or a flag is about the search
             notes = tuple(note for note in finding.notes if not re.search("://|[ (]--", note))
@@ -101,7 +101,7 @@ class _Issue:
     def _builds(self) -> str:
         """What the builds nearest to the bad one did, in its cell."""
         bad = self._bad
-        own = (r for r in self._sides.run.results if (r.repro, r.cell) == (bad.repro, bad.cell))
+        own = (r for r in self._results if (r.repro, r.cell) == (bad.repro, bad.cell))
         shown = _of_trail(self._finding) or {r.outcome.build.name: r.outcome.status for r in own}
         labels = list(shown)
         at = labels.index(self._build.name) if self._build.name in labels else 0

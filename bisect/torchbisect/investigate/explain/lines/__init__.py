@@ -11,10 +11,7 @@ from torchbisect.investigate import messages
 from torchbisect.investigate.change import End
 from torchbisect.investigate.edits import WithoutCommits
 from torchbisect.investigate.explain import blame, overlays
-from torchbisect.investigate.explain.case import (
-    Case,
-    Suspects,
-)
+from torchbisect.investigate.explain.case import Case, Suspects
 from torchbisect.investigate.explain.case_lab import CaseLab
 from torchbisect.investigate.explain.commit_trials import CommitTrials
 from torchbisect.investigate.explain.results import (

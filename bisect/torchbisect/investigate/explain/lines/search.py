@@ -9,9 +9,7 @@ from dataclasses import replace
 
 from torchbisect.git import paths
 from torchbisect.investigate import messages
-from torchbisect.investigate.explain.case import (
-    Case,
-)
+from torchbisect.investigate.explain.case import Case
 from torchbisect.investigate.explain.case_lab import CUTTING_SHORT, CaseLab
 from torchbisect.investigate.explain.lines import answer, proving
 from torchbisect.investigate.explain.lines.answer import Lines

@@ -11,9 +11,7 @@ from typing import NamedTuple, TypeVar
 from torchbisect.git import paths
 from torchbisect.investigate import messages
 from torchbisect.investigate.change import ENDS, Change, Symptom
-from torchbisect.investigate.explain.case import (
-    Case,
-)
+from torchbisect.investigate.explain.case import Case
 from torchbisect.investigate.explain.case_lab import CaseLab
 from torchbisect.investigate.lab import IMPORT_SECONDS
 from torchbisect.investigate.run_log import timed_out
@@ -77,8 +75,13 @@ def _pace(lab: CaseLab, ends: Pair[Build]) -> Pace:
     return pace
 
 
-def record_ends(lab: CaseLab, ends: Pair[Build]) -> tuple[Pair[Job], Pair[Recorded]] | Stop:
-    """What each end runs, and the job that recorded it."""
+class RecordedEnds(NamedTuple):
+    jobs: Pair[Job]  # that recorded each
+    runs: Pair[Recorded]
+    pace: Pace
+
+
+def record_ends(lab: CaseLab, ends: Pair[Build]) -> RecordedEnds | Stop:
     job, pace = lab.job, _pace(lab, ends)
     limits = [SLOWER * job.timeout] * 2
     if pace.slow is not None:  # it has shown what it does long before it ends
@@ -91,18 +94,18 @@ def record_ends(lab: CaseLab, ends: Pair[Build]) -> tuple[Pair[Job], Pair[Record
             return messages.errors(end.name, run.outcome.reason)
         if run.recording is None:
             return messages.not_recorded(end)
-    return (old, new), (runs[0], runs[1])
+    return RecordedEnds((old, new), (runs[0], runs[1]), pace)
 
 
 def study_of(
     case: Case,
     lab: CaseLab,
     ends: Pair[Build],
-    recorded_ends: tuple[Pair[Job], Pair[Recorded]],
+    recorded_ends: RecordedEnds,
     stack: ExitStack,
 ) -> Study:
     """It can read the builds' files until the stack closes."""
-    job, (jobs, runs) = lab.job, recorded_ends
+    job, (jobs, runs, pace) = lab.job, recorded_ends
     sites = (stack.enter_context(lab.site_packages(job, end)) for end in ends)
     old, new = (Sources(partial(read_python, site)) for site in sites)
     ran = runs[0].recording or Recording(), runs[1].recording or Recording()
@@ -114,7 +117,7 @@ def study_of(
     outcomes = runs[0].outcome, runs[1].outcome
     slowest = max((outcome.seconds for outcome in outcomes if not timed_out(outcome)), default=0)
     limit = min(_rounded(PATIENCE * slowest), job.timeout) if slowest else job.timeout
-    pace, outlasting = _pace(lab, ends), None
+    outlasting = None
     if pace.slow is not None:
         limit = min(pace.limit, limit if pace.hangs else job.timeout)
         outlasting = None if pace.hangs else ENDS[pace.slow]
