@@ -1,11 +1,11 @@
 """Eight small Inductor cells on a build that has been used once, against the same by hand."""
 
-import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from speed.measuring import Row, bisect, median, require, spread, timed
 
@@ -33,27 +33,39 @@ def inductor(scratch: Path) -> Iterator[Row]:
     for run in (*new, *again):
         require([r["status"] for r in run.json["results"]] == ["pass"] * 8, "a cell did not pass")
 
-    def by_hand(cell: tuple[str, int]) -> None:
-        variables: dict[str, str | Path] = {
-            "BISECT_ACTIVATION": cell[0],
-            "BISECT_WIDTH": str(cell[1]),
-            "TORCHINDUCTOR_CACHE_DIR": scratch / os.urandom(4).hex(),
-            "TMPDIR": scratch,  # for the precompiled headers, which the cells share
-            "OMP_NUM_THREADS": "1",
-        }
-        timed([env / "bin" / "python", SCRIPT], variables)
-
-    by_hand(("ELU", 8))
-    began = time.perf_counter()
-    with ThreadPoolExecutor(JOBS) as pool:
-        list(pool.map(by_hand, product(ACTIVATIONS, widths[0])))
-    theirs = time.perf_counter() - began
-    for work, runs, target in (
-        (f"8 Inductor cells on {TORCH}, {JOBS} jobs", new, "5x"),
-        ("the same again, so that their kernels are known", again, ""),
+    python = env / "bin" / "python"
+    empty = _by_hand(python, product(ACTIVATIONS, widths[0]), scratch, shares_headers=False)
+    _by_hand(python, [("ELU", 8)], scratch, shares_headers=True)
+    shared = _by_hand(python, product(ACTIVATIONS, widths[0]), scratch, shares_headers=True)
+    for work, runs, baseline, theirs, target in (
+        (f"8 Inductor cells on {TORCH}, {JOBS} jobs", new, "with empty caches", empty, "5x"),
+        ("the same", new, "with shared headers", shared, ""),
+        ("again, so that their kernels are known", again, "with shared headers", shared, ""),
     ):
         factor = theirs / median(runs).seconds
         floor = sum(result["cpu_seconds"] for result in median(runs).json["results"]) / JOBS
-        baseline = f"by hand: {theirs:.1f} s; floor: {floor:.1f} s"
+        against = f"by hand, {baseline}: {theirs:.1f} s; floor: {floor:.1f} s"
         met = factor >= 5 if target else None
-        yield Row(work, baseline, f"{spread(runs)}, {factor:.1f}x", target, met)
+        yield Row(work, against, f"{spread(runs)}, {factor:.1f}x", target, met)
+
+
+def _by_hand(
+    python: Path, cells: Iterable[tuple[str, int]], scratch: Path, *, shares_headers: bool
+) -> float:
+    """The seconds that the cells take, each with an empty cache of graphs and kernels."""
+
+    def run(cell: tuple[str, int]) -> None:
+        with TemporaryDirectory(dir=scratch) as own:
+            variables: dict[str, str | Path] = {
+                "BISECT_ACTIVATION": cell[0],
+                "BISECT_WIDTH": str(cell[1]),
+                "TORCHINDUCTOR_CACHE_DIR": own,
+                "TMPDIR": scratch if shares_headers else own,  # for the precompiled headers
+                "OMP_NUM_THREADS": "1",
+            }
+            timed([python, SCRIPT], variables)
+
+    began = time.perf_counter()
+    with ThreadPoolExecutor(JOBS) as pool:
+        list(pool.map(run, cells))
+    return time.perf_counter() - began
