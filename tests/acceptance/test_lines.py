@@ -27,6 +27,8 @@ BUGS = [
     ("export_inside_op", "2.10.0", "2.11.0", "", "_create_runtime_wrapper"),
     ("walk_parameters", "2.9.1", "2.10.0", "", "NNModuleVariable.call_method"),
     ("plateau_under_compile", "2.10.0", "2.9.1", "", "ReduceLROnPlateau._reduce_lr"),
+    ("interleaved_lookup", "2.9.1", "2.10.0", "", "CppKernelProxy.codegen_functions"),
+    ("interrupt_during_compile", "2.8.0", "2.9.0", "", "_compile"),
 ]
 
 

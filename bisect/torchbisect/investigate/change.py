@@ -76,7 +76,9 @@ class Symptom(ABC):
         while todo := list(filter(needs_run, every)):
             table.lab.require_room(self.job)
             for index in todo:
-                self._start(table, index, cold)
+                owed = runs - len(table.runs(self.job, index))  # these can run side by side
+                for _ in range(max(1, min(owed, table.lab.width(self.job)))):
+                    self._start(table, index, cold)
             table.finish()
         return [self.outlasting if is_cut_short(i) else self._end(table, i, cold) for i in every]
 

@@ -28,7 +28,12 @@ class Files:
             old = None if diff.old is None else Source(diff.path, diff.old)
             files[diff.path] = diff.new
             steps[diff.path] = swaps.steps(old, Source(diff.path, diff.new or b""))
-        return cls(files, steps if all(path.endswith(".py") for path in files) else None)
+        return cls(files, steps if cls.can_swap(files) else None)
+
+    @staticmethod
+    def can_swap(paths: Iterable[str]) -> bool:
+        """Whether a warm rank can edit these in its memory. It reads data from the disk."""
+        return all(path.endswith(".py") for path in paths)
 
     def apply(self, setup: Setup, lab: Lab) -> Setup:
         base = setup.build

@@ -105,7 +105,7 @@ class LineTester:
         assert build
         if not symptom.repeats:  # else each trial has been repeated
             table = Table(self.lab, Window((build,)))
-            for runs in (2, self._repeats):
+            for runs in (min(1 + self.width, self._repeats), self._repeats):
                 if symptom.read(table, not self.in_memory, runs) != [self.wanted]:
                     self._repeats = DOUBTING_REPEATS
                     return False
@@ -149,7 +149,7 @@ class LineTester:
         # A Python that the repro starts imports the files on disk.
         evidence = self.study.evidence
         in_children = (path for run in evidence.runs for path in run.in_children)
-        is_swappable = files.keys().isdisjoint(in_children) and all(s.tree for s in new)
+        is_swappable = files.keys().isdisjoint(in_children) and Files.can_swap(files)
         if self.in_memory and is_swappable and not any(map(evidence.only_at_import, chosen)):
             steps = {source.path: swaps.steps(self.original(source.path), source) for source in new}
         donor = self.study.ends[self.editor.donor]
