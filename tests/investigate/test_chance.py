@@ -39,3 +39,7 @@ def test_one_failure_does_not_make_a_build_bad_where_good_ones_fail():
 def test_disturbed_runs_neither_hide_a_step_nor_make_one(how, step):
     scores = [by_disturbed_metric(seed, step, how, size=8) for seed in range(7)]
     assert [(score.right, score.wrong) for score in scores] == [(True, False)] * 7
+
+
+def test_a_slowdown_is_a_regression_though_an_end_was_disturbed_as_much():
+    assert by_disturbed_metric(32, 0.2, "just as long as the slowdown").right

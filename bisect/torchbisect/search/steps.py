@@ -87,7 +87,14 @@ class StepFinder:
     def trend(self) -> int:
         """The sign of the move from the first build to the last, or 0 if none is proven."""
         first, last = self.samples.get(0), self.samples.get(self.size - 1)
-        if not first or not last or not self._separate(0, self.size - 1):
+        if not first or not last:
+            return 0
+        if self._cuts and not self._separate(0, self.size - 1):
+            # An end's own runs may be disturbed, so the builds at its level speak for it too.
+            older, newer = self._cuts[0][0], self._cuts[-1][1]
+            if older[0] == 0 and newer[-1] == self.size - 1:
+                first, last = (pooled(self.samples[b] for b in own) for own in (older, newer))
+        if self._strength(first, last) <= 1:
             return 0
         return 1 if difference(first.level, last.level) > 0 else -1
 
