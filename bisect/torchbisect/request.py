@@ -18,6 +18,8 @@ from typer.core import TyperCommand
 
 from torchbisect.model.errors import UsageError
 from torchbisect.model.options import Find, Level
+from torchbisect.model.records import Command
+from torchbisect.model.sides import parse_sides
 from torchbisect_workers.types import Installer
 
 
@@ -42,6 +44,10 @@ def flag(metavar: str | None, help: str, *names: str, **more: Any) -> Any:
 Device = Literal["auto", "cpu", "cuda", "rocm", "xpu", "hpu"]
 Texts = list[str] | None
 Repros = Annotated[Texts, Argument(metavar="[REPRO]...", help="Names, or scripts' paths.")]
+OneRepro = Annotated[
+    str | None,
+    Argument(metavar="REPRO", help="A name, a script, notebook or issue, or -- COMMAND..."),
+]
 Json = Annotated[bool, flag(None, "Print one JSON document on stdout.", "--json")]
 ConfigPath = Annotated[
     str | None,
@@ -74,6 +80,15 @@ class CellFlags:
     on_cpu: Annotated[bool, flag(None, "Run a copy without CUDA and NCCL.", "--on-cpu"), PROBE] = (
         False
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParityFlags:
+    parity: Annotated[
+        str | None,
+        flag("NAME[,NAME]", "Hold each cell to the baseline in these values, or in its tensors."),
+        PROBE,
+    ] = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -158,10 +173,11 @@ AnyRequest = TypeVar("AnyRequest", bound="Request")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request(CellFlags, DepthFlags, ProbeFlags, LockFlags, BuildFlags, OutputFlags):
+class Request(CellFlags, ParityFlags, DepthFlags, ProbeFlags, LockFlags, BuildFlags, OutputFlags):
     """What every command that makes a run takes. Each of them adds its own in a subclass."""
 
-    name: ClassVar[str]  # the subclass's command
+    name: ClassVar[Command]  # the subclass's command
+    unused: ClassVar[tuple[str, ...]] = ()  # the flags of its bases that it does not take
     command: tuple[str, ...] = ()  # the words after `--`: a command, or the repro's arguments
 
     @property
@@ -214,10 +230,7 @@ class Request(CellFlags, DepthFlags, ProbeFlags, LockFlags, BuildFlags, OutputFl
 class StartRequest(Request):
     name = "start"
 
-    repro: Annotated[
-        str | None,
-        Argument(metavar="REPRO", help="A name, a script, notebook or issue, or -- COMMAND..."),
-    ] = None
+    repro: OneRepro = None
     good: Annotated[str | None, flag("BUILD", "Where it worked. Default: step back."), SEARCH] = (
         None
     )
@@ -264,6 +277,31 @@ class RunRequest(Request):
         return [spec for specs in self.torch or () for spec in specs.split(",")]
 
 
+@dataclass(frozen=True, kw_only=True)
+class DivergeRequest(Request):
+    name = "diverge"
+    unused = ("tests", "parity", "depth", "confidence", "max_probes")
+
+    repro: OneRepro = None
+    good: Annotated[str | None, flag("SIDE", "A build, a cell such as tp=1, or both.")] = None
+    bad: Annotated[str | None, flag("SIDE", "The other. With neither, one run checks itself.")] = (
+        None
+    )
+    torch: Annotated[str | None, flag("BUILD", "For a side with none. Default: the config's.")] = (
+        None
+    )
+    steps: Annotated[int | None, flag("N", "Compare at most so many. Default: all.", min=1)] = None
+
+    @property
+    def operands(self) -> list[str]:
+        return [] if self.repro is None else [self.repro]
+
+    @property
+    def builds(self) -> list[str]:
+        sides = parse_sides(self.good, self.bad, self.torch)
+        return [spec for spec in (*(side.build for side in sides), self.torch) if spec]
+
+
 def split_at_dashes(argv: Sequence[str]) -> tuple[list[str], list[str]]:
     """Our words, and those from the first `--` on, which are never flags of ours."""
     end = argv.index("--") if "--" in argv else len(argv)
@@ -303,6 +341,7 @@ def flags_of(group: type) -> tuple[inspect.Parameter, ...]:
         for base in group.__mro__
         for name, hint in inspect.get_annotations(base).items()
         if hasattr(hint, "__metadata__")  # it is Annotated
+        and name not in getattr(group, "unused", ())
     )
 
 

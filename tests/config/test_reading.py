@@ -71,7 +71,7 @@ def test_every_key_of_a_full_config_reaches_the_plan(folder):
         Requirement("torchvision", "torchvision", follows_torch=True),
     )
     assert repro.metrics == (Metric("loss", r"loss:\s+(\S+)", "exact"), Metric("memory"))
-    assert repro.parity == Parity("loss", 1e-3)
+    assert repro.parity == (Parity("loss", 1e-3),)
     assert repro.known == (
         Known({"compile": ("inductor",)}, "2.6..2.13", "tensor subclass", "upstream"),
     )

@@ -9,9 +9,10 @@ import msgspec
 
 Installer = Literal["uv", "pip-tools"]
 Words = tuple[str, ...]
-Recorded = Literal["lines", "operators", "time"]
+Recorded = Literal["lines", "operators", "time", "tensors"]
 
 RECORDING = "recording*.gz"  # in the folder of a probe that recorded; one for each node
+TENSORS = "tensors*.gz"  # the same for tensors; one for each process
 
 # Stands for the probe's output folder, which only the node knows. No user's text holds a NUL.
 OUT_MARK = "\0out\0"

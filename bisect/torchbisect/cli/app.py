@@ -12,6 +12,7 @@ from torchbisect.request import (
     BuildFlags,
     CellFlags,
     ConfigPath,
+    DivergeRequest,
     Jobs,
     Json,
     LockFlags,
@@ -82,6 +83,15 @@ def run(context: typer.Context, request: RunRequest) -> int:
     from torchbisect.cli.run import run
 
     return run(replace(request, command=tuple(context.args)), context.obj)
+
+
+@app.command(cls=WithCommand)
+@grouped
+def diverge(context: typer.Context, request: DivergeRequest) -> int:
+    """Find where in the model two runs first differ."""
+    from torchbisect.cli.diverge import diverge
+
+    return diverge(replace(request, command=tuple(context.args)), context.obj)
 
 
 @app.command()

@@ -91,7 +91,15 @@ def selection(request: Request) -> Selection:
         tests=tuple(request.tests or ()),
         blocks=() if request.blocks is None else _numbers(request.blocks),
         on_cpu=request.on_cpu,
+        parity=() if request.parity is None else _names(request.parity),
     )
+
+
+def _names(text: str) -> tuple[str, ...]:
+    names = tuple(name.strip() for name in text.split(","))
+    if not all(re.fullmatch(r"[A-Za-z_][\w./-]*", name) for name in names):
+        raise UsageError(f"--parity {text!r}: give the NAME of a printed NAME=number, or tensors.")
+    return names
 
 
 def _numbers(text: str) -> tuple[int, ...]:

@@ -13,6 +13,7 @@ from torchbisect.model.records import Outcome, Run, cell_text
 from torchbisect.model.words import count, short
 from torchbisect.reports.json_report import dumps
 from torchbisect.reports.text import duration, headline, one_line, plain
+from torchbisect.tensors.probing import watch_of
 
 if TYPE_CHECKING:
     from rich.live import Live
@@ -107,6 +108,8 @@ class StderrProgress:
         how = [duration(outcome.seconds)]
         if probe.cold:
             how.append("cold")
+        if watch := watch_of(probe.job):
+            how.append("nudged" if watch.nudge else "observed")
         if probe.alone:
             how.append("alone")
         what = headline(outcome.signatures[0], 90) if outcome.signatures else outcome.reason

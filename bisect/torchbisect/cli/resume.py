@@ -8,17 +8,22 @@ from contextlib import suppress
 from dataclasses import replace
 
 from torchbisect.cli import INFRASTRUCTURE, options, output
+from torchbisect.cli.diverge import diverge
 from torchbisect.cli.run import run as run_matrix
 from torchbisect.cli.session import KEPT_VARIABLES
 from torchbisect.cli.start import start
 from torchbisect.model.errors import UsageError
 from torchbisect.model.records import Run
-from torchbisect.request import Request, RunRequest, StartRequest
+from torchbisect.request import DivergeRequest, Request, RunRequest, StartRequest
 from torchbisect.store import Store
 from torchbisect_workers.redact import MASK, PLACEHOLDER, remember, without_credentials
 
 # The commands that can be resumed, by their requests.
-_COMMANDS: dict[type[Request], Callable[..., int]] = {StartRequest: start, RunRequest: run_matrix}
+_COMMANDS: dict[type[Request], Callable[..., int]] = {
+    StartRequest: start,
+    RunRequest: run_matrix,
+    DivergeRequest: diverge,
+}
 
 
 def resume(

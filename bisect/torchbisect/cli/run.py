@@ -20,6 +20,10 @@ def run(request: RunRequest, argv: Sequence[str], resumed: Run | None = None) ->
         )
     session = Session(request, argv, resumed)
     plans = session.plans
+    if request.parity and not any(job.baseline for plan in plans for job in plan.jobs):
+        raise UsageError(
+            "--parity: there is only the baseline cell. Add others, as by --set tp=1,2."
+        )
 
     def keep(report: matrix.Report) -> None:
         session.run = replace(

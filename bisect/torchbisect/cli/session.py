@@ -23,17 +23,19 @@ from torchbisect.cli import (
     status,
 )
 from torchbisect.cli.output import StderrProgress
+from torchbisect.config.sides import side_plans
 from torchbisect.git.repository import Repositories
 from torchbisect.investigate.context import Context
 from torchbisect.model.errors import InfraError, OutOfBudgetError, UsageError
 from torchbisect.model.options import SearchOptions, Settings, Target
 from torchbisect.model.plans import Plan, Repro
 from torchbisect.model.records import Finding, LeftOut, Result, Run
+from torchbisect.model.sides import parse_sides
 from torchbisect.model.words import count
 from torchbisect.probes import shell_variables
 from torchbisect.probes.prober import PoolProber
 from torchbisect.reports import repeat
-from torchbisect.request import Request, RunRequest, StartRequest
+from torchbisect.request import DivergeRequest, Request, StartRequest
 from torchbisect.store import Store
 from torchbisect_workers import temporary
 from torchbisect_workers.machine import require_linux
@@ -53,7 +55,11 @@ def plans_for(request: Request, loaded: config.Config) -> list[Plan]:
         pythons = (target_of(spec, default).python for spec in request.builds)
         others = (python for python in pythons if python != default.python)
         selection = replace(selection, python=next(others, None))
-    return config.plan(loaded, selection, options.settings(request).home)
+    home = options.settings(request).home
+    if isinstance(request, DivergeRequest):
+        sides = parse_sides(request.good, request.bad, request.torch)
+        return side_plans(lambda own: config.plan(loaded, own, home)[0], selection, sides)
+    return config.plan(loaded, selection, home)
 
 
 def device_builds(request: Request, loaded: config.Config) -> Sequence[str]:
@@ -264,7 +270,7 @@ def _new_run(request: Request, argv: Sequence[str], config_name: str) -> Run:
     kept = {name: os.environ[name] for name in KEPT_VARIABLES if name in os.environ}
     return Run(
         id=new_id(),
-        command="run" if isinstance(request, RunRequest) else "start",
+        command=request.name,
         argv=repeat.storable(argv),
         cwd=os.getcwd().encode(errors="replace").decode(),
         started=time.time(),

@@ -16,6 +16,7 @@ from torchbisect.config.entries import ReproEntry
 from torchbisect.config.loading import Config
 from torchbisect.config.repro_files import ReproPaths, locate, runnable
 from torchbisect.config.schema import (
+    PARITY_RTOL,
     valid_date,
     valid_device,
     valid_python,
@@ -28,10 +29,13 @@ from torchbisect.model.errors import UsageError
 from torchbisect.model.options import Selection, Target
 from torchbisect.model.plans import Job, Known, Metric, Parity, Plan, Repro, Requirement
 from torchbisect.model.records import Cell, cell_text
+from torchbisect.tensors import probing
 from torchbisect_workers import machine
+from torchbisect_workers.inside.tensors.protocol import Watch
 from torchbisect_workers.types import Words
 
 DEFAULT_TIMEOUT = 600.0
+TENSORS = "tensors"  # to `--parity`
 T = TypeVar("T")
 V = TypeVar("V")
 
@@ -103,9 +107,12 @@ def _repro(matrix: Matrix, located: ReproPaths, selection: Selection) -> Repro:
         name: Metric(name, m.regex, m.compare, m.rtol, m.gate)
         for name, m in section.metrics.items()
     }
-    parity = Parity(section.parity.metric, section.parity.rtol) if section.parity else None
-    if parity:
-        metrics.setdefault(parity.metric, Metric(parity.metric))
+    rtol = section.parity.rtol if section.parity else PARITY_RTOL
+    held = [section.parity.metric] if section.parity else []
+    held += [name for name in selection.parity if name != TENSORS]
+    parity = tuple(Parity(name, rtol) for name in dict.fromkeys(held))
+    for name in held:
+        metrics.setdefault(name, Metric(name))
     return Repro(
         name=entry.name,
         scope=entry.scope,
@@ -171,6 +178,9 @@ class _Jobs:
         self._launcher = launcher
         self._selection = selection
         self._variables = {axis: variable_of(axis) for axis in matrix.axes}
+        self._first: Cell = {}  # the baseline of `--parity`. Each case is a program of its own.
+        if selection.parity:
+            self._first = {axis: labels[0] for axis, labels in matrix.axes.items() if axis != CASE}
         self._made: dict[tuple[str, ...], Job] = {}
 
     def job(self, cell: Cell) -> Job:
@@ -194,15 +204,18 @@ class _Jobs:
         kept = tuple(filter(None, commands))
         job = Job(self._repro, cell, timeout, ranks, kept, env, self._baseline(cell))
         junit = template.junit and filler.text(template.junit)
-        return replace(job, junit=junit, tests=self._selection.tests)
+        job = replace(job, junit=junit, tests=self._selection.tests)
+        return probing.observed(job, Watch()) if TENSORS in self._selection.parity else job
 
     def _baseline(self, cell: Cell) -> Job | None:
         parity = self._entry.section.parity
-        baseline = {**cell, **parity.baseline} if parity else cell
+        baseline = {**cell, **(parity.baseline if parity else self._first)}
         if baseline == cell:
             return None
         if problem := self._mesh.problem(baseline):
-            raise self._entry.place.at("parity", "baseline").error(
-                f"the baseline of {cell_text(cell)} cannot run: {problem}. Name more axes in it."
-            )
+            cause = f"the baseline of {cell_text(cell)} cannot run: {problem}."
+            if not parity:
+                raise Place("--parity").error(f"{cause} Put other values first with --set.")
+            where = self._entry.place.at("parity", "baseline")
+            raise where.error(f"{cause} Name more axes in it.")
         return self.job(baseline)

@@ -230,12 +230,15 @@ class MetricSection(ConfigSection):
         return {"compare": text}
 
 
+PARITY_RTOL = 1e-3
+
+
 class ParitySection(ConfigSection):
     """Every cell must give the same values of the metric as its baseline cell."""
 
     metric: str
     baseline: dict[str, Text] = Field(description="Axes left out keep the cell's own value.")
-    rtol: Tolerance = _doc("The relative difference allowed.", 1e-3)
+    rtol: Tolerance = _doc("The relative difference allowed.", PARITY_RTOL)
 
 
 class KnownSection(ConfigSection):

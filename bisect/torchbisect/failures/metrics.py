@@ -14,13 +14,14 @@ import msgspec
 
 from torchbisect.failures.logs import parse_line
 from torchbisect.model.plans import Metric, Parity
-from torchbisect.model.records import Cell, MetricValue, Outcome, Signature, cell_text
+from torchbisect.model.records import Cell, MetricValue, Outcome, Signature, TensorPlace, cell_text
 from torchbisect_workers.redact import MASK, looks_secret, redact
 
 MOST_METRICS = 100  # beside the declared ones
 DEFAULT_RTOL = 0.05  # unless it is `exact`
 # How a gate fails. `known` entries tell them apart, so accepting a level accepts nothing else.
 WORSE, NOT_PRINTED, UNSTEADY = "MetricRegression", "MetricNotPrinted", "UnsteadyMetric"
+PARITY_MISMATCH, TENSOR_MISMATCH = "ParityMismatch", "TensorMismatch"
 
 _NUMBER = r"[-+]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?|(?i:nan|inf(?:inity)?))"
 _UNIT = r"([mun]?s|[KMGT]i?B|)"
@@ -217,7 +218,14 @@ def parity_failure(
     message = f"{name} is {ours} at step {step}, against {theirs} {there}; rtol is {parity.rtol:g}"
     if value is None or reference is None:
         message += ". Each cell must print it equally often"
-    return _mismatch("ParityMismatch", name, message)
+    return _mismatch(PARITY_MISMATCH, name, message)
+
+
+def tensor_failure(where: str, place: TensorPlace, whose: str) -> Signature:
+    """The failure of a cell whose tensors have left its baseline's."""
+    size = f"a factor of {place.factor:.4g}" if place.factor else f"{place.relative:.1e} relative"
+    message = f"at {where}, it differs from {whose} by {size}"
+    return _mismatch(TENSOR_MISMATCH, f"{place.phase} {place.name}", message)
 
 
 @lru_cache(maxsize=16)  # the prober asks about each run several times

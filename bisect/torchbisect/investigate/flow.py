@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from torchbisect.failures import suites
 from torchbisect.failures.changes import age
-from torchbisect.investigate import carry_over, messages, steering
+from torchbisect.investigate import carry_over, messages, steering, tensor_search
 from torchbisect.investigate.change import Found
 from torchbisect.investigate.context import Context
 from torchbisect.investigate.explain.case import Case
@@ -90,7 +90,9 @@ def _conducted(
     context: Context, plan: Plan, search: Callable[[Lab], Investigation]
 ) -> Investigation:
     try:
-        return steering.steered(context, lambda: search(Lab(context)))
+        found = steering.steered(context, lambda: search(Lab(context)))
+        placed = (tensor_search.with_place(Lab(context), plan, each) for each in found.findings)
+        return replace(found, findings=tuple(placed))
     except OutOfBudgetError:
         stop = messages.OUT_OF_TIME
     except CarryOverError as error:

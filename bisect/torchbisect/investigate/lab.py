@@ -94,7 +94,7 @@ class Lab:
     def imports_torch(self, job: Job, build: Build) -> bool:
         """Whether `import torch` works in the job's environment."""
         if (job, build) not in self.log.imports:
-            repro = replace(job.repro, script=None, metrics=(), parity=None)
+            repro = replace(job.repro, script=None, metrics=(), parity=())
             limit, command = max(job.timeout, IMPORT_SECONDS), ("python", "-c", "import torch")
             check = Job(repro, {}, limit, commands=(command,), env=job.env)
             [outcome] = self.run([Probe(check, build, cold=True)], job)

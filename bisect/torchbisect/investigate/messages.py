@@ -3,12 +3,13 @@
 Nothing else words these, and nothing reads them. A decision reads a stop's code.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from torchbisect.model.builds import Build
 from torchbisect.model.plans import Job
 from torchbisect.model.records import (
+    Cell,
     MetricStep,
     Outcome,
     PackageChanges,
@@ -20,6 +21,7 @@ from torchbisect.model.words import count
 
 if TYPE_CHECKING:
     from torchbisect.git.commits import Commit
+    from torchbisect.tensors.comparison import Comparison
 
 MOST_OFFERED = 3  # releases
 
@@ -823,3 +825,83 @@ def undo_on_far_end(far: Build, behaves_like: str | None) -> str:
         "after": f"the same undo changes nothing on {far.name}, which has a further cause",
         None: f"the same undo gave no evidence on {far.name}",
     }[behaves_like]
+
+
+# Tensors
+
+MEASURING_NOISE = "the bits differ, so nudged runs of the good side measure what rounding can do"
+RECORDING_OPERATORS = "running up to that step again, with its operators recorded"
+FINDING_THE_PLACE = "looking for where in the job the tensors first differ"
+SHOWS_WITHOUT_COMPILER = "it also shows with torch.compile turned off, where the place was found"
+HIDDEN_BY_OPERATORS = "no operator is named, since it does not show while operators are recorded"
+NEEDS_COMPILER_SPLIT = (
+    "it needs torch.compile, so no operator is named. It still shows with a graph break at each"
+    " module, where the place was found"
+)
+NEEDS_WHOLE_GRAPH = (
+    "it goes with torch.compile turned off, and with a graph break at each module. So the place is"
+    " no finer than the compiled region"
+)
+PARITY_NEEDS_GOOD = (
+    "--parity tensors: with one cell, each build is held to the good one. Give it as --good, or"
+    " add cells, as by --set tp=1,2."
+)
+
+
+def no_reference(good: Outcome) -> str:
+    failure = headline(good.signatures[0]) if good.signatures else good.reason
+    why = failure or "it calls no nn.Module that has parameters"
+    return f"--parity tensors: {good.build.name} gives nothing to compare with: {why}."
+
+
+def side_untested(cell: Cell, outcome: Outcome) -> Stop:
+    side = f"{outcome.build.name} {cell_text(cell)}".strip()
+    if outcome.status == "skip":
+        return Stop("no_evidence", f"{side} is skipped: {outcome.reason}")
+    return errors(side, outcome.reason)
+
+
+def nothing_compared(failure: Signature | None, trouble: str | None) -> Stop:
+    if failure:
+        return Stop("no_start", "a run fails before it has a tensor to compare")
+    why = (
+        "the job must call an nn.Module that has parameters, under the same names on both sides,"
+        " on torch 2.3 or later"
+    )
+    return Stop("no_evidence", f"no tensor was compared: {trouble or why}")
+
+
+def fails_otherwise(side: str, plain: Outcome) -> str:
+    does = f"fails with {headline(plain.signatures[0])}" if plain.signatures else "passes"
+    return f"observing changes how {side} ends: by itself it {does}"
+
+
+def prints_otherwise(side: str, line: str) -> str:
+    return f"observing changes what {side} prints, first in: {line[:200]}"
+
+
+def of_comparison(
+    found: "Comparison", sides: Sequence[str], ran: Sequence[Outcome], *, is_one: bool
+) -> Iterator[str]:
+    """Notes on how far two runs were compared, and under what conditions."""
+    if found.has("seeded"):
+        yield "the job sets no seed, so each run was given the same for torch, NumPy and random"
+    if found.good.epsilon != found.bad.epsilon:
+        coarser = sides[found.bad.epsilon > found.good.epsilon]
+        yield f"{coarser} computes in a coarser type, and the noise is that type's"
+    if found.place:
+        yield from filter(None, [found.trouble])
+        return
+    if is_one and not found.has_recomputed:
+        yield "no recompute was checked, since no checkpoint ran outside compiled code"
+    if bits := found.first_bits:
+        where = f", at {bits.reading.key.name}" if bits.reading.key.name else ""
+        yield f"their bits first differ in step {bits.step}{where}"
+    if found.is_blurred:
+        yield "later steps were not compared: nudged runs fail there, or drift too far to tell"
+    elif found.goes_on:
+        yield "later steps were not compared, as --steps says"
+    elif failed := [side for side, each in zip(sides, ran, strict=True) if each.signatures]:
+        yield f"they were compared up to where {failed[-1]} fails"
+    elif found.good.steps != found.bad.steps:
+        yield f"{sides[found.bad.steps > found.good.steps]} goes on after the other has ended"

@@ -91,7 +91,8 @@ def first_line_apart(evidence: Evidence) -> Parting | None:
     if not (first := min(_lone_lines(evidence), default=None)):
         return None
     _, side, where = first
-    return Parting("line", where, *(("runs it", "does not")[:: -1 if side else 1]))
+    before, after = ("does not", "runs it") if side else ("runs it", "does not")
+    return Parting("line", where, before, after)
 
 
 def _lone_lines(evidence: Evidence) -> Iterator[tuple[float, int, str]]:

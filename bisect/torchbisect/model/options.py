@@ -59,6 +59,7 @@ class Selection:
     tests: tuple[str, ...] = ()
     blocks: tuple[int, ...] = ()  # of an issue's text
     on_cpu: bool = False
+    parity: tuple[str, ...] = ()  # names of metrics, or `tensors`
 
 
 @dataclass(frozen=True)

@@ -99,7 +99,7 @@ class Repro:
     as_of: str | None = None  # YYYY-MM-DD
     pass_env: tuple[str, ...] = ()
     metrics: tuple[Metric, ...] = ()
-    parity: Parity | None = None
+    parity: tuple[Parity, ...] = ()  # of metrics. That of tensors is each job's `record`
     known: tuple[Known, ...] = ()
     good: str | None = None
     origin: Origin | None = None

@@ -41,6 +41,8 @@ StopCode = Literal[
     "unrecorded",  # the finding was stored with a sentence alone
 ]
 UNFINISHED: tuple[StopCode, ...] = ("budget", "errors", "max_probes")  # ended before its answer
+Command = Literal["start", "run", "diverge"]
+Phase = Literal["start", "forward", "recompute", "backward", "update"]
 Cause = Literal["torch", "package", "variant", "project", "machine", "unknown"]
 
 
@@ -174,6 +176,22 @@ class Location:
 
 
 @dataclass(frozen=True)
+class TensorPlace:
+    """The first tensor that differs, and what made it."""
+
+    step: int  # from 1
+    phase: Phase
+    name: str | None  # of the module or parameter; None if there is no one to blame
+    relative: float
+    noise: float  # what rounding alone gives; 0 where every bit should be the same
+    factor: float | None = None
+    operator: str | None = None
+    why: str = ""  # that operator is named
+    frames: tuple[Frame, ...] = ()  # the user's, innermost first
+    remark: str = ""
+
+
+@dataclass(frozen=True)
 class Parting:
     """Where two runs first do different things."""
 
@@ -181,6 +199,29 @@ class Parting:
     where: str
     before: str
     after: str
+    tensor: TensorPlace | None = None  # if it was found among the job's own modules
+
+
+@dataclass(frozen=True)
+class Curve:
+    title: str
+    good: tuple[float | None, ...]  # by step
+    bad: tuple[float | None, ...]
+
+
+@dataclass(frozen=True)
+class Compared:
+    """What `bisect diverge` went through."""
+
+    sides: tuple[str, str]  # as people call them; one run's against itself are both ""
+    good_cell: Cell
+    steps: int
+    tensors: int
+    closest: float  # the most times its noise that a tensor which agrees has moved
+    left_out: tuple[tuple[str, tuple[str, ...]], ...] = ()  # a reason, and the names
+    curves: tuple[Curve, ...] = ()
+    columns: tuple[int, ...] = ()  # of the map: the first step of each
+    heat: dict[str, tuple[float | None, ...]] = field(default_factory=dict)  # times the noise
 
 
 @dataclass(frozen=True)
@@ -245,7 +286,8 @@ class Finding:
     notes: tuple[str, ...] = ()
     repeat: str = ""  # the command that repeats the result
     suspects: tuple[Location, ...] = ()  # the likeliest first, when no line is proven
-    parting: Parting | None = None  # when no Python difference matters
+    parting: Parting | None = None  # in the job's tensors, or else if no Python edit matters
+    compared: Compared | None = None
     tests: tuple[str, ...] = ()  # that it is about, the one that was searched first
     fixed_in: str | None = None  # the first later release without it, if that was looked for
     still_in: str | None = None  # else the latest release that was seen to have it
@@ -283,10 +325,10 @@ class LeftOut:
 
 @dataclass(frozen=True)
 class Run:
-    """One `bisect start` or `bisect run`."""
+    """One `bisect start`, `bisect run` or `bisect diverge`."""
 
     id: str
-    command: Literal["start", "run"]
+    command: Command
     argv: tuple[str, ...]  # without credentials
     cwd: str
     started: float

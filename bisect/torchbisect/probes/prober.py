@@ -10,14 +10,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar, cast
 
-from torchbisect.failures.metrics import parity_failure
 from torchbisect.model.builds import Build
 from torchbisect.model.errors import InfraError, OutOfBudgetError, UntestableError
 from torchbisect.model.options import Settings
 from torchbisect.model.plans import Job, Probe, Repro
 from torchbisect.model.protocols import Catalog, Watcher
-from torchbisect.model.records import Outcome, Result, Status, cell_text
-from torchbisect.probes import retry_policy
+from torchbisect.model.records import Outcome, Result
+from torchbisect.probes import parity, retry_policy
 from torchbisect.probes.cluster import Cluster
 from torchbisect.probes.environments import Environments, Prefetcher, Stage, Staged
 from torchbisect.probes.outcome_cache import OutcomeCache
@@ -202,8 +201,8 @@ class PoolProber:
     # The way of one run: its environment, the pool, the store
 
     def _runs_for(self, probe: Probe) -> list[PendingProbe]:
-        """The probe's own run, and then its baseline's if that is another."""
-        jobs = filter(None, (probe.job, probe.job.baseline))
+        """The probe's own run, and then those that it is compared with."""
+        jobs = (probe.job, *parity.references(probe.job))
         runs = [self.cache.keyed(replace(probe, job=job)) for job in jobs]
         return list({run.slot: run for run in runs}.values())
 
@@ -342,7 +341,7 @@ class PoolProber:
         return self._given(probe, self._waiting.outcomes_of(probe))
 
     def _given(self, probe: Probe, outcomes: Sequence[Outcome]) -> Outcome:
-        answer = _combined(probe.job, outcomes)
+        answer = parity.judged(probe.job, outcomes)
         if any(outcome.steers for outcome in outcomes):
             answer = self._steering[probe] = replace(answer, steers=True)
         return answer
@@ -350,18 +349,3 @@ class PoolProber:
     def _check_budget(self) -> None:
         if self.is_late():
             raise OutOfBudgetError("--budget is spent")
-
-
-def _combined(job: Job, outcomes: Sequence[Outcome]) -> Outcome:
-    """The cell's outcome. One that ran well still fails if its metric leaves its baseline's."""
-    own, baseline, parity = outcomes[0], outcomes[-1], job.repro.parity
-    if job.check:
-        return job.check(own)
-    if own is baseline or own.status != "pass" or parity is None or job.baseline is None:
-        return own
-    if parity.metric not in baseline.metrics or baseline.status != "pass":
-        reason = f"its baseline ({cell_text(job.baseline.cell)}) gave no {parity.metric} to compare"
-        status: Status = "error" if baseline.status in ("error", "pass") else "skip"
-        return replace(own, status=status, reason=reason)
-    failure = parity_failure(parity, own, baseline, job.baseline.cell)
-    return replace(own, status="fail", signatures=(failure,)) if failure else own

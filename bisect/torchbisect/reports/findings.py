@@ -8,6 +8,7 @@ from torchbisect.model.builds import Build
 from torchbisect.model.records import LOCATED, Culprit, Finding, Location, Signature, cell_text
 from torchbisect.model.words import count, short
 from torchbisect.plumbing.grouping import grouped
+from torchbisect.reports import tensors
 from torchbisect.reports.outline import (
     Code,
     CodeBlock,
@@ -58,6 +59,8 @@ MOST_PLACES = 8
 
 
 def finding_entry(finding: Finding) -> Entry:
+    if finding.compared:
+        return tensors.entry(finding, finding.compared)
     blame = [replace(each, topic="cause") for each in _blame(finding)]
     facts = [*_symptom(finding), *_place(finding), *blame, *_caveats(finding)]
     culprit = finding.culprit or Culprit()
@@ -65,7 +68,7 @@ def finding_entry(finding: Finding) -> Entry:
     return Entry(
         title=(Code(finding.repro), ": ", *claim(finding)),
         facts=facts,
-        place=list(_proven_places(finding)),
+        place=[*_proven_places(finding), *_in_the_job(finding)],
         context=CodeBlock("Lines", culprit.context) if culprit.context else None,
         traceback=traceback_of(finding.signature or finding.signature_before),
         diff=CodeBlock("Diff", culprit.diff, "diff") if culprit.diff else None,
@@ -84,7 +87,10 @@ def brief_entry(finding: Finding) -> Entry:
         said.append(fact("failure", Code(headline(finding.signature, 100))))
     if finding.tests:
         said.append(fact("tests", *listed(map(Code, finding.tests), 2)))
-    return Entry(title=(Code(finding.repro), ": ", *claim(finding), *when), facts=said)
+    return Entry(
+        title=(Code(finding.repro), ": ", *claim(finding), *when),
+        facts=[*said, *_in_the_job(finding)],
+    )
 
 
 def _side_by_side(finding: Finding) -> CodeBlock | None:
@@ -118,6 +124,8 @@ def traceback_of(signature: Signature | None) -> CodeBlock | None:
 
 def claim(finding: Finding) -> Phrase:
     """What was found, as the end of a sentence."""
+    if finding.compared:
+        return tensors.claim(finding, finding.compared)
     ends = _ends(finding)
     if finding.kind in LOCATED:
         return _located_claim(finding, ends)
@@ -317,8 +325,14 @@ def _proven_places(finding: Finding) -> Iterator[Fact]:
         yield Fact("place", capped(lines, MOST_PLACES))
 
 
+def _in_the_job(finding: Finding) -> Iterator[Fact]:
+    if (parting := finding.parting) and parting.tensor:
+        yield fact("in the job", f"tensors first differ at {parting.where}")
+        yield from tensors.place_facts(parting.tensor, "its line")
+
+
 def _unproven_places(finding: Finding) -> Iterator[Fact]:
-    if parting := finding.parting:
+    if (parting := finding.parting) and not parting.tensor:
         old, new = (finding.before or "before", finding.located_in or "after")
         sides = (Code(old), f": {parting.before}; ", Code(new), f": {parting.after}")
         yield fact("runs part at", Code(parting.where), ". ", *sides)

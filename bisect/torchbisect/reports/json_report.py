@@ -10,7 +10,17 @@ from functools import lru_cache
 import msgspec
 
 from torchbisect.model.builds import Build
-from torchbisect.model.records import Culprit, Finding, Location, Result, Run, Signature, Standing
+from torchbisect.model.records import (
+    Compared,
+    Culprit,
+    Finding,
+    Location,
+    Parting,
+    Result,
+    Run,
+    Signature,
+    Standing,
+)
 from torchbisect_workers.redact import redact, redact_variables
 
 SCHEMA = 1
@@ -198,7 +208,7 @@ def _upgrade(run: Run) -> Object | None:
 
 
 def _finding(finding: Finding) -> Object:
-    metric, parting = finding.metric, finding.parting
+    metric = finding.metric
     return {
         "repro": finding.repro,
         "cell": finding.cell,
@@ -227,13 +237,8 @@ def _finding(finding: Finding) -> Object:
         "culprit": _culprit(finding.culprit),
         "candidates": finding.candidates,
         "suspects": [{**_location(place), "why": place.why} for place in finding.suspects],
-        "parting": parting
-        and {
-            "kind": parting.kind,
-            "where": parting.where,
-            "before": parting.before,
-            "after": parting.after,
-        },
+        "parting": finding.parting and _parting(finding.parting),
+        "compared": finding.compared and _compared(finding.compared),
         "evidence": finding.evidence,
         "fails_when": finding.fails_when,
         "workaround": finding.workaround,
@@ -256,6 +261,36 @@ def _finding(finding: Finding) -> Object:
         "stopped_because": finding.stop.text,
         "notes": finding.notes,
         "repeat": finding.repeat or None,
+    }
+
+
+def _parting(parting: Parting) -> Object:
+    place = parting.tensor
+    frame = place.frames[0] if place and place.frames else None
+    return {
+        "kind": parting.kind,
+        "where": parting.where,
+        "before": parting.before,
+        "after": parting.after,
+        "step": place and place.step,
+        "phase": place and place.phase,
+        "name": place and place.name,
+        "operator": place and place.operator,
+        "file": frame and frame.file,
+        "line": frame and frame.line,
+        "relative": place and place.relative,
+        "noise": place and place.noise,
+        "factor": place and place.factor,
+    }
+
+
+def _compared(compared: Compared) -> Object:
+    return {
+        "good_cell": redact_variables(compared.good_cell),
+        "steps": compared.steps,
+        "tensors": compared.tensors,
+        "closest": compared.closest,
+        "left_out": [{"reason": why, "names": names} for why, names in compared.left_out],
     }
 
 

@@ -11,12 +11,14 @@ from pathlib import PurePath
 from torchbisect.model.builds import Build
 from torchbisect.model.errors import UsageError
 from torchbisect.model.records import LOCATED, Cell, Culprit, Finding, Result, Run
+from torchbisect.model.sides import parse_sides
 from torchbisect.reports.sides import finding_of
 from torchbisect.request import (
     CELLS,
     PROBE,
     SEARCH,
     AnyRequest,
+    DivergeRequest,
     Request,
     RunRequest,
     StartRequest,
@@ -56,7 +58,7 @@ def one_cell(run: Run, result: Result, test: str = "") -> str:
         return line(run.argv)
     build = result.outcome.build
     again = _on_build(request, result.repro, replace(build, label=build.plain_label))
-    again = _in_cell(again, result.cell, [test] if test else request.tests)
+    again = _in_cell(again, result.cell, [test] if test else request.tests, request)
     if build.is_patched and isinstance(request, RunRequest):
         again = replace(again, patch=request.patch, torch_repo=request.torch_repo)
     return line(again.to_argv())
@@ -64,13 +66,39 @@ def one_cell(run: Run, result: Result, test: str = "") -> str:
 
 def one_finding(finding: Finding, request: Request) -> str:
     """The shortest search that shows the finding again."""
+    if isinstance(request, DivergeRequest):
+        return line(_same_pair(finding, request).to_argv())
     return line(_search_for(finding, request).to_argv())
+
+
+def _same_pair(finding: Finding, request: DivergeRequest) -> DivergeRequest:
+    """The request for this finding's cells alone, on the build that they ran on."""
+    sides = parse_sides(request.good, request.bad, request.torch)
+    free = {a: v for a, v in finding.cell.items() if not any(a in side.cell for side in sides)}
+    again = _in_cell(replace(request, json=False, relock=False), free, None, request)
+    if finding.after_build and not request.builds:
+        again = replace(again, torch=_as_given(finding.after_build, ()))
+    return again
+
+
+def _after_diverge(finding: Finding, request: DivergeRequest, run: Run, chosen: str) -> list[str]:
+    if finding.stop.code == "errors":
+        return [f"bisect resume {run.id}"]
+    if not finding.parting:
+        return [f"bisect logs {run.id} --all"] if finding.kind == "inconclusive" else []
+    page = f"bisect show {run.id} --format html > diverge.html"
+    good, bad = parse_sides(request.good, request.bad, request.torch)
+    if not (good.build and bad.build) or good.cell != bad.cell:
+        return [page, f"bisect shell {chosen}"]
+    search = _in_cell(request.keeping(StartRequest, PROBE), finding.cell, None, request)
+    search = replace(search, repro=request.repro, good=good.build, bad=bad.build, parity="tensors")
+    return [page, line(search.to_argv())]
 
 
 def _search_for(finding: Finding, request: Request) -> StartRequest:
     search = request.keeping(StartRequest, PROBE, SEARCH)
     search = replace(search, repro=_operand(finding.repro, request))
-    search = _in_cell(search, finding.cell, list(finding.tests[:1]) or request.tests)
+    search = _in_cell(search, finding.cell, list(finding.tests[:1]) or request.tests, request)
     if finding.metric and not search.metric:  # a gate's, or one that must stay exact
         search = replace(search, metric=finding.metric.name)
     before = _published(finding.before, finding.before_build)
@@ -88,6 +116,8 @@ def next_steps(finding: Finding, request: Request, run: Run, number: int) -> lis
     """The one or two commands that make sense after the run's finding of this number."""
     is_default = finding is finding_of(run, None)
     chosen = run.id if is_default else f"{run.id} --finding {number}"
+    if isinstance(request, DivergeRequest):
+        return _after_diverge(finding, request, run, chosen)
     culprit = finding.culprit or Culprit()
     again = replace(request, json=False, relock=False)
     if finding.remedy:
@@ -131,9 +161,16 @@ def _on_build(request: Request, repro: str, build: Build) -> RunRequest:
     )
 
 
-def _in_cell(request: AnyRequest, cell: Cell, tests: list[str] | None) -> AnyRequest:
+def _in_cell(
+    request: AnyRequest, cell: Cell, tests: list[str] | None, typed: Request
+) -> AnyRequest:
     cases = [cell["case"]] if "case" in cell else None
-    sets = [f"{axis}={value}" for axis, value in cell.items() if axis != "case"]
+    values = {axis: [value] for axis, value in cell.items() if axis != "case"}
+    if typed.parity:  # each axis's first value is the baseline's, so it must stay the first
+        given = (text.partition("=") for text in reversed(typed.sets or ()))
+        first = {axis.strip(): labels.split(",")[0].strip() for axis, _, labels in given}
+        values = {axis: [first[axis], *own] for axis, own in values.items() if axis in first}
+    sets = [f"{axis}={','.join(dict.fromkeys(own))}" for axis, own in values.items()]
     return replace(request, cases=cases, sets=sets or None, sample=None, tests=tests)
 
 

@@ -86,9 +86,8 @@ def used(store: Store, run: Run) -> list[Result]:
 
 def of_finding(run: Run, finding: Finding, results: Sequence[Result]) -> Sides:
     test = next(iter(finding.tests), "")
-    own = [
-        r for r in results if (r.repro, r.cell) == (finding.repro, finding.cell) and r.outcome.log
-    ]
+    own = [result for result in results if result.repro == finding.repro and result.outcome.log]
+    good_cell = finding.compared.good_cell if finding.compared else finding.cell
     signature = finding.signature or finding.signature_before
 
     def on(build: Build | None, *, bad: bool) -> Result | None:
@@ -103,8 +102,9 @@ def of_finding(run: Run, finding: Finding, results: Sequence[Result]) -> Sides:
                 _is_plain(result.outcome),
             )
 
+        in_cell = (result for result in own if result.cell == (finding.cell if bad else good_cell))
         alike = (
-            r for r in own if (_identity(r.outcome.build) == _identity(build) if build else bad)
+            r for r in in_cell if (_identity(r.outcome.build) == _identity(build) if build else bad)
         )
         return max(alike, key=rank, default=None)
 

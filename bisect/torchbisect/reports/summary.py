@@ -111,11 +111,22 @@ class Summary:
         return (first[:1].upper() + first[1:] if isinstance(first, str) else first, *body[1:], ".")
 
     def _search_verdict(self, located: Sequence[Finding]) -> Phrase:
+        if self.run.command == "diverge":
+            return self._diverge_verdict(located)
         if located:
             return ("found ", *_located(located))
         if len(self.findings) == 1:
             return ("no change was located: ", *claim(self.findings[0]))
         return ("no change was located",)
+
+    def _diverge_verdict(self, located: Sequence[Finding]) -> Phrase:
+        if len(self.findings) == 1:
+            return claim(self.findings[0])
+        total = count(len(self.findings), "cell")
+        if located:
+            return (f"{len(located)} of {total} differ; in the first, ", *claim(located[0]))
+        agreeing = sum(finding.kind == "no_failure" for finding in self.findings)
+        return (f"no difference was found; {agreeing} of {total} agree",)
 
     def _matrix_verdict(self) -> Phrase:
         tones, results = self.tones, self.run.results

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import importlib.util
+import importlib
 import os
 import sys
 from typing import Any
 
+AFTER_TORCH = True
 MOST = 20_000
 
 
@@ -61,30 +62,6 @@ def _start(out: int) -> None:
     atexit.register(mode.__exit__, None, None, None)  # first: entering a mode at exit crashes
 
 
-class _AfterImport:
-    """A finder that starts the noting once torch is imported, by a Python that imports it."""
-
-    def __init__(self, out: int) -> None:
-        self.out = out
-
-    def find_spec(self, name: str, *_: Any) -> Any:
-        if name != "torch":
-            return None
-        sys.meta_path.remove(self)
-        spec: Any = importlib.util.find_spec(name)
-        load = spec.loader.exec_module
-
-        def load_and_start(module: Any) -> None:
-            load(module)
-            begin(self.out)
-
-        spec.loader.exec_module = load_and_start
-        return spec
-
-
 def begin(out: int, _site: str = "") -> None:
-    if "torch" not in sys.modules:
-        sys.meta_path.insert(0, _AfterImport(out))
-        return
     with contextlib.suppress(ImportError):  # a torch without dispatch modes
         _start(out)

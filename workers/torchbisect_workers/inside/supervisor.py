@@ -52,6 +52,7 @@ class Supervisor:
         self.began = self.worked = time.monotonic()
         self.failed: float | None = None
         self.wanting: list[float] = []  # when each rank stopped at an import
+        self.satisfied = 0  # processes whose recorder has all that it was asked for
         self.wake, self.alarm = os.pipe()
 
     def _log_names(self) -> list[str]:
@@ -166,6 +167,11 @@ class Supervisor:
             self.wanting.append(time.monotonic())
             if len(self.wanting) >= len(self.ranks):
                 self.ending = "wants"
+        elif event == "enough":  # `number` processes are to say so
+            self.satisfied += 1
+            if self.satisfied >= number and self.failed is None:
+                self.ending, self.step_code = "exited", 0
+                self.codes = dict.fromkeys(self.ranks, 0)
         elif event != "raised":
             self.ending = cast(Ending, event)
         if self.failed is None and (event == "raised" or self.codes.get(number)):

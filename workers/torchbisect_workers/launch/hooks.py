@@ -2,6 +2,7 @@
 
 import gzip
 import os
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -12,9 +13,10 @@ from torchbisect_workers.envs.environment import recorded_files
 from torchbisect_workers.envs.pythons import site_packages
 from torchbisect_workers.errors import UntestableError
 from torchbisect_workers.inside import compiler_hook, pytest_hook, recorders, watching
+from torchbisect_workers.inside.tensors import protocol
 from torchbisect_workers.orders import Reuse
 from torchbisect_workers.temporary import write_whole
-from torchbisect_workers.types import RECORDING, Recorded
+from torchbisect_workers.types import RECORDING, TENSORS, Recorded
 
 _HOOK = "".join(
     f"import os, sys; file = os.environ.get({module.VARIABLE!r}, '').partition('\\n')[0];"
@@ -118,6 +120,7 @@ _RECORDERS: dict[Recorded, str] = {
     "lines": "recording.py",
     "operators": "operators.py",
     "time": "sampling.py",
+    "tensors": "tensor_hook.py",
 }
 
 
@@ -141,3 +144,7 @@ def keep_recordings(scratch: Path, folder: Path, node: int) -> None:
             events = path.read_bytes()
             whole = events[: events.rfind(b"\n") + 1]  # a kill may have cut the last one
             file.write(f"process\t{rank}\t{kind}\n".encode(errors="replace") + whole)
+    for path in scratch.glob(f"*{protocol.SUFFIX}"):  # these can be long, so they stay apart
+        kept = folder / TENSORS.replace("*", f"-{node}-{path.stem}")
+        with path.open("rb") as records, gzip.open(kept, "wb", compresslevel=1) as file:
+            shutil.copyfileobj(records, file)

@@ -1,4 +1,4 @@
-"""Chooses what to observe: a metric, tests, failures, or else what the repro prints."""
+"""Chooses what to observe: tensors, a metric, tests, failures, or else what the repro prints."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -6,7 +6,7 @@ from dataclasses import replace
 from torchbisect.failures.logs import TOO_LONG
 from torchbisect.failures.signatures import wordings
 from torchbisect.failures.triage import regex_for
-from torchbisect.investigate import messages
+from torchbisect.investigate import messages, tensor_search
 from torchbisect.investigate.change import Found
 from torchbisect.investigate.locate import failures, printed, sampling, suites
 from torchbisect.investigate.locate.loop import locate
@@ -22,6 +22,10 @@ MOST_TOLD = 3  # other failures
 
 def changes(question: Question, table: Table) -> list[Found]:
     """What changed in the window, or the finding that says why nothing was located."""
+    if tensor_search.needs_good_build(question.subjects):
+        good = table.build(question.order[0]) if table.window.old_end_given else None
+        jobs = [tensor_search.held_to_build(table.lab, job, good) for job in question.subjects]
+        return failures.search(replace(question, subjects=jobs), table)
     if question.metric:
         return _steps_or_nan(question, table, question.metric)
     is_named = question.failure is not None and not question.is_hint

@@ -31,6 +31,7 @@ from torchbisect.reports.text import (
 )
 
 MOST_ENTRIES = 100
+MOST_MAPS = 8  # of modules by steps
 ROWS_AT_ONCE = 200
 
 FILE_BYTES = 32_000
@@ -61,6 +62,7 @@ def render_html(
             more=more,
             log_diffs=log_diffs,
             searches=[(tracks(f), plots.search_plot(f)) for f in summary.findings[:MOST_ENTRIES]],
+            compared=[f for f in summary.findings[:MOST_MAPS] if f.compared and f.compared.heat],
             details=Details(summary),
             metric_plots=plots.metric_plots(summary.tables),
             history_bars=plots.history_bars(runs),
@@ -87,6 +89,7 @@ def _environment() -> Environment:
         finalize=lambda value: plain(value) if type(value) is str else value,
     )
     environment.filters.update(words=words, excerpt=excerpt, cell_text=cell_text, counted=count)
+    environment.filters.update(curve_plots=plots.curve_plots, heat_level=plots.heat_level)
     environment.tests.update(
         mark=lambda cell: isinstance(cell, Mark),
         code=lambda span: isinstance(span, Code),

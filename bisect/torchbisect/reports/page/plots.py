@@ -1,15 +1,17 @@
 """The page's plots and each search's trail of builds, as coordinates for its template to draw."""
 
 import math
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timezone
-from itertools import groupby, islice, pairwise
+from itertools import groupby, islice, pairwise, zip_longest
 
 from torchbisect.model.records import (
     LOCATED,
     Cell,
+    Compared,
     Finding,
     MetricValue,
     Result,
@@ -25,6 +27,7 @@ WIDTH, HEIGHT = 520, 190
 LEFT, RIGHT, TOP, BOTTOM = 76, 40, 12, 28
 MOST_PLOTS, MOST_SERIES, MOST_RUNS, MOST_LABELS = 12, 5, 30, 6
 BUILT_IN = ("seconds", "peak_rss_mib")
+HEAT_LEVELS = (0, 2, 8, 100, 10_000)  # times the noise, up to which each colour goes
 Values = tuple[float | None, ...]
 
 _TONES = {"pass": "pass", "target": "fail", "other": "known", "skip": "skip", "error": "error"}
@@ -119,6 +122,22 @@ def search_plot(finding: Finding) -> Plot | None:
         return None
     dots = Series("", [point for series in plot.series for point in series.points], ())
     return Plot(title, [dots], plot.x_ticks, plot.y_ticks, "One dot for each probe.")
+
+
+def curve_plots(compared: Compared) -> list[Plot]:
+    """Both sides' loss and gradient norm, by step."""
+    good, bad = compared.sides if any(compared.sides) else ("first run", "second run")
+    plots = []
+    for curve in compared.curves:
+        ours, theirs = zip(*zip_longest(curve.good, curve.bad), strict=True)
+        labels = [f"step {number}" for number in range(1, len(ours) + 1)]
+        plots.append(_plot(curve.title, labels, [(good, ours), (bad, theirs)]))
+    return list(filter(None, plots))
+
+
+def heat_level(times: float | None) -> str:
+    """The class that colours a difference of so many times its noise."""
+    return "unseen" if times is None else f"heat{bisect_left(HEAT_LEVELS, times)}"
 
 
 def _plots(

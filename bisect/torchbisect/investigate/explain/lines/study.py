@@ -206,6 +206,6 @@ def built_in_control(job: Job, paths: Sequence[str]) -> Job:
     parts = sorted({path.split("/")[1] for path in paths if path.count("/") > 1})
     if "torch/_inductor/scheduler.py" in paths:  # other backends use some of Inductor too
         parts.append("codegen")
-    repro = replace(job.repro, script=None, metrics=(), parity=None)
+    repro = replace(job.repro, script=None, metrics=(), parity=())
     command = ("python", "-c", source, *parts)
     return Job(repro, {"control": "built-in"}, IMPORT_SECONDS, commands=(command,), record="lines")

@@ -1,0 +1,62 @@
+"""`bisect diverge`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from torchbisect.cli import INFRASTRUCTURE
+from torchbisect.cli.session import Session
+from torchbisect.model.errors import UsageError
+from torchbisect.model.records import Cell, Finding, Run, cell_text
+from torchbisect.model.sides import parse_sides
+from torchbisect.request import DivergeRequest
+
+
+def diverge(request: DivergeRequest, argv: Sequence[str], resumed: Run | None = None) -> int:
+    from torchbisect.investigate import diverge
+    from torchbisect.investigate.lab import Lab, Setup
+
+    if request.repro is None and not request.command:
+        raise UsageError(
+            "name a repro, a script or `-- COMMAND`, as in"
+            " `bisect diverge train.py --good tp=1 --bad tp=2`."
+        )
+    sides = parse_sides(request.good, request.bad, request.torch)
+    session = Session(request, argv, resumed)
+    plans = session.plans[0], session.plans[-1]  # of the good side and the bad
+
+    def compare() -> None:
+        context = session.wiring.context(plans[1].repro)
+        default = request.torch or session.config.torch[-1]
+        good_build, bad_build = (
+            context.runnable(context.catalog.expand([side.build or default])[-1]) for side in sides
+        )
+        if request.good and good_build == bad_build and plans[0] is plans[1]:
+            raise UsageError("--good and --bad are the same. With neither, one run checks itself.")
+        findings: list[Finding] = []
+        for good_job, bad_job in zip(plans[0].jobs, plans[1].jobs, strict=True):
+            pair = diverge.Pair(Setup(good_job, good_build), Setup(bad_job, bad_build))
+            if not pair.is_one:
+                builds = [
+                    b.name if good_build != bad_build else "" for b in (good_build, bad_build)
+                ]
+                good = _name(builds[0], good_job.cell, bad_job.cell)
+                pair = pair._replace(names=(good, _name(builds[1], bad_job.cell, good_job.cell)))
+            findings.append(diverge.diverge(Lab(context), pair, request.steps))
+            session.run = replace(session.run, findings=session.completed(findings))
+        notes = tuple(session.origin_notes())
+        session.run = replace(session.run, notes=notes, state="finished", exit_code=_code(findings))
+
+    return session.conduct(compare)
+
+
+def _name(build: str, cell: Cell, other: Cell) -> str:
+    """What tells this side from the other."""
+    own = cell_text({axis: value for axis, value in cell.items() if other.get(axis) != value})
+    return f"{build} {own}".strip() or "the default cell"
+
+
+def _code(findings: Sequence[Finding]) -> int:
+    kinds = {finding.kind for finding in findings}
+    if "changed" in kinds:
+        return 0
+    return INFRASTRUCTURE if "inconclusive" in kinds else 1

@@ -1,0 +1,1 @@
+"""Reads the fingerprints that the workers' `inside/tensors/` wrote, and compares two runs'."""

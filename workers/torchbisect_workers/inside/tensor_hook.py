@@ -1,0 +1,122 @@
+"""Tells the tensor recorder of the calls that matter, by Python's trace function.
+
+It sets no hook on a module and patches nothing, so Dynamo has nothing new to trace or to guard, and
+compiles the same graphs. This file bears a name that Dynamo skips.
+"""
+
+from __future__ import annotations
+
+import atexit
+import importlib
+import importlib.util
+import json
+import os
+import sys
+import traceback
+from typing import Any
+
+AFTER_TORCH = True
+PACKAGE = "_torchbisect_tensors"  # `tensors/`, which a command's Python cannot import by its name
+
+# A function's name, the end of its file's path, and the observer's method that hears of its calls
+CALLS = (
+    ("_wrapped_call_impl", "torch/nn/modules/module.py", "module"),
+    ("__init__", "torch/nn/modules/module.py", "module_created"),
+    ("__setstate__", "torch/nn/modules/module.py", "module_created"),
+    ("backward", "torch/autograd/__init__.py", "backward"),
+    ("add_param_group", "torch/optim/optimizer.py", "optimizer_created"),
+    ("wrapper", "torch/optim/optimizer.py", "optimizer_step"),
+    ("_take_model_step", "deepspeed/runtime/engine.py", "deepspeed_step"),
+    ("pack_hook", "torch/utils/checkpoint.py", "saved"),
+    ("recompute_fn", "torch/utils/checkpoint.py", "recompute"),
+    ("forward", "torch/utils/checkpoint.py", "reentrant_checkpoint"),
+    ("backward", "torch/utils/checkpoint.py", "recompute"),
+    ("__enter__", "torch/amp/autocast_mode.py", "autocast"),
+    ("_fn", "torch/_dynamo/eval_frame.py", "compiled"),
+    ("compile_wrapper", "torch/_dynamo/eval_frame.py", "compiled"),
+    ("_compile", "torch/_dynamo/convert_frame.py", "rehearsal"),
+    ("_prepare_forward_infra", "torch/distributed/pipelining/stage.py", "rehearsal"),
+    ("_prepare_backward_infra", "torch/distributed/pipelining/stage.py", "rehearsal"),
+)
+
+
+class Tracer:
+    def __init__(self, observer: Any) -> None:
+        self.observer = observer
+        self.handlers: dict[str, list[tuple[str, Any]]] = {}
+        for function, path, method in CALLS:
+            self.handlers.setdefault(function, []).append((path, getattr(observer, method)))
+        self.unseen = _load("journal").unseen
+        self.raised = _load("observer").RAISED
+        self.set_compiler = sys.modules["torch"]._C._dynamo.eval_frame.set_eval_frame
+
+    def on_call(self, frame: Any, _event: str, _argument: Any) -> Any:
+        code = frame.f_code
+        if code.co_name in self.handlers:
+            for path, handler in self.handlers[code.co_name]:
+                if code.co_filename.endswith(path):
+                    return self.follow(frame, handler)
+        return None
+
+    def follow(self, frame: Any, handler: Any) -> Any:
+        """The frame's own trace function, if the handler waits for its end."""
+        if self.observer.is_over:
+            sys.settrace(None)
+            return None
+        rest = self.quietly(handler, frame)
+        if rest is None or self.quietly(next, rest, False) is not None:
+            return None
+        has_raised = False
+
+        def on_event(_frame: Any, event: str, result: Any) -> Any:
+            nonlocal has_raised
+            if event == "exception":
+                has_raised = True
+            elif event == "return":
+                self.quietly(rest.send, self.raised if has_raised and result is None else result)
+            return on_event
+
+        frame.f_trace_lines = False
+        return on_event
+
+    def quietly(self, function: Any, *arguments: Any) -> Any:
+        """Call it where Dynamo will not compile it, and keep its errors from the job."""
+        compiler = self.set_compiler(None)
+        try:
+            with self.unseen():
+                return function(*arguments)
+        except StopIteration:
+            return False
+        except Exception as error:
+            file, line, *_ = traceback.extract_tb(error.__traceback__)[-1]
+            self.observer.journal.fact("trouble", f"{error!r} at {os.path.basename(file)}:{line}")
+            return False if function is next else None
+        finally:
+            self.set_compiler(compiler)
+
+    def exit(self) -> None:
+        if sys.gettrace() != self.on_call and not self.observer.is_over:
+            self.observer.journal.fact("trouble", "the job replaced Python's trace function")
+        sys.settrace(None)
+        self.quietly(self.observer.exit)
+
+
+def _load(module: str) -> Any:
+    if PACKAGE not in sys.modules:
+        path = os.path.join(os.path.dirname(__file__), "tensors", "__init__.py")
+        spec: Any = importlib.util.spec_from_file_location(PACKAGE, path)
+        sys.modules[PACKAGE] = importlib.util.module_from_spec(spec)
+    return importlib.import_module(f"{PACKAGE}.{module}")
+
+
+def begin(_out: int, _site: str) -> None:
+    protocol, folder = _load("protocol"), os.environ["BISECT_RECORD"].split("\n")[2]
+    watch = protocol.Watch(**json.loads(os.environ[protocol.VARIABLE]))
+    try:
+        tracer = Tracer(_load("observer").Observer(watch, folder))
+    except (ImportError, AttributeError):  # this torch is too old, so nothing is recorded
+        return
+    if watch.operators is not None:
+        _load("operators").Operators(tracer.observer).start()
+    atexit.register(tracer.exit)
+    sys.settrace(tracer.on_call)

@@ -1,0 +1,367 @@
+"""Follows a job through its steps, and decides which tensors are recorded when.
+
+Each public method hears of a call that `tensor_hook` has seen begin. If it yields, it goes on when
+that call ends, and is sent its result.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import random
+import sys
+import weakref
+import zlib
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from . import shards
+from .fingerprints import ON_CPU, has_coarse_matmul, sums_of
+from .journal import Journal, user_frames
+from .names import Model, Names, joined, walk
+from .protocol import Kind, Pass, Record, Watch
+
+SEED = 20_250_806  # for a job that sets none; unusual, so that a job's own is told from it
+MOST_SLOTS = 8  # tensors among one call's arguments, or its results
+TF32 = 2.0**-10
+_SETTINGS = (bool, int, float, tuple)  # the types of an optimizer's that are noted
+RAISED = object()  # in place of a call's result
+
+Follow = Generator[None, Any, None]
+
+
+class Observer:
+    def __init__(self, watch: Watch, folder: str) -> None:
+        self.watch, self.journal, self.names = watch, Journal(folder), Names()
+        self.calls: list[tuple[str, Any]] = []  # the modules that are running, with their names
+        self.turns: Counter[object] = Counter()  # of what has run in this pass
+        self.muted = 0  # while what runs is not the job's own work
+        self.recomputing = 0
+        self.is_over = False
+        self.made_by: Callable[[Any], int] = lambda tensor: -1  # the operator, if it is recorded
+        self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._stepped: list[Any] = []  # the optimizers of this step
+        self._kept: list[Any] = []  # the models, until their weights after the step are read
+        self._witness: tuple[str, int] | None = None  # a parameter and its bits, at the backward
+        self._random_state = 0
+        torch.manual_seed(SEED)
+        random.seed(SEED)
+        if numpy := sys.modules.get("numpy"):
+            numpy.random.seed(SEED)
+
+    @property
+    def during(self) -> Pass:
+        if torch._C._current_graph_task_id() == -1:
+            return "forward"
+        return "recompute" if self.recomputing or self.calls else "backward"
+
+    # Modules
+
+    def module_created(self, frame: Any) -> None:
+        if not self.muted:
+            self.names.created(frame.f_locals["self"])
+
+    def module(self, frame: Any) -> Follow:
+        values = frame.f_locals
+        module, arguments = values["self"], {**dict(enumerate(values["args"])), **values["kwargs"]}
+        if self.muted or (name := self._name_of(module, arguments)) is None:
+            return
+        caller = self.calls[-1][0] if self.calls else None
+        self.calls.append((name, module))
+        try:
+            if name == caller:  # a wrapper has recorded it
+                yield
+                return
+            during = self.during
+            record: Record = {"name": name, "during": during, "caller": caller}
+            record.update({"turn": self.turns[name, during], "training": module.training})
+            self.turns[name, during] += 1
+            self._edge({**record, "kind": "input"}, arguments)
+            result = yield
+            self._edge({**record, "kind": "output"}, result)
+        finally:
+            self.calls.pop()
+
+    def _name_of(self, module: Any, arguments: Any) -> str | None:
+        """None if the call is no part of the model's work."""
+        name = self.names.of(module)
+        if name is None and isinstance(module, torch.fx.GraphModule):
+            return None
+        if not self.calls and self.during == "forward":
+            if name is None and next(module.parameters(), None) is None:
+                is_loss = any(tensor.requires_grad for _, tensor in _tensors(arguments))
+                return type(module).__name__ if is_loss else None  # else it prepares the data
+            self._begin_pass()
+        elif not self.calls:
+            self.turns.clear()
+        if name is None:
+            self._adopt(module)
+            name = self.names.of(module)
+        if name is None:
+            name = joined(self.calls[-1][0] if self.calls else "", type(module).__name__)
+        return None if self.is_over else name
+
+    def _edge(self, record: Record, value: Any) -> None:
+        """Record the tensors that enter or leave a module."""
+        if not self.watch.fingerprints:
+            return
+        self.journal.catch_up()
+        earlier, self._random_state = self._random_state, _random_state()
+        if self._random_state != earlier:
+            record["drew"] = self._random_state
+        for _, (slot, tensor) in zip(range(MOST_SLOTS), _tensors(value)):
+            self._tensor({**record, "slot": slot, "computed": tensor.requires_grad}, tensor)
+
+    def _tensor(self, record: Record, tensor: Any) -> None:
+        if self.watch.fingerprints:
+            self.journal.tensor({**record, "made_by": self.made_by(tensor)}, tensor)
+
+    def _adopt(self, module: Any) -> None:
+        if (model := self.names.adopt(module)) is None:
+            return
+        if torch.initial_seed() == SEED:
+            self.journal.fact("seeded")
+        if has_coarse_matmul():
+            self.journal.fact("autocast", repr(TF32))
+        if self.watch.nudge:
+            _nudge(model, self.watch)
+        self._weights("start", model.parameters())
+        if self.watch.split:
+            _split(model)
+
+    # The compiler, checkpoints and pipelines
+
+    def compiled(self, frame: Any) -> None:
+        """A compiled function may run whole models, whose calls are then never seen."""
+        if self.muted or frame.f_locals.get("callback") in (None, False):
+            return
+        self.journal.fact("compiled")
+        if self.calls or self.during != "forward":
+            return
+        self._begin_pass()
+        if not self.names.models:
+            self._adopt_trained()
+
+    def _adopt_trained(self) -> None:
+        groups = (group for each in self._optimizers for group in each.param_groups)
+        trained = {id(parameter) for group in groups for parameter in group["params"]}
+        roots = [root for root in self.names.roots() if "_parameters" in vars(root)]
+        chosen = [root for root in roots if not trained.isdisjoint(map(id, root.parameters()))]
+        for root in chosen or roots:
+            self._adopt(root)
+
+    def rehearsal(self, _frame: Any) -> Follow:
+        """Dynamo and pipelines call modules on made-up inputs, to learn their shapes."""
+        self.muted += 1
+        yield
+        self.muted -= 1
+
+    def autocast(self, frame: Any) -> None:
+        context = frame.f_locals["self"]
+        if context._enabled:
+            self.journal.fact("autocast", repr(torch.finfo(context.fast_dtype).eps))
+
+    def saved(self, frame: Any) -> None:
+        """A checkpoint's region saves a tensor, in its forward or again in its recompute."""
+        if not self.muted:
+            self._saved(frame.f_locals["x"], frame)
+
+    def _saved(self, tensor: Any, frame: Any, *, is_result: bool = False) -> None:
+        record: Record = {"kind": "saved", "during": self.during, "frames": user_frames(frame)}
+        record["name"] = self.calls[-1][0] if self.calls else ""
+        self._tensor({**record, "computed": is_result or tensor.requires_grad}, tensor)
+
+    def recompute(self, _frame: Any) -> Follow:
+        self.recomputing += 1
+        yield
+        self.recomputing -= 1
+
+    def reentrant_checkpoint(self, frame: Any) -> Follow:
+        """It saves nothing, so its results stand for that. `backward` sees their recompute."""
+        if "run_function" in frame.f_locals and not self.muted:
+            for _, tensor in _tensors((yield)):
+                self._saved(tensor, frame, is_result=True)
+
+    # The backward and the step
+
+    def backward(self, frame: Any) -> Follow:
+        if self.muted:
+            return
+        roots = [tensor for _, tensor in _tensors(frame.f_locals["tensors"])]
+        if self.during != "forward":
+            if frame.f_back.f_code.co_filename.endswith("torch/utils/checkpoint.py"):
+                for tensor in roots:
+                    self._saved(tensor, frame.f_back, is_result=True)
+            recomputing, self.recomputing = self.recomputing, 0
+            yield
+            self.recomputing = recomputing
+            return
+        self._begin_pass()
+        if not self.names.models:
+            self._adopt_trained()
+        frames = user_frames(frame.f_back)
+        for tensor in roots:
+            if tensor.numel() == 1:
+                self._tensor({"kind": "loss", "frames": frames}, tensor)
+            _trace_backward_thread(tensor)
+        if (yield) is not RAISED and not self.is_over:
+            self.journal.catch_up()
+            self._gradients("gradient", self.names.parameters())
+            self._witness = self._bits_of_one_weight()
+
+    def optimizer_created(self, frame: Any) -> None:
+        self._optimizers.add(frame.f_locals["self"])
+
+    def optimizer_step(self, frame: Any) -> Follow:
+        optimizer = frame.f_locals["args"][0]
+        if self.muted or not self._begin_update(optimizer, frame):
+            return
+        given = {id(each) for group in optimizer.param_groups for each in group["params"]}
+        parameters = self.names.parameters().items()
+        self._gradients("applied", {name: p for name, p in parameters if id(p) in given})
+        yield from self.rehearsal(frame)  # one optimizer may hold others
+
+    def deepspeed_step(self, frame: Any) -> Follow:
+        engine = frame.f_locals["self"]
+        if not self._begin_update(engine.optimizer, frame):
+            return
+        # It clips and unscales inside the step, so then these are not yet what is applied.
+        is_final = not (engine.gradient_clipping() or engine.fp16_enabled())
+        for name, parameter in self.names.parameters().items():
+            record: Record = {"kind": "applied" if is_final else "gradient", "name": name}
+            if not (self.watch.fingerprints and parameter.requires_grad):
+                continue
+            if shard := shards.zero_gradient_of(parameter):
+                self.journal.tensor(record, shard, find=lambda shard: shard)
+            elif parameter.grad is not None:
+                self.journal.tensor(record, parameter.grad)
+        yield from self.rehearsal(frame)
+
+    def _begin_update(self, optimizer: Any, frame: Any) -> bool:
+        if any(optimizer is other for other in self._stepped):
+            self._end_step(goes_on=True)
+        if self.is_over:
+            return False
+        if not self.names.models:
+            self._adopt_trained()
+        self._stepped.append(optimizer)
+        self._kept = [model.root() for model in self.names.models]
+        settings = [
+            {name: repr(value) for name, value in group.items() if isinstance(value, _SETTINGS)}
+            for group in optimizer.param_groups
+        ]
+        fact: Record = {"kind": "fact", "name": "optimizer", "text": json.dumps(settings)}
+        self.journal.write({**fact, "frames": user_frames(frame)})
+        return True
+
+    def _gradients(self, kind: Kind, parameters: Mapping[str, Any]) -> None:
+        for name, parameter in reversed(list(parameters.items())):
+            if parameter.is_leaf and parameter.grad is not None:
+                self._tensor({"kind": kind, "name": name}, parameter.grad)
+            elif kind == "applied" and self.watch.fingerprints:
+                self.journal.write({"kind": kind, "name": name})
+
+    def _weights(self, kind: Kind, parameters: Mapping[str, Any]) -> None:
+        if not self.watch.fingerprints:
+            return
+        for name, parameter in parameters.items():
+            if kind == "start" or parameter.requires_grad:
+                self.journal.tensor({"kind": kind, "name": name}, parameter, shards.weight_of)
+
+    def _begin_pass(self) -> None:
+        """A step ends only here, since a job may copy or exchange weights after its optimizer."""
+        self.turns.clear()
+        is_updated_by_hand = self._witness and self._witness != self._bits_of_one_weight()
+        if self._stepped or is_updated_by_hand:
+            self._end_step(goes_on=True)
+
+    def _bits_of_one_weight(self) -> tuple[str, int] | None:
+        """What shows an update in a job that has no optimizer."""
+        if self._optimizers:
+            return None
+        trained = ((name, p) for name, p in self.names.parameters().items() if p.requires_grad)
+        for name, parameter in reversed(list(trained)):
+            self._kept = [model.root() for model in self.names.models]
+            return name, sums_of(shards.weight_of(parameter)).read()["bits"]
+        return None
+
+    def _end_step(self, *, goes_on: bool) -> None:
+        self._weights("weight", self.names.parameters())
+        self.journal.flush()
+        self.journal.write({"kind": "fact", "name": "stepped"})
+        self._stepped, self._kept, self._witness = [], [], None
+        if goes_on and self.journal.step == self.watch.steps:
+            self.journal.fact("stopped")
+            self.is_over = True
+            _tell_supervisor(self.journal.folder)
+        self.journal.step += 1
+
+    def exit(self) -> None:
+        if self.is_over:
+            return
+        if self._stepped or (self._witness and self._witness != self._bits_of_one_weight()):
+            self._end_step(goes_on=False)
+        self.journal.flush()
+
+
+def _tensors(value: Any, slot: str = "", depth: int = 3) -> Iterator[tuple[str, Any]]:
+    """The tensors in a nest of containers, each with its path."""
+    if isinstance(value, torch.Tensor):
+        yield slot, value
+        return
+    if not depth:
+        return
+    items: Any = ()
+    if isinstance(value, Mapping):
+        items = value.items()
+    elif isinstance(value, (tuple, list)):
+        items = enumerate(value[:MOST_SLOTS])
+    elif hasattr(type(value), "__dataclass_fields__"):
+        items = ((name, getattr(value, name, None)) for name in value.__dataclass_fields__)
+    for key, item in items:
+        yield from _tensors(item, joined(slot, str(key)), depth - 1)
+
+
+def _random_state() -> int:
+    states = [torch.get_rng_state()]
+    if torch.cuda.is_initialized():
+        states.append(torch.cuda.get_rng_state())
+    return hash(tuple(tuple(state.view(torch.int64).tolist()) for state in states)) or 1
+
+
+def _nudge(model: Model, watch: Watch) -> None:
+    """Move each weight by about its rounding. Replicas get the same, and the job's dice rest."""
+    for name, parameter in model.parameters().items():
+        data = shards.data_of(parameter).data
+        if not data.is_floating_point() or data.is_meta:
+            continue
+        dice = torch.Generator().manual_seed(zlib.crc32(f"{watch.nudge_seed} {name}".encode()))
+        for part in data.view(-1).split(ON_CPU) if data.is_contiguous() else [data]:
+            shares = torch.rand(part.shape, generator=dice, dtype=torch.float32, device="cpu")
+            part += part * ((2 * shares - 1) * watch.nudge).to(part.device)
+
+
+def _split(model: Model) -> None:
+    """Make Dynamo break its graph at each module, whose call can then be seen."""
+    hook = torch.compiler.disable(lambda module, arguments: None)
+    for _, module in walk(model.root(), ""):
+        module.register_forward_pre_hook(hook)
+
+
+def _trace_backward_thread(root: Any) -> None:
+    """An accelerator's backward, and so each recompute, runs on a thread of autograd's own."""
+    tracer = sys.gettrace()
+    if root.device.type != "cpu" and root.grad_fn is not None:
+        root.grad_fn.register_prehook(lambda gradients: sys.settrace(tracer))
+
+
+def _tell_supervisor(scratch: str) -> None:
+    """It ends the probe once every rank of this node has said so. Until then the job runs on."""
+    ranks = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+    events = os.open(os.path.join(scratch, "events"), os.O_WRONLY | os.O_NONBLOCK)
+    os.write(events, f"enough {os.environ.get('LOCAL_WORLD_SIZE', ranks)}\n".encode())
+    os.close(events)
