@@ -116,22 +116,19 @@ class Divergence:
         self.lab.say(messages.RECORDING_OPERATORS)
         is_inside = difference.phase == "forward" and not place.bad.is_renamed
         watch = Watch(difference.step, operators=(is_inside and difference.name) or "")
-        pair = self.pair
-        if is_compiled:
-            good, bad = (s._replace(job=probing.without_compiler(s.job)) for s in pair[:2])
-            pair = pair._replace(good=good, bad=good if pair.is_one else bad)
-        if closer := self._again(pair, watch, found, place):
+        if closer := self._again(watch._replace(compiler="off"), found, place):
             notes += [messages.SHOWS_WITHOUT_COMPILER] if is_compiled else []
             return closer
         if not is_compiled:
             notes.append(messages.HIDDEN_BY_OPERATORS)
             return place
-        split = self._again(self.pair, Watch(difference.step, split=True), found, place)
+        split = self._again(Watch(difference.step, compiler="split"), found, place)
         notes.append(messages.NEEDS_COMPILER_SPLIT if split else messages.NEEDS_WHOLE_GRAPH)
         return split or place
 
-    def _again(self, pair: Pair, watch: Watch, found: Comparison, place: Place) -> Place | None:
+    def _again(self, watch: Watch, found: Comparison, place: Place) -> Place | None:
         """Where these runs show the difference, if they do."""
+        pair = self.pair
         needs_good = place.difference.reason not in ("recompute", "replicas")
         setups = [_observed(pair.bad, watch)]
         if needs_good:

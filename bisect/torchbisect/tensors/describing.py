@@ -26,6 +26,7 @@ _REMARKS: dict[Reason, str] = {
     "unreduced": "its output is only one rank's term of a sum, and is used without a reduction",
     "unreduced_gradient": "each rank has only its own term, and they are never reduced",
     "adjusted": "it agreed when the backward ended, so clipping, scaling or the like changed it",
+    "update": "the gradients agree",
     "replicas": "its replicas on different ranks are not equal",
 }
 _WHY: dict[How, str] = {
@@ -107,7 +108,7 @@ def _remarks(place: Place, name: str | None) -> list[str]:
     if difference.reason == "weights" and name is None:
         remarks.append("no module is to blame. Start both sides from one seed or checkpoint")
     if difference.reason == "update":
-        remarks += ["the gradients agree", *_other_settings(place.good, place.bad)]
+        remarks += _other_settings(place.good, place.bad)
     return remarks
 
 

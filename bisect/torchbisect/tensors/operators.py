@@ -206,7 +206,19 @@ def _of_recompute(step: Step, end: Piece) -> Origin | None:
         near = nearest(piece, [each for _, each in alike])
         return near if near.times <= QUIET else replace(near, times=CERTAIN)
 
-    origin = Graph(step, end.rank).first_differing([end.record["made_by"]], judged, MARGIN)
-    if origin and (key := key_of(origin.record)) and (key.operator, key.line) not in by_place:
+    graph, made_by = Graph(step, end.rank), end.record["made_by"]
+    origin = graph.first_differing([made_by], judged, MARGIN)
+    if origin is None:  # it was made rightly, but the forward gave its operator something else
+        later = (own[0] for own in graph.results.values() if own[0]["time"] >= end.record["time"])
+        user = next((record for record in later if made_by in record.get("inputs", ())), None)
+        return Origin(user, "inputs_differ") if user else None
+
+    def inputs_of(record: Record) -> list[int]:
+        sources = (r for number in record.get("inputs", ()) for r in graph.results.get(number, ()))
+        return [pieces[id(source)].bits for source in sources if id(source) in pieces]
+
+    key = key_of(origin.record)
+    if not (twins := by_place.get((key.operator, key.line))):
         return replace(origin, how="only_bad")
-    return origin
+    is_same = any(inputs_of(piece.record) == inputs_of(origin.record) for _, piece in twins)
+    return replace(origin, how="inputs_agree" if is_same else "inputs_differ")

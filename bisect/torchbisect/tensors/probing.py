@@ -57,7 +57,3 @@ def nudged(job: Job, epsilon: float, runs: int = NUDGED_RUNS, first: int = 1) ->
 
 def is_narrow(epsilon: float) -> bool:
     return epsilon > FLOAT32
-
-
-def without_compiler(job: Job) -> Job:
-    return replace(job, env=job.env | {"TORCHDYNAMO_DISABLE": "1"})

@@ -6,6 +6,7 @@ that call ends, and is sent its result.
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import random
@@ -52,6 +53,8 @@ class Observer:
         random.seed(SEED)
         if numpy := sys.modules.get("numpy"):
             numpy.random.seed(SEED)
+        if watch.compiler == "off":
+            torch.compile = functools.partial(torch.compile, disable=True)
 
     @property
     def during(self) -> Pass:
@@ -130,7 +133,7 @@ class Observer:
         if self.watch.nudge:
             _nudge(model, self.watch)
         self._weights("start", model.parameters())
-        if self.watch.split:
+        if self.watch.compiler == "split":
             _split(model)
 
     # The compiler, checkpoints and pipelines
@@ -211,7 +214,7 @@ class Observer:
         if (yield) is not RAISED and not self.is_over:
             self.journal.catch_up()
             self._gradients("gradient", self.names.parameters())
-            self._witness = self._bits_of_one_weight()
+            self._choose_witness()
 
     def optimizer_created(self, frame: Any) -> None:
         self._optimizers.add(frame.f_locals["self"])
@@ -251,7 +254,7 @@ class Observer:
         self._stepped.append(optimizer)
         self._kept = [model.root() for model in self.names.models]
         settings = [
-            {name: repr(value) for name, value in group.items() if isinstance(value, _SETTINGS)}
+            {name: _shown(value) for name, value in group.items() if isinstance(value, _SETTINGS)}
             for group in optimizer.param_groups
         ]
         fact: Record = {"kind": "fact", "name": "optimizer", "text": json.dumps(settings)}
@@ -275,19 +278,23 @@ class Observer:
     def _begin_pass(self) -> None:
         """A step ends only here, since a job may copy or exchange weights after its optimizer."""
         self.turns.clear()
-        is_updated_by_hand = self._witness and self._witness != self._bits_of_one_weight()
-        if self._stepped or is_updated_by_hand:
+        if self._is_updated():
             self._end_step(goes_on=True)
 
-    def _bits_of_one_weight(self) -> tuple[str, int] | None:
-        """What shows an update in a job that has no optimizer."""
-        if self._optimizers:
-            return None
-        trained = ((name, p) for name, p in self.names.parameters().items() if p.requires_grad)
-        for name, parameter in reversed(list(trained)):
+    def _is_updated(self) -> bool:
+        if self._stepped or not self._witness:
+            return bool(self._stepped)
+        name, bits = self._witness
+        parameter = self.names.parameters().get(name)
+        return parameter is not None and _bits(parameter) != bits
+
+    def _choose_witness(self) -> None:
+        """In a job that has no optimizer, a step ends when this parameter has changed."""
+        parameters = reversed(list(self.names.parameters().items()))
+        trained = ((name, p) for name, p in parameters if p.is_leaf and p.grad is not None)
+        if not self._optimizers and (last := next(trained, None)):
+            self._witness = last[0], _bits(last[1])
             self._kept = [model.root() for model in self.names.models]
-            return name, sums_of(shards.weight_of(parameter)).read()["bits"]
-        return None
 
     def _end_step(self, *, goes_on: bool) -> None:
         self._weights("weight", self.names.parameters())
@@ -303,7 +310,7 @@ class Observer:
     def exit(self) -> None:
         if self.is_over:
             return
-        if self._stepped or (self._witness and self._witness != self._bits_of_one_weight()):
+        if self._is_updated():
             self._end_step(goes_on=False)
         self.journal.flush()
 
@@ -324,6 +331,14 @@ def _tensors(value: Any, slot: str = "", depth: int = 3) -> Iterator[tuple[str, 
         items = ((name, getattr(value, name, None)) for name in value.__dataclass_fields__)
     for key, item in items:
         yield from _tensors(item, joined(slot, str(key)), depth - 1)
+
+
+def _shown(setting: object) -> str:
+    return f"{setting:.8g}" if isinstance(setting, float) else repr(setting)
+
+
+def _bits(parameter: Any) -> int:
+    return sums_of(shards.weight_of(parameter)).read()["bits"]
 
 
 def _random_state() -> int:

@@ -34,7 +34,7 @@ class Watch(NamedTuple):
     nudge: float = 0.0  # the share by which each starting weight is moved, at most
     nudge_seed: int = 0
     operators: str | None = None  # whose operators are recorded in the last step; "" is all
-    split: bool = False  # compiled graphs break at each module
+    compiler: Literal["on", "split", "off"] = "on"  # split: its graphs break at each module
 
 
 Kind = Literal[
