@@ -61,7 +61,9 @@ def agrees(case: Case) -> bool:
     said = finding["parting"]["where"] if finding["parting"] else finding["stopped_because"]
     if finding["kind"] == "no_failure":
         said = "agree: {tensors} tensors, at most {closest:.2g} times".format(**finding["compared"])
-    print(f"| {case['id']} | {case['good']} | {case['bad']} | {said} | {finding['run']} |", flush=True)
+    print(
+        f"| {case['id']} | {case['good']} | {case['bad']} | {said} | {finding['run']} |", flush=True
+    )
     return bool(finding["kind"] == "no_failure")
 
 

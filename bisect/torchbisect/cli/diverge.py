@@ -52,7 +52,7 @@ def diverge(request: DivergeRequest, argv: Sequence[str], resumed: Run | None = 
 def _name(build: str, cell: Cell, other: Cell) -> str:
     """What tells this side from the other."""
     own = cell_text({axis: value for axis, value in cell.items() if other.get(axis) != value})
-    return f"{build} {own}".strip() or "the default cell"
+    return f"{build} {own}".strip() or cell_text(cell) or "the default cell"
 
 
 def _code(findings: Sequence[Finding]) -> int:

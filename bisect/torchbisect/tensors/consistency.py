@@ -20,23 +20,28 @@ def recompute_difference(step: Step, *, has_failed: bool) -> Difference | None:
     )
     by_pass = grouped(own, lambda each: each[0].during)
     forward = by_pass.get("forward", [])
-    known = {(piece.rank, piece.bits) for _, piece in forward}
+    known = {(_role(key), piece.rank, piece.bits) for key, piece in forward}
     shapes = {piece.shape for _, piece in forward if piece.record["computed"]}
-    seen = {(key.kind, key.name) for key, _ in forward}
+    roles = {_role(key) for key, _ in forward}
     for key, piece in sorted(by_pass.get("recompute", []), key=lambda each: each[1].record["time"]):
         # Autograd also saves running statistics and scratch space, which no gradient depends on.
         matters = has_failed or piece.record["computed"] or piece.shape in shapes
-        is_visible = key.kind == "saved" or (key.kind, key.name) in seen
-        if matters and is_visible and (piece.rank, piece.bits) not in known:
-            alike = [p for k, p in forward if k.kind == key.kind and p.rank == piece.rank]
+        role = _role(key)
+        if matters and role in roles and (role, piece.rank, piece.bits) not in known:
+            alike = [p for k, p in forward if _role(k) == role and p.rank == piece.rank]
             near = nearest(piece, alike)
             # Without autograd a forward may use other kernels, which only round differently.
             if near.times > MARGIN or has_failed:
-                name = piece.record["caller"] if key.kind == "input" else key.name
+                name = (key.kind == "input" and piece.record["caller"]) or key.name
                 return Difference(
                     step.number, "recompute", name, Reading(key, near, alike, [piece])
                 )
     return None
+
+
+def _role(key: Key) -> tuple[str, ...]:
+    """A recompute runs outside the modules that held its forward, so what it saves has no name."""
+    return (key.kind,) if key.kind == "saved" else (key.kind, key.name, key.slot)
 
 
 def nearest(piece: Piece, others: Sequence[Piece]) -> Match:

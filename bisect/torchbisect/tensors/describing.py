@@ -35,6 +35,7 @@ _WHY: dict[How, str] = {
     "only_good": "which only {good} runs",
     "only_bad": "which only {bad} runs",
     "uses": "which uses that parameter",
+    "changes": "which changes it last",
     "makes": "which makes that term",
 }
 _LEFT_OUT: dict[Why, str] = {
@@ -100,6 +101,9 @@ def _remarks(place: Place, name: str | None) -> list[str]:
     first = difference.reading.key.name
     if words := _REMARKS.get(difference.reason):
         remarks.append(words)
+    if difference.sources:
+        ours, theirs = difference.sources
+        remarks.append(f"its input is the output of {theirs}, where it should be that of {ours}")
     if name != difference.name and difference.name:
         remarks.append(f"it first shows in the gradient of {difference.name}")
     if difference.count > 1:

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from torchbisect.model.records import Phase
 from torchbisect.tensors.matching import MARGIN, QUIET, Gap, is_same_factor, match
 from torchbisect.tensors.readings import EDGES, Reading, Readings
+from torchbisect.tensors.recording import Piece
 
 JUMP = 3  # times all that came before it, for a slight difference to be where a clear one began
 
@@ -18,6 +19,7 @@ Reason = Literal[
     # In the forward
     "output",
     "input",  # so it is the caller's own code
+    "wiring",  # a module is handed another module's output than on the good side
     "unreduced",  # an output that is only this rank's term of a sum
     "recompute",
     # After it
@@ -46,6 +48,7 @@ class Difference:
     reading: Reading
     count: int = 1  # of the parameters that differ in the same phase
     among: int = 1
+    sources: tuple[str, ...] = ()  # of `wiring`: the module that feeds it on each side
 
     @property
     def phase(self) -> Phase:
@@ -61,7 +64,7 @@ class Difference:
     @property
     def has_operator(self) -> bool:
         """Whether one of the model's operators may be to blame."""
-        if self.reason == "dice" or self.phase in ("start", "update"):
+        if self.reason in ("dice", "wiring", "update") or self.phase == "start":
             return False
         return self.name is not None or self.phase != "backward"
 
@@ -114,8 +117,18 @@ def _in_forward(step: int, first: Reading, forward: Sequence[Reading]) -> Differ
             step, "unreduced", terms[0].key.name, terms[0]._replace(match=first.match)
         )
     if key.kind == "input":
+        sources = _source(first.good, forward, "good"), _source(first.bad, forward, "bad")
+        if sources[0] and sources[1] and sources[0] != sources[1]:
+            return Difference(step, "wiring", key.name, first, sources=(sources[0], sources[1]))
         return Difference(step, "input", record["caller"], first)
     return Difference(step, "output", key.name, first)
+
+
+def _source(given: Sequence[Piece], forward: Sequence[Reading], side: str) -> str | None:
+    """The innermost module that returned this very tensor."""
+    outputs = (reading for reading in forward if reading.key.kind == "output")
+    alike = (r for r in outputs if any(p.bits == given[0].bits for p in getattr(r, side)))
+    return next((reading.key.name for reading in alike), None)
 
 
 def _gradients(found: Readings) -> list[Reading]:
@@ -184,7 +197,7 @@ def _of_parameters(step: int, reason: Reason, readings: Sequence[Reading]) -> Di
     if reason == "weights":  # the many that start as ones or zeros agree under any seed
         is_general = len({r.key.name.rpartition(".")[0] for r in differing}) > 1
     else:
-        is_general = len(readings) > 1 and all(r.match.times > QUIET for r in readings)
+        is_general = 2 * len(differing) > max(len(readings), 2)
     return replace(found, name=None) if is_general else found
 
 

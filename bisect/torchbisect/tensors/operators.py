@@ -1,15 +1,14 @@
 """Follows a tensor that differs back through the operators that made it, to the first. No I/O."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
-from typing import Literal
+from functools import cache, partial
+from typing import Literal, NamedTuple
 
 from torchbisect.plumbing.grouping import grouped
 from torchbisect.tensors.consistency import nearest
-from torchbisect.tensors.differences import JUMP, Difference
+from torchbisect.tensors.differences import JUMP, Difference, Reason
 from torchbisect.tensors.matching import (
-    CERTAIN,
     MARGIN,
     QUIET,
     Match,
@@ -26,18 +25,34 @@ How = Literal[
     "only_good",  # side runs it; for a recompute, that is the forward
     "only_bad",
     "uses",  # the parameter, whose gradient it computes rightly
+    "changes",  # the gradient, after the backward
     "makes",  # the term that is never reduced
 ]
 Side = Literal["good", "bad"]
-Judge = Callable[[Record], Match | None]  # how far one result is from the other side's, if known
 _ONLY: dict[Side, How] = {"good": "only_good", "bad": "only_bad"}
+_MAKERS: dict[Reason, How] = {"unreduced": "makes", "adjusted": "changes"}
+NEAR_MISS = 0.5  # relative. Two results that are nearer than this are meant to be the same.
+
+Standing = Literal[
+    "agrees",  # the other side has this result
+    "differs",  # from what the other side has in its place
+    "own",  # the other side has nothing like it, which may be another way to the same end
+    "unknown",
+]
+
+
+class Verdict(NamedTuple):
+    standing: Standing
+    error: float = 0.0  # in each element. If it agrees, the largest that could have gone unseen
+
+
+Judge = Callable[[Record], Verdict]
 
 
 @dataclass(frozen=True)
 class Origin:
     record: Record  # of the operator
     how: How
-    match: Match | None = None
 
 
 class Graph:
@@ -47,33 +62,59 @@ class Graph:
         own = (r for r in step.records if r["kind"] == "operator" and r["rank"] == rank)
         self.results = grouped(own, lambda record: record["made_by"])
 
-    def first_differing(self, ends: Iterable[int], judge: Judge, limit: float) -> Origin | None:
-        """The earliest that differs, among these and what they were made of."""
-        differing: dict[int, Match] = {}
-        consumers: dict[int, int] = {}
-        todo: list[tuple[int, float]] = [(number, 0.0) for number in ends]
-        seen = set()
+    def inputs(self, number: int) -> list[int]:
+        return [each for each in self.results[number][0].get("inputs", ()) if each in self.results]
+
+    def origin(self, ends: Sequence[int], judge: Judge) -> Origin | None:
+        """The operator at which these results begin to differ."""
+
+        @cache
+        def verdict(number: int) -> Verdict:
+            order = ("differs", "own", "agrees", "unknown")
+            return min(map(judge, self.results[number]), key=lambda v: order.index(v.standing))
+
+        ends = [number for number in ends if number in self.results]
+        first, consumers = self._first_differing(ends, verdict)
+        unproven = (number for number in ends if verdict(number).standing == "own")
+        if first is None and (first := max(unproven, default=None)) is None:
+            return None
+        if self.results[first][0]["operator"] == GIVEN and first in consumers:
+            return Origin(self.results[consumers[first]][0], "inputs_differ")
+        return Origin(self.results[self._branching(first, verdict)][0], "inputs_agree")
+
+    def _first_differing(
+        self, ends: Sequence[int], verdict: Callable[[int], Verdict]
+    ) -> tuple[int | None, dict[int, int]]:
+        """The earliest among these and what they were made of, and what each of those went into."""
+        differing, seen, consumers = [], set(), dict[int, int]()
+        todo = [(number, 0.0) for number in ends]  # each with the error that it led to
         while todo:
-            number, error = todo.pop()  # the size of the difference that it led to
-            if number in seen or number not in self.results:
+            number, error = todo.pop()
+            if number in seen:
                 continue
             seen.add(number)
-            found = filter(None, map(judge, self.results[number]))
-            worst = max(found, key=lambda each: each.times, default=None)
-            if worst and worst.times > limit:
-                differing[number], error = worst, worst.relative * worst.size
-            elif worst and not limit * worst.noise * worst.size > error / JUMP > 0:
+            standing, own_error = verdict(number)
+            if standing == "differs":
+                differing.append(number)
+                error = own_error
+            elif standing == "agrees" and not own_error > error / JUMP > 0:
                 continue  # else it is too coarse to show that error, and may have passed it on
-            for source in self.results[number][0].get("inputs", ()):
+            during = self.results[number][0]["during"]
+            for source in self.inputs(number):
                 consumers.setdefault(source, number)
-                todo.append((source, error))
-        if not differing:
-            return None
-        first = min(differing)
-        record = self.results[first][0]
-        if record["operator"] == GIVEN and first in consumers:
-            return Origin(self.results[consumers[first]][0], "inputs_differ", differing[first])
-        return Origin(record, "inputs_agree", differing[first])
+                todo.append((source, error if self.results[source][0]["during"] == during else 0))
+        return min(differing, default=None), consumers
+
+    def _branching(self, first: int, verdict: Callable[[int], Verdict]) -> int:
+        """Where the side's own way to this operator leaves what both have, if it has such a way."""
+        own, todo = {first}, [first]
+        while todo:
+            for source in set(self.inputs(todo.pop())) - own:
+                if verdict(source).standing == "own":
+                    own.add(source)
+                    todo.append(source)
+        shared = (n for n in own if any(verdict(s).standing == "agrees" for s in self.inputs(n)))
+        return min(shared, default=first)
 
     def users_of(self, parameter: str) -> list[Record]:
         firsts = (results[0] for results in self.results.values())
@@ -91,9 +132,9 @@ def origin_of(
     reading = difference.reading
     if difference.reason == "recompute":
         return _of_recompute(bad, reading.bad[0])
-    if difference.reason == "unreduced":
+    if how := _MAKERS.get(difference.reason):
         made = Graph(bad, reading.bad[0].rank).results.get(reading.bad[0].record["made_by"])
-        return Origin(made[0], "makes") if made else None
+        return Origin(made[0], how) if made else None
     limit = min(MARGIN, max(QUIET, reading.match.times / JUMP))
     sides, found, fallback = TwoSides(good, bad, nudged, limit), [], None
     both: tuple[tuple[Side, Step, Sequence[Piece]], ...] = (
@@ -110,7 +151,7 @@ def origin_of(
             fallback = fallback or (Origin(users[0], "uses") if users else None)
         if difference.reason in ("unreduced_gradient", "replicas"):
             continue
-        if origin := graph.first_differing(ends, sides.judge(side), limit):
+        if origin := graph.origin(ends, partial(sides.judge, side)):
             is_shared = sides.runs_too(side, origin.record)
             found.append(origin if is_shared else replace(origin, how=_ONLY[side]))
     # If the bad side leaves an operator out, its own walk stops at the next one.
@@ -121,34 +162,32 @@ class TwoSides:
     def __init__(self, good: Step, bad: Step, nudged: Sequence[Step] | None, limit: float) -> None:
         self._results = {"good": good.of_kind("operator"), "bad": bad.of_kind("operator")}
         self._nudged, self._limit = nudged, limit
-        self._by_module = {
-            side: grouped(results, lambda key: (key.during, key.name))
-            for side, results in self._results.items()
-        }
+        self._by_module = {"good": _by_module(good), "bad": _by_module(bad)}
         self._pair = cache(self._measure)
         self._scale = 1.0
         self._scale = self._backward_scale()
 
-    def judge(self, side: Side) -> Judge:
-        def judged(record: Record) -> Match | None:
-            key = key_of(record)
-            if key not in self._results[side]:
-                return None
-            partners = self._partners(side, key) or self._near(side, key)
-            found = []
-            for other in sorted(partners, key=lambda other: other != key):
-                found.append(self._pair(*((key, other) if side == "good" else (other, key))))
-                if found[-1] and found[-1].times <= self._limit:
-                    return found[-1]
-            best = min(filter(None, found), key=lambda each: each.times, default=None)
-            if self._partners(side, key):
-                # Sharded pieces of the right size may only have a layout that is not known.
-                return None if best is None or (best.is_doubtful and best.is_same_size) else best
-            if any(each and each.is_doubtful and each.is_same_size for each in found):
-                return None
-            return best and replace(best, factor=None)
-
-        return judged
+    def judge(self, side: Side, record: Record) -> Verdict:
+        key = key_of(record)
+        if key not in self._results[side] or "fingerprint" not in record:
+            return Verdict("unknown")
+        partners, found = self._partners(side, key), dict[Key, Match]()
+        for other in sorted(self._near(side, key), key=lambda k: (k != key, k not in partners)):
+            if each := self._pair(*((key, other) if side == "good" else (other, key))):
+                if each.times <= self._limit:
+                    return Verdict("agrees", self._limit * each.noise * each.size)
+                found[other] = each
+        # Pieces of the right size may only have a layout that is not known, and an index is often
+        # into its own rank's piece.
+        is_index = not record["fingerprint"]["epsilon"]
+        telling = {
+            k: m for k, m in found.items() if not (m.is_doubtful and (m.is_same_size or is_index))
+        }
+        twins = [m for k, m in telling.items() if k in partners]
+        near = [m for m in telling.values() if m.factor or m.relative < NEAR_MISS]
+        if closest := min(twins or near, key=lambda each: each.relative, default=None):
+            return Verdict("differs", closest.relative * closest.size)
+        return Verdict("unknown" if partners or is_index or len(telling) < len(found) else "own")
 
     def runs_too(self, side: Side, record: Record) -> bool:
         """Whether the other side runs that operator at that line."""
@@ -158,11 +197,11 @@ class TwoSides:
         """The other side's results in the same module, where other operators may do the same."""
         other = "bad" if side == "good" else "good"
         passes = ("forward", "recompute") if key.during != "backward" else ("backward",)
-        return [k for each in passes for k in self._by_module[other].get((each, key.name), [])]
+        return [k for each in passes for k in self._by_module[other].get((each, key.name), ())]
 
     def _partners(self, side: Side, key: Key) -> list[Key]:
-        place = (key.operator, key.line, key.slot)
-        return [k for k in self._near(side, key) if (k.operator, k.line, k.slot) == place]
+        place = (key.name, key.operator, key.line, key.slot)
+        return [k for k in self._near(side, key) if (k.name, k.operator, k.line, k.slot) == place]
 
     def _measure(self, ours: Key, theirs: Key) -> Match | None:
         good, bad = self._results["good"][ours], self._results["bad"][theirs]
@@ -187,6 +226,18 @@ class TwoSides:
         return 1.0
 
 
+def _by_module(step: Step) -> dict[tuple[str, str], dict[Key, None]]:
+    """For each pass and module, the results that its operators make or take."""
+    measured = [r for r in step.records if r["kind"] == "operator" and key_of(r) in step.tensors]
+    made = grouped(measured, lambda record: (record["rank"], record["made_by"]))
+    found: dict[tuple[str, str], dict[Key, None]] = {}
+    for record in measured:
+        taken = (r for n in record.get("inputs", ()) for r in made.get((record["rank"], n), ()))
+        own = found.setdefault((record["during"], record["caller"] or ""), {})
+        own.update(dict.fromkeys(map(key_of, (record, *taken))))
+    return found
+
+
 def _of_recompute(step: Step, end: Piece) -> Origin | None:
     results = step.of_kind("operator").items()
     forward = [
@@ -196,22 +247,21 @@ def _of_recompute(step: Step, end: Piece) -> Origin | None:
     by_place = grouped(forward, lambda each: (each[0].operator, each[0].line))
     pieces = {id(piece.record): piece for _, own in results for piece in own}
 
-    def judged(record: Record) -> Match | None:
+    def judge(record: Record) -> Verdict:
         if (piece := pieces.get(id(record))) is None:
-            return None
-        if piece.bits in known:
-            return Match(0.0, 0.0, 0.0)
+            return Verdict("unknown")
         key = key_of(record)
         alike = forward if key.operator == GIVEN else by_place.get((key.operator, key.line), [])
-        near = nearest(piece, [each for _, each in alike])
-        return near if near.times <= QUIET else replace(near, times=CERTAIN)
+        if piece.bits in known or nearest(piece, [each for _, each in alike]).times <= QUIET:
+            return Verdict("agrees")
+        return Verdict("differs")
 
     graph, made_by = Graph(step, end.rank), end.record["made_by"]
-    origin = graph.first_differing([made_by], judged, MARGIN)
+    origin = graph.origin([made_by], judge)
     if origin is None:  # it was made rightly, but the forward gave its operator something else
         later = (own[0] for own in graph.results.values() if own[0]["time"] >= end.record["time"])
-        user = next((record for record in later if made_by in record.get("inputs", ())), None)
-        return Origin(user, "inputs_differ") if user else None
+        users = (r for r in later if r.get("inputs") and (made_by < 0 or made_by in r["inputs"]))
+        return next((Origin(record, "inputs_differ") for record in users), None)
 
     def inputs_of(record: Record) -> list[int]:
         sources = (r for number in record.get("inputs", ()) for r in graph.results.get(number, ()))

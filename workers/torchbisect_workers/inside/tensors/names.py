@@ -6,6 +6,8 @@ import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from .shards import local_of
+
 # The only child of torch.compile's, a checkpoint's, FSDP's, DDP's or DeepSpeed's wrapper
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "module")
 
@@ -28,6 +30,8 @@ class Model(NamedTuple):
 class Names:
     def __init__(self) -> None:
         self.models: list[Model] = []  # the trees with parameters that have been used
+        self.masters: dict[str, Any] = {}  # an optimizer's wider copies of parameters
+        self._searched: set[tuple[int, int]] = set()
         # By identity, since a module may define equality
         self._modules: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._names: dict[int, str] = {}
@@ -65,6 +69,18 @@ class Names:
     def parameters(self) -> dict[str, Any]:
         return {name: each for model in self.models for name, each in model.parameters().items()}
 
+    def find_masters(self, optimizer: Any) -> None:
+        """Name the optimizer's tensors that are copies of parameters, before it first steps."""
+        if (id(optimizer), len(self.models)) in self._searched:
+            return
+        self._searched.add((id(optimizer), len(self.models)))
+        given = {id(p): p for group in optimizer.param_groups for p in group["params"]}
+        free = {name: p for name, p in self.parameters().items() if given.pop(id(p), None) is None}
+        for copy in given.values():
+            if name := next((name for name, p in free.items() if _is_copy(copy, p)), None):
+                self.masters[name] = copy
+                del free[name]
+
     def _new_model(self, root: Any) -> Model | None:
         model = Model(weakref.ref(root), "", type(root).__name__.removeprefix("FSDP"))
         if not (own := model.parameters()):
@@ -97,6 +113,12 @@ def walk(module: Any, name: str, seen: set[int] | None = None) -> Iterator[tuple
 
 def joined(parent: str, own: str) -> str:
     return f"{parent}.{own}" if parent else own
+
+
+def _is_copy(copy: Any, parameter: Any) -> bool:
+    ours, theirs = local_of(parameter), local_of(copy)
+    is_alike = ours.shape == theirs.shape and parameter.requires_grad and not ours.is_meta
+    return bool(is_alike and ours.equal(theirs.to(ours)))
 
 
 def _children(module: Any) -> dict[str, Any]:

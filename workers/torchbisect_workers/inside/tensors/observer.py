@@ -130,8 +130,10 @@ class Observer:
             self.journal.fact("seeded")
         if has_coarse_matmul():
             self.journal.fact("autocast", repr(TF32))
+        for optimizer in self._optimizers:
+            self.names.find_masters(optimizer)
         if self.watch.nudge:
-            _nudge(model, self.watch)
+            _nudge(model, self.names.masters, self.watch)
         self._weights("start", model.parameters())
         if self.watch.compiler == "split":
             _split(model)
@@ -224,7 +226,8 @@ class Observer:
         if self.muted or not self._begin_update(optimizer, frame):
             return
         given = {id(each) for group in optimizer.param_groups for each in group["params"]}
-        parameters = self.names.parameters().items()
+        self.names.find_masters(optimizer)
+        parameters = (self.names.parameters() | self.names.masters).items()
         self._gradients("applied", {name: p for name, p in parameters if id(p) in given})
         yield from self.rehearsal(frame)  # one optimizer may hold others
 
@@ -348,7 +351,7 @@ def _random_state() -> int:
     return hash(tuple(tuple(state.view(torch.int64).tolist()) for state in states)) or 1
 
 
-def _nudge(model: Model, watch: Watch) -> None:
+def _nudge(model: Model, masters: Mapping[str, Any], watch: Watch) -> None:
     """Move each weight by about its rounding. Replicas get the same, and the job's dice rest."""
     for name, parameter in model.parameters().items():
         data = shards.data_of(parameter).data
@@ -358,6 +361,8 @@ def _nudge(model: Model, watch: Watch) -> None:
         for part in data.view(-1).split(ON_CPU) if data.is_contiguous() else [data]:
             shares = torch.rand(part.shape, generator=dice, dtype=torch.float32, device="cpu")
             part += part * ((2 * shares - 1) * watch.nudge).to(part.device)
+        if name in masters:
+            shards.local_of(masters[name]).data.copy_(data)
 
 
 def _split(model: Model) -> None:

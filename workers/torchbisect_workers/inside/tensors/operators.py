@@ -53,7 +53,9 @@ class Operators(TorchDispatchMode):  # type: ignore[misc]
             record = self._before(name, inputs, is_view=getattr(func, "is_view", False))
         result = func(*args, **(kwargs or {}))
         with unseen():
-            self._after(record, _tensors(result), is_view=getattr(func, "is_view", False))
+            # One that changes a list of tensors in place returns nothing.
+            results = _tensors(args[0] if result is None and name.endswith("_") else result)
+            self._after(record, results, is_view=getattr(func, "is_view", False))
         return result
 
     def _is_wanted(self) -> bool:
