@@ -28,6 +28,8 @@ def finding_of(case: Case) -> dict[str, Any]:
     words = ["diverge", case["script"], "--good", case["good"], "--bad", case["bad"], "--json"]
     if torch := case.get("torch", TORCH):
         words += ["--torch", torch]
+    if config := case.get("config"):
+        words += ["--config", config]
     command = [sys.executable, "-m", "torchbisect", *words]
     done = subprocess.run(command, cwd=TRAINERS, capture_output=True, text=True)
     if not done.stdout:

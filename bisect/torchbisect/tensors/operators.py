@@ -75,7 +75,10 @@ class Graph:
 
         ends = [number for number in ends if number in self.results]
         first, consumers = self._first_differing(ends, verdict)
-        unproven = (number for number in ends if verdict(number).standing == "own")
+        # A module's edge is known to differ. A gradient may have gone wrong after its operators.
+        is_edge = all(self.results[number][0]["during"] != "backward" for number in ends)
+        doubtful = ("own", "unknown") if is_edge else ("own",)
+        unproven = (number for number in ends if verdict(number).standing in doubtful)
         if first is None and (first := max(unproven, default=None)) is None:
             return None
         if self.results[first][0]["operator"] == GIVEN and first in consumers:
@@ -114,7 +117,7 @@ class Graph:
                     own.add(source)
                     todo.append(source)
         shared = (n for n in own if any(verdict(s).standing == "agrees" for s in self.inputs(n)))
-        return min(shared, default=first)
+        return min(shared, default=min(own))
 
     def users_of(self, parameter: str) -> list[Record]:
         firsts = (results[0] for results in self.results.values())
@@ -163,6 +166,7 @@ class TwoSides:
         self._results = {"good": good.of_kind("operator"), "bad": bad.of_kind("operator")}
         self._nudged, self._limit = nudged, limit
         self._by_module = {"good": _by_module(good), "bad": _by_module(bad)}
+        self._epsilon = max(good.epsilon, bad.epsilon)
         self._pair = cache(self._measure)
         self._scale = 1.0
         self._scale = self._backward_scale()
@@ -207,6 +211,8 @@ class TwoSides:
         good, bad = self._results["good"][ours], self._results["bad"][theirs]
         if self._nudged is None:
             return exact_match(good, bad)
+        # A cast to a coarser type than the run's is a difference, and no rounding to allow for.
+        bad = [replace(p, rounding=min(p.rounding, p.norm * self._epsilon)) for p in bad]
         noise = noise_of(good, (run.tensors[ours] for run in self._nudged if ours in run.tensors))
         scales = {1.0, self._scale} if ours.during == "backward" else {1.0}
         found = (match(good, bad, noise, may_be_terms=True, scale=scale) for scale in scales)

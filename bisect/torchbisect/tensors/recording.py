@@ -96,8 +96,9 @@ class Step:
 
     @property
     def epsilon(self) -> float:
-        """That of the coarsest type in which it computes."""
-        types = (r["fingerprint"]["epsilon"] for r in self.records if "fingerprint" in r)
+        """That of the coarsest type in which it computes, apart from inside a module."""
+        edges = (record for record in self.records if record["kind"] != "operator")
+        types = (r["fingerprint"]["epsilon"] for r in edges if "fingerprint" in r)
         return max([*types, *(float(r["text"]) for r in self.facts("autocast"))], default=0)
 
     def facts(self, name: Fact) -> list[Record]:

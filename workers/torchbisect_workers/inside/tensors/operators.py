@@ -53,8 +53,8 @@ class Operators(TorchDispatchMode):  # type: ignore[misc]
             record = self._before(name, inputs, is_view=getattr(func, "is_view", False))
         result = func(*args, **(kwargs or {}))
         with unseen():
-            # One that changes a list of tensors in place returns nothing.
-            results = _tensors(args[0] if result is None and name.endswith("_") else result)
+            # Some that work in place return no tensor, as collectives and those on lists do.
+            results = _tensors(result) or _tensors(args[:1] if name.endswith("_") else ())
             self._after(record, results, is_view=getattr(func, "is_view", False))
         return result
 
