@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-QUICK := config failures investigate reporting search store
+QUICK := config failures investigate reporting search store tensors
 # Without bytecode every Ray worker compiles Ray and this project again.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -41,6 +41,7 @@ acceptance: .venv/.dev
 
 bench: .venv/.dev .venv/.bench
 	$(BIN)/python benchmarks/search.py
+	$(BIN)/python benchmarks/diverge.py
 	$(BIN)/python benchmarks/overlay.py
 	$(BIN)/python benchmarks/triage.py
 	PYTHONPATH=benchmarks:tests $(BIN)/python -m speed

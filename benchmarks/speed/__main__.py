@@ -8,12 +8,14 @@ from speed.folder import folder
 from speed.headline import headline
 from speed.inductor import inductor
 from speed.matrix import matrix
+from speed.observing import observing
 from speed.overhead import overhead
 from speed.scale import scale
 from speed.suite import suite
 
 PARTS = {
-    part.__name__: part for part in (matrix, inductor, suite, overhead, folder, scale, headline)
+    part.__name__: part
+    for part in (matrix, inductor, observing, suite, overhead, folder, scale, headline)
 }
 
 if unknown := set(sys.argv[1:]) - PARTS.keys():

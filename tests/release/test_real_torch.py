@@ -82,3 +82,72 @@ def test_the_tutorials_commands_print_what_it_shows(installed, variables, tmp_pa
         printed = " ".join((done.stdout + done.stderr).split())  # lines wrap at any width
         for excerpt in shown.split("...\n"):
             assert " ".join(excerpt.split()) in printed
+
+
+# bisect diverge
+
+
+@pytest.fixture
+def tool(installed, variables, tmp_path):
+    """Runs a command beside the trainer, and returns its JSON."""
+    shutil.copy(Path(__file__).with_name("trainer.py"), tmp_path)
+
+    def run(words, code):
+        command = [installed, *shlex.split(words), "--json"]
+        done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
+        assert done.returncode == code, done.stderr
+        return json.loads(done.stdout)
+
+    return run
+
+
+def place_of(finding, *keys):
+    return [finding["parting"][key] for key in keys]
+
+
+def line_with(text, path):
+    return next(n for n, line in enumerate(path.read_text().split("\n"), 1) if text in line)
+
+
+def test_tensor_parallel_agrees_with_one_rank_until_a_line_takes_the_local_width(tool, tmp_path):
+    words = "diverge trainer.py --torch 2.9.0 --good tp=1 --bad tp=2 --set job=correct,local_width"
+    correct, wrong = tool(words, 0)["findings"]
+    assert (correct["kind"], correct["compared"]["left_out"]) == ("no_failure", [])
+    assert 0 < correct["compared"]["closest"] < 4 and correct["compared"]["steps"] == 3
+    assert place_of(wrong, "step", "phase", "name", "operator") == [1, "forward", "1", "aten.div"]
+    line = line_with("the faulty line", tmp_path / "trainer.py")
+    assert place_of(wrong, "file", "line", "factor") == ["trainer.py", line, pytest.approx(2**0.5)]
+
+
+def test_jobs_without_a_seed_an_optimizer_or_an_end(tool):
+    words = "diverge trainer.py --torch 2.9.0 --good side=good --bad side=bad"
+    run = tool(f"{words} --set job=unseeded,masks,by_hand,crash,miscompiled", 0)
+    unseeded, masks, by_hand, crash, miscompiled = run["findings"]
+    assert unseeded["kind"] == "no_failure" and "sets no seed" in unseeded["notes"][0]
+    assert masks["parting"]["name"] is None and "dropout mask" in masks["parting"]["where"]
+    assert place_of(by_hand, "step", "phase", "factor") == [6, "update", pytest.approx(2, 1e-3)]
+    assert (crash["kind"], crash["signature"]["type"]) == ("no_failure", "SIGABRT")
+    # The backend prints each graph's size, so another graph would be told of in a note.
+    assert place_of(miscompiled, "step", "name", "operator") == [1, "1", None]
+    assert [note[:22] for note in miscompiled["notes"]] == ["it needs torch.compile"]
+    logs = Path(tool("logs --all", 0)["probes"][0]["log"]).parent
+    assert not any("step 40 " in log.read_text() for log in logs.glob("*by_hand*/*.log"))
+
+
+def test_a_checkpoint_error_gets_the_line_whose_inputs_differ_in_the_recompute(tool):
+    cell = "--set cause=router --set ac=full --set compile=none --set fix=none"
+    [finding] = tool(f"start repro_ac_recompute_shape --good 2.8.0 --bad 2.9.0 {cell}", 1)[
+        "findings"
+    ]
+    line = line_with("scores + self.bias", ROOT / "repros/repro_ac_recompute_shape.py")
+    assert place_of(finding, "phase", "operator", "line") == ["recompute", "aten.add", line]
+
+
+def test_a_search_follows_a_divergence_that_the_loss_hides(tool, tmp_path):
+    shutil.copy(ROOT / "benchmarks/trainers/titan_llama.py", tmp_path)
+    words = "start titan_llama.py --good 2.9.0 --bad 2.8.0 --set dp_shard=1,2 --parity tensors"
+    [finding] = tool(f"{words} --depth release", 0)["findings"]
+    assert (finding["kind"], finding["cell"]) == ("fix", {"dp_shard": "2"})
+    failure = finding["signature"] or finding["signature_before"]
+    assert failure["message"].startswith("at step 1, in every gradient, it differs from the base")
+    assert failure["message"].endswith("(dp_shard=1) by a factor of 2")

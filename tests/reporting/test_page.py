@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from standins.runs import WRONG, cells, matrix, regression, result, run, saying
+from standins.runs import WRONG, cells, divergence, matrix, regression, result, run, saying
 from torchbisect.model.records import MetricStep, Step
 from torchbisect.reports import page as page_module
 from torchbisect.reports import render
@@ -139,3 +139,15 @@ def test_logs_are_capped_and_failures_get_the_room(tmp_path, monkeypatch):
     text = render(run(results), "html")
     assert all(part in text for part in ("failed first", "failed last", "Left out to keep"))
     assert not any(part in text for part in ("passed first", "line 10000.", "not for the page"))
+
+
+def test_a_divergence_has_both_curves_and_a_map_coloured_by_the_noise(visit):
+    page = visit(divergence())
+    expect(page.locator("h1")).to_contain_text("tp=2 first differs from tp=1 at step 2")
+    expect(page.locator(".tensors .plot .key li")).to_have_text(["tp=1", "tp=2"])
+    expect(page.locator(".heat tr.first th")).to_have_text("layers.2")
+    cells = page.locator(".heat td")
+    expect(cells).to_have_text(["0", "0.4", "0.3", "9.7e+05", "–", "50"])
+    colours = cells.evaluate_all("cells => cells.map(c => getComputedStyle(c).backgroundColor)")
+    assert colours[1] == colours[2] and len({colours[n] for n in (0, 1, 3, 5)}) == 4
+    expect(page.locator(".entry dd").first).to_contain_text("<b>/ width</b>")

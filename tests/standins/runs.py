@@ -6,7 +6,9 @@ from dataclasses import replace
 
 from torchbisect.model.builds import Build
 from torchbisect.model.records import (
+    Compared,
     Culprit,
+    Curve,
     Finding,
     Frame,
     LeftOut,
@@ -18,6 +20,7 @@ from torchbisect.model.records import (
     Signature,
     Step,
     Stop,
+    TensorPlace,
 )
 
 
@@ -175,3 +178,28 @@ def saying(text):
         rules={f"{text}/{failure.id}": text},
         argv=("run", text),
     )
+
+
+def divergence():
+    """A finished `bisect diverge`, whose source line is markup."""
+    frames = (
+        Frame("model.py", "", "scores = q @ k <b>/ width</b>", 88),
+        Frame("model.py", "", "", 120),
+    )
+    place = TensorPlace(
+        2, "forward", "layers.2", 0.29, 3e-7, None, "aten.div", "whose inputs agree", frames
+    )
+    heat = {"layers.1": (0.0, 0.4), "layers.2": (0.3, 9.7e5), "head": (None, 50.0)}
+    curves = (Curve("loss", (4.5, 4.1), (4.5, 4.3)),)
+    finding = Finding(
+        "train",
+        {"tp": "2"},
+        "changed",
+        before="2.9.0",
+        after="2.9.0",
+        before_build=build("2.9.0"),
+        after_build=build("2.9.0"),
+        parting=Parting("values", "step 2, in the forward of layers.2", "", "", place),
+        compared=Compared(("tp=1", "tp=2"), {"tp": "1"}, 2, 40, 0.4, (), curves, (1, 2), heat),
+    )
+    return run(command="diverge", argv=("diverge", "train.py"), findings=(finding,))

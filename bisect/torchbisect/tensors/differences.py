@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from torchbisect.model.records import Phase
 from torchbisect.tensors.matching import MARGIN, QUIET, Gap, is_same_factor, match
 from torchbisect.tensors.readings import EDGES, Reading, Readings
-from torchbisect.tensors.recording import Piece
+from torchbisect.tensors.recording import is_within
 
 JUMP = 3  # times all that came before it, for a slight difference to be where a clear one began
 
@@ -117,18 +117,21 @@ def _in_forward(step: int, first: Reading, forward: Sequence[Reading]) -> Differ
             step, "unreduced", terms[0].key.name, terms[0]._replace(match=first.match)
         )
     if key.kind == "input":
-        sources = _source(first.good, forward, "good"), _source(first.bad, forward, "bad")
+        sources = _source(first, forward, "good"), _source(first, forward, "bad")
         if sources[0] and sources[1] and sources[0] != sources[1]:
             return Difference(step, "wiring", key.name, first, sources=(sources[0], sources[1]))
         return Difference(step, "input", record["caller"], first)
     return Difference(step, "output", key.name, first)
 
 
-def _source(given: Sequence[Piece], forward: Sequence[Reading], side: str) -> str | None:
-    """The innermost module that returned this very tensor."""
-    outputs = (reading for reading in forward if reading.key.kind == "output")
-    alike = (r for r in outputs if any(p.bits == given[0].bits for p in getattr(r, side)))
-    return next((reading.key.name for reading in alike), None)
+def _source(given: Reading, forward: Sequence[Reading], side: Literal["good", "bad"]) -> str | None:
+    """The other module that returned this very tensor on that side."""
+    bits = getattr(given, side)[0].bits
+    for reading in forward:
+        is_other = reading.key.kind == "output" and not is_within(reading.key.name, given.key.name)
+        if is_other and any(piece.bits == bits for piece in getattr(reading, side)):
+            return reading.key.name
+    return None
 
 
 def _gradients(found: Readings) -> list[Reading]:

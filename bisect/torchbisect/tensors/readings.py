@@ -158,7 +158,8 @@ def _without_other_layouts(found: Readings) -> None:
     learnt = found.of("applied") or found.of("update") or found.of("gradient")
 
     def witnesses(key: Key) -> Iterator[Sequence[Reading]]:
-        yield learnt
+        if key.training or key.kind == "start":  # an evaluation leaves no trace in them
+            yield learnt
         if key.kind == "start":
             yield final
         seen, name = set(), key.name if key.kind in EDGES else None
