@@ -92,7 +92,7 @@ LAYOUTS = {
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_shards_agree_with_the_whole_however_they_lie(against, layout):
     found = against(*two(**LAYOUTS[layout]))
-    assert (where(found), found.left_out, found.tensors) == (None, {}, 15)
+    assert (where(found), found.left_out, found.tensors) == (None, {}, 12)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -207,14 +207,14 @@ def test_what_cannot_be_compared_is_named_and_not_counted(against):
         "one_side": ["head"],
         "unreadable": ["up"],
     }
-    assert (found.place, found.tensors) == (None, 13)
+    assert (found.place, found.tensors) == (None, 10)
 
 
 def test_a_run_that_fails_after_one_microbatch_has_no_other_data(against):
     bad = train(Rank(), **{name: own[0] for name, own in HALVES.items()})
     bad.records = [r for r in bad.records if r["kind"] in ("start", "input", "output")]
     found = against(bad, has_failed=True)
-    assert (found.place, found.tensors) == (None, 3)
+    assert (found.place, found.tensors) == (None, 0)
 
 
 def test_a_recording_that_a_kill_cut_is_read_as_far_as_it_goes(against):

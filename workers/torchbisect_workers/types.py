@@ -12,7 +12,7 @@ Words = tuple[str, ...]
 Recorded = Literal["lines", "operators", "time", "tensors"]
 
 RECORDING = "recording*.gz"  # in the folder of a probe that recorded; one for each node
-TENSORS = "tensors*.gz"  # the same for tensors; one for each process
+TENSOR_RECORDING = "tensors*.gz"  # the same for tensors; one for each process
 
 # Stands for the probe's output folder, which only the node knows. No user's text holds a NUL.
 OUT_MARK = "\0out\0"

@@ -5,17 +5,19 @@ A run is stopped after a few steps. Only if those agree is it run again for more
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from typing import NamedTuple
 
 from torchbisect.failures.printed import Difference, differences_between, output_of
 from torchbisect.investigate import messages
 from torchbisect.investigate.lab import Lab, Setup
+from torchbisect.investigate.targets import is_cost
 from torchbisect.model.plans import Job, Probe
 from torchbisect.model.records import Finding, FindingKind, Outcome, Stop
 from torchbisect.tensors import describing, probing
 from torchbisect.tensors.comparison import Comparison, Place, Runs, closer_look, compare
 from torchbisect.tensors.probing import log_of
-from torchbisect_workers.inside.tensors.protocol import Watch
+from torchbisect_workers.inside.tensors.protocol import COMPILED, Watch
 
 FIRST_STEPS, GROWTH = 4, 8
 # Under so many times the noise, more nudged runs are made, in case a router flipped by chance.
@@ -60,10 +62,10 @@ class Divergence:
     def finding(self, blank: Finding, most_steps: int | None) -> Finding:
         pair, notes = self.pair, list[str]()
         for steps in _horizons(most_steps):
-            watch = Watch(steps)
+            watch = self._watch(steps)
             good, bad = self._observe(pair, watch)
             found = self._compare(good, bad, watch)
-            if found.place or found.is_blurred or not found.goes_on:
+            if found.place or found.is_blurred or found.trouble or not found.goes_on:
                 break
         sides = ("", "") if pair.is_one else pair.names
         failure = next(iter((*bad.signatures, *good.signatures)), None)
@@ -77,7 +79,10 @@ class Divergence:
             compared=describing.compared_of(found, sides, pair.good.job.cell),
         )
         if not found.tensors and not found.place:
-            return replace(finding, stop=messages.nothing_compared(failure, found.trouble))
+            told = self._disturbed(found, watch, (good, bad)) if failure else []
+            return replace(
+                finding, stop=messages.nothing_compared(failure, found.trouble), notes=tuple(told)
+            )
         disturbed = self._disturbed(found, watch, (good, bad))
         place = found.place and self._look_closer(found, found.place, notes)
         notes += messages.of_comparison(found, pair.names, (good, bad), is_one=pair.is_one)
@@ -88,6 +93,10 @@ class Divergence:
         kind: FindingKind = "inconclusive" if doubts else "no_failure"
         stop = Stop("no_evidence", doubts[0]) if doubts else finding.stop
         return replace(finding, kind=kind, stop=stop, notes=tuple(notes))
+
+    def _watch(self, steps: int) -> Watch:
+        """Unseeded ranks draw apart. But other numbers of them could then never be compared."""
+        return Watch(steps, seeds_by_rank=self.pair.good.job.ranks == self.pair.bad.job.ranks)
 
     # The step and the module
 
@@ -115,14 +124,17 @@ class Divergence:
             return place
         self.lab.say(messages.RECORDING_OPERATORS)
         is_inside = difference.phase == "forward" and not place.bad.is_renamed
-        watch = Watch(difference.step, operators=(is_inside and difference.name) or "")
-        if closer := self._again(watch._replace(compiler="off"), found, place):
+        module = difference.name if is_inside and difference.name != COMPILED else None
+        watch = self._watch(difference.step)
+        if closer := self._again(
+            watch._replace(operators=module or "", compiler="off"), found, place
+        ):
             notes += [messages.SHOWS_WITHOUT_COMPILER] if is_compiled else []
             return closer
         if not is_compiled:
             notes.append(messages.HIDDEN_BY_OPERATORS)
             return place
-        split = self._again(Watch(difference.step, compiler="split"), found, place)
+        split = self._again(watch._replace(compiler="split"), found, place)
         notes.append(messages.NEEDS_COMPILER_SPLIT if split else messages.NEEDS_WHOLE_GRAPH)
         return split or place
 
@@ -144,7 +156,9 @@ class Divergence:
 
     def _disturbed(self, found: Comparison, watch: Watch, ran: Sequence[Outcome]) -> list[str]:
         """A sentence for each side that fails or prints otherwise when it is not observed."""
-        sides = list(zip(self.pair[:2], self.pair.names, ran, strict=True))[self.pair.is_one :]
+        sides = list(zip(self.pair[:2], self.pair.names, ran, strict=True))
+        if self.pair.is_one:
+            del sides[1]
         # A job that is stopped early, or given seeds, needs that much of the recorder.
         is_helped = found.has("stopped") or found.has("seeded")
         bare = watch._replace(fingerprints=False)
@@ -198,4 +212,16 @@ def alone(job: Job) -> Job:
 def _changed_lines(plain: Sequence[Outcome], observed: Outcome) -> list[Difference]:
     """Those that both print, since a run that is stopped may get a little further."""
     found = differences_between(list(map(output_of, plain)), [output_of(observed)])
-    return [each for each in found if each.size == "real" and each.old and each.new]
+    return [each for each in found if each.size == "real" and _changes_result(each)]
+
+
+def _changes_result(difference: Difference) -> bool:
+    """Observing costs time and memory, so the numbers that follow such a name may change."""
+    if not (difference.old and difference.new):
+        return False
+    old, new, name = difference.old.line.tokens, difference.new.line.tokens, ""
+    for ours, theirs in zip_longest(old, new, fillvalue=""):
+        if ours != theirs and not is_cost(name):
+            return True
+        name = ours if ours[:1].isalpha() else name
+    return False

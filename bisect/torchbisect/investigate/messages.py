@@ -865,7 +865,7 @@ def nothing_compared(failure: Signature | None, trouble: str | None) -> Stop:
     if failure:
         return Stop("no_start", "a run fails before it has a tensor to compare")
     why = (
-        "the job must call an nn.Module that has parameters, under the same names on both sides,"
+        "both sides must train an nn.Module that has parameters, or call it outside compiled code,"
         " on torch 2.3 or later"
     )
     return Stop("no_evidence", f"no tensor was compared: {trouble or why}")
@@ -884,8 +884,13 @@ def of_comparison(
     found: "Comparison", sides: Sequence[str], ran: Sequence[Outcome], *, is_one: bool
 ) -> Iterator[str]:
     """Notes on how far two runs were compared, and under what conditions."""
-    if found.has("seeded"):
-        yield "the job sets no seed, so each run was given the same for torch, NumPy and random"
+    if seeded := found.bad.facts.get("seeded") or found.good.facts.get("seeded"):
+        yield f"the job sets no seed for {seeded['text']}, so each run was given the same"
+    if found.passed_over:
+        others = count(found.passed_over, "other process", "other processes")
+        yield f"only each rank's busiest process was compared, and not {others} with a model"
+    if found.has("skipped"):
+        yield "of a long run of calls with no backward, only the first were compared"
     if found.good.epsilon != found.bad.epsilon:
         coarser = sides[found.bad.epsilon > found.good.epsilon]
         yield f"{coarser} computes in a coarser type, and the noise is that type's"
@@ -898,8 +903,8 @@ def of_comparison(
         where = f", at {bits.reading.key.name}" if bits.reading.key.name else ""
         yield f"their bits first differ in step {bits.step}{where}"
     if found.is_blurred:
-        yield "later steps were not compared: nudged runs fail there, or drift too far to tell"
-    elif found.goes_on:
+        yield "later steps were not compared: by then, rounding alone changes too much to tell"
+    elif found.goes_on and not found.trouble:
         yield "later steps were not compared, as --steps says"
     elif failed := [side for side, each in zip(sides, ran, strict=True) if each.signatures]:
         yield f"they were compared up to where {failed[-1]} fails"

@@ -20,6 +20,7 @@ _MISSING_API = re.compile(
 )
 # Any other name may be a time, and is therefore measured with the cores to itself.
 _UNTIMED = re.compile(r"loss|norm|acc|hash|digest|sum\b|count|bytes|mem|rss|[kmg]i?b\b", re.I)
+_SIZED = re.compile(r"mem|rss|alloc|^[kmg]i?b$|^eta$", re.I)
 _TIMED = re.compile(  # as in `layernorm_ms`
     r"time|laten|durat|elaps|sec|[_./-][mun]?s$|throughput|per_?s|/s\b|[tw]ps\b|flops|mfu|speed",
     re.I,
@@ -123,6 +124,11 @@ class MetricPolicy:
         # The first run in an environment also writes its bytecode and fills the page cache.
         warm_up = self.built_in and fit and self.value(fit[0]) is not None
         return fit[1:] if warm_up else fit
+
+
+def is_cost(name: str) -> bool:
+    """Whether a number of this name seems to be a time, a rate or an amount of memory."""
+    return bool(_TIMED.search(name) or _SIZED.search(name))
 
 
 def is_nan(value: MetricValue | None) -> bool:

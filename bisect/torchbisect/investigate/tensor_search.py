@@ -71,10 +71,10 @@ def _sides(job: Job, finding: Finding) -> tuple[Setup, Setup] | None:
     if finding.kind == "fix":
         good, bad = bad, good
     failure = finding.signature or finding.signature_before
-    kind = failure.type.rpartition(".")[2] if failure else None
+    kind = failure.type if failure else None
     if bad is None or finding.kind not in (*LOCATED, "always_failing"):
         return None
-    if kind == "CheckpointError":
+    if failure and probing.is_checkpoint_error(failure):
         return Setup(job, bad), Setup(job, bad)
     if job.baseline and kind in (metrics.PARITY_MISMATCH, metrics.TENSOR_MISMATCH):
         return Setup(job.baseline, bad), Setup(job, bad)

@@ -56,24 +56,26 @@ def held_to(good: Outcome, own: Outcome, nudged: Sequence[Outcome], whose: str) 
     """The outcome, which fails if its tensors differ. `nudged` are those of `references`."""
     if errors := [each.reason for each in nudged if each.status == "error"]:
         return replace(own, status="error", reason=f"the noise was not measured: {errors[0]}")
-    verdict = _verdict(log_of(good), log_of(own), tuple(map(log_of, nudged)), whose)
-    if isinstance(verdict, str):
-        return replace(own, status="error", reason=verdict)
-    return replace(own, status="fail", signatures=(verdict,)) if verdict else own
+    status, said = _verdict(log_of(good), log_of(own), tuple(map(log_of, nudged)), whose)
+    if isinstance(said, Signature):
+        return replace(own, status=status, signatures=(said,))
+    return replace(own, status=status, reason=said)
 
 
 @lru_cache(maxsize=256)  # the prober asks about each run several times
-def _verdict(good: Log, own: Log, nudged: tuple[Log, ...], whose: str) -> Signature | str | None:
-    """A failure, or why there is no verdict."""
+def _verdict(
+    good: Log, own: Log, nudged: tuple[Log, ...], whose: str
+) -> tuple[Status, Signature | str]:
+    """With its failure, or why there is no verdict, or how far a pass goes."""
     from torchbisect.tensors import comparison, describing  # most commands compare no tensors
 
     wide, narrow = nudged[: probing.NUDGED_RUNS], nudged[probing.NUDGED_RUNS :]
     is_narrow = probing.is_narrow(comparison.epsilon_of(good, own))
     found = comparison.compare(comparison.Runs(good, own, narrow if is_narrow else wide))
-    if found.place is None:
-        return found.trouble or (
-            None if found.tensors else f"it has no tensor in common with {whose}"
-        )
-    parting = describing.parting_of(found.place, (whose, "this cell"))
-    assert parting.tensor
-    return tensor_failure(parting.where, parting.tensor, whose)
+    if found.place:
+        parting = describing.parting_of(found.place, (whose, "this cell"))
+        assert parting.tensor
+        return "fail", tensor_failure(parting.where, parting.tensor, whose)
+    if found.trouble or not found.tensors:
+        return "error", found.trouble or f"it has no tensor in common with {whose}"
+    return "pass", describing.extent(found)

@@ -46,7 +46,7 @@ class Seen:
 
     def add(self, step: Step) -> None:
         self.steps, self.epsilon = step.number, max(self.epsilon, step.epsilon)
-        of_run: tuple[Fact, ...] = ("seeded", "compiled", "stopped", "trouble")
+        of_run: tuple[Fact, ...] = ("seeded", "compiled", "skipped", "stopped", "trouble")
         self.facts.update((name, record) for name in of_run for record in step.facts(name)[:1])
         losses = [p.ordered[0].real for pieces in step.of_kind("loss").values() for p in pieces]
         self.losses.append(fmean(losses) if losses else None)
@@ -63,9 +63,11 @@ class Comparison:
     clearest: float = 0.0  # the most times its noise that a tensor of that step has moved
     first_bits: Difference | None = None  # where the two stop being equal bit for bit
     steps: int = 0  # that were compared, up to the difference
-    tensors: int = 0
+    tensors: int = 0  # that were computed, since equal weights alone are no agreement
     closest: Reading | None = None  # to differing, among those that agree
     is_blurred: bool = False  # so later steps were not compared
+    unmeasured: int = 0  # the step from which the nudged runs give no noise
+    passed_over: int = 0  # processes with a model, beside the busiest of each rank
     has_recomputed: bool = False
     left_out: dict[Why, dict[str, None]] = field(default_factory=dict)  # their names
     shards: list[str] = field(default_factory=list)  # parameters that were not taken for replicas
@@ -86,7 +88,9 @@ class Comparison:
 
     @property
     def trouble(self) -> str | None:
-        """How the recorder failed, so that tensors are missing."""
+        """Why tensors were not compared that should have been."""
+        if self.unmeasured:
+            return f"from step {self.unmeasured} on there is no noise to go by: nudged runs fail"
         fact = self.bad.facts.get("trouble") or self.good.facts.get("trouble")
         return f"some tensors were not recorded: {fact['text']}" if fact else None
 
@@ -103,15 +107,17 @@ def compare(runs: Runs, *, with_itself: bool = False) -> Comparison:
     replicas = consistency.Replicas() if with_itself else None
     onsets: dict[Key, Place] = {}
     for good, bad, nudged in _side_by_side(runs, found):
+        is_past = found.place and good.number > found.place.difference.step + STEPS_AFTER
+        if is_past or found.is_blurred or found.unmeasured:
+            continue  # the rest is read only for the curves, and for how each side ended
+        if nudged is not None and not _reach(nudged, good):
+            found.unmeasured = 0 if found.place else good.number
+            continue
         readings = measurer.measure(good, bad, nudged or (), _cut(good, bad, runs))
         _add_heat(found, good.number, readings)
-        if found.place:
-            if good.number >= found.place.difference.step + STEPS_AFTER:
-                break
+        found.is_blurred = not found.place and _is_blurred(readings)
+        if found.place or found.is_blurred:
             continue
-        if _is_blurred(readings):
-            found.is_blurred = True
-            break
         _count(found, good.number, readings)
         found.has_recomputed |= any(key.during == "recompute" for key in bad.tensors)
         # A slight rise counts only if it lasts until some tensor is beyond doubt.
@@ -123,13 +129,14 @@ def compare(runs: Runs, *, with_itself: bool = False) -> Comparison:
             if rise.clearest > MARGIN:
                 places.append(next(iter(onsets.values())))
                 found.clearest = rise.clearest
-        has_failed = runs.bad.has_failed and not bad.is_complete
-        if with_itself or places or has_failed:
-            own = [consistency.recompute_difference(bad, has_failed=has_failed)]
+        has_error = runs.bad.has_checkpoint_error and not bad.is_complete
+        if with_itself or places or has_error:
+            own = [consistency.recompute_difference(bad, has_checkpoint_error=has_error)]
             own.append(replicas.difference(bad) if replicas else None)
             # These say more than that two runs differ, so they win a tie.
             places = [*(Place(each, good, bad) for each in own if each), *places]
         found.place = min(places, key=_in_time, default=None)
+    found.passed_over = max(recording.other_processes(log.folder) for log in (runs.good, runs.bad))
     found.shards = sorted(replicas.sharded) if replicas else []
     return found
 
@@ -150,7 +157,9 @@ def closer_look(runs: Runs, known: Difference, *, may_move: bool) -> Place | Non
         if good.number < known.step:
             continue
         if known.reason == "recompute":
-            seen = consistency.recompute_difference(bad, has_failed=runs.bad.has_failed)
+            seen = consistency.recompute_difference(
+                bad, has_checkpoint_error=runs.bad.has_checkpoint_error
+            )
         elif known.reason != "replicas":
             seen = _seen_again(known, readings, may_move)
         if seen is None:
@@ -187,11 +196,13 @@ def _side_by_side(
                 seen.add(step)
         if not (ours and theirs):
             return
-        # A job that checks its own numbers may stop when it is nudged.
-        if nudged and not any(step and step.is_complete >= ours.is_complete for step in nudged):
-            found.is_blurred = not found.place
-            return
         yield ours, theirs, None if runs.nudged is None else list(filter(None, nudged))
+
+
+def _reach(nudged: Sequence[Step], good: Step) -> bool:
+    """Whether a nudged run got as far. A job that checks its own numbers may stop them."""
+    whole = [step for step in nudged if not step.facts("trouble") or good.facts("trouble")]
+    return any(step.is_complete or not good.is_complete for step in whole)
 
 
 def _cut(good: Step, bad: Step, runs: Runs) -> Cut:
@@ -206,15 +217,16 @@ def _is_blurred(readings: Readings) -> bool:
 
 
 def _count(found: Comparison, step: int, readings: Readings) -> None:
-    counted = readings.of("start", *EDGES, "update") + (
-        readings.of("applied") or readings.of("gradient")
-    )
+    learnt = readings.of("applied") or readings.of("gradient")
+    counted = [*readings.of(*EDGES), *learnt, *readings.of("update")]
+    if not (learnt or readings.of("output", "update")):
+        counted = []
     found.tensors += len(counted)
     found.steps = step if counted else found.steps
     agreeing = (r for r in (found.closest, *counted) if r and r.match.times <= MARGIN)
     found.closest = max(agreeing, key=lambda reading: reading.match.times, default=None)
     for key, why in readings.left_out.items():
-        if key.kind != "gradient" or not readings.of("applied"):
+        if key.kind != "loss" and (key.kind != "gradient" or not readings.of("applied")):
             found.left_out.setdefault(why, {})[key.name] = None
 
 

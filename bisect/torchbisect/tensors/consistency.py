@@ -10,7 +10,7 @@ from torchbisect.tensors.readings import EDGES, Reading
 from torchbisect.tensors.recording import Key, Piece, Step
 
 
-def recompute_difference(step: Step, *, has_failed: bool) -> Difference | None:
+def recompute_difference(step: Step, *, has_checkpoint_error: bool) -> Difference | None:
     """The first tensor of a recompute that the forward never had."""
     own = (
         (key, piece)
@@ -25,13 +25,13 @@ def recompute_difference(step: Step, *, has_failed: bool) -> Difference | None:
     roles = {_role(key) for key, _ in forward}
     for key, piece in sorted(by_pass.get("recompute", []), key=lambda each: each[1].record["time"]):
         # Autograd also saves running statistics and scratch space, which no gradient depends on.
-        matters = has_failed or piece.record["computed"] or piece.shape in shapes
+        matters = has_checkpoint_error or piece.record["computed"] or piece.shape in shapes
         role = _role(key)
         if matters and role in roles and (role, piece.rank, piece.bits) not in known:
             alike = [p for k, p in forward if _role(k) == role and p.rank == piece.rank]
             near = nearest(piece, alike)
             # Without autograd a forward may use other kernels, which only round differently.
-            if near.times > MARGIN or has_failed:
+            if near.times > MARGIN or has_checkpoint_error:
                 name = (key.kind == "input" and piece.record["caller"]) or key.name
                 return Difference(
                     step.number, "recompute", name, Reading(key, near, alike, [piece])

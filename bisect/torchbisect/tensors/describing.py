@@ -26,7 +26,7 @@ _REMARKS: dict[Reason, str] = {
     "unreduced": "its output is only one rank's term of a sum, and is used without a reduction",
     "unreduced_gradient": "each rank has only its own term, and they are never reduced",
     "adjusted": "it agreed when the backward ended, so clipping, scaling or the like changed it",
-    "update": "the gradients agree",
+    "loss": "the model's outputs agree, so the labels differ or the loss is computed otherwise",
     "replicas": "its replicas on different ranks are not equal",
 }
 _WHY: dict[How, str] = {
@@ -41,6 +41,8 @@ _WHY: dict[How, str] = {
 _LEFT_OUT: dict[Why, str] = {
     "one_side": "only one side shows them, as happens inside compiled code",
     "unreadable": "their tensors cannot be read",
+    "unseen": "no call of theirs was seen, as happens inside compiled code",
+    "too_many": "only the first calls of a long evaluation are recorded",
     "layout": "their shards lie in an unknown layout",
     "only_noise": "their gradients are nothing but rounding",
 }
@@ -98,12 +100,17 @@ def _where(difference: Difference, phase: Phase, name: str | None) -> str:
 
 def _remarks(place: Place, name: str | None) -> list[str]:
     difference, remarks = place.difference, []
-    first = difference.reading.key.name
+    reading, first = difference.reading, difference.reading.key.name
     if words := _REMARKS.get(difference.reason):
         remarks.append(words)
+    ours, theirs = (
+        {p.record.get("training") for p in side} for side in (reading.good, reading.bad)
+    )
+    if ours and ours != theirs:
+        remarks.append("it is in training mode on one side only")
     if difference.sources:
-        ours, theirs = difference.sources
-        remarks.append(f"its input is the output of {theirs}, where it should be that of {ours}")
+        right, wrong = difference.sources
+        remarks.append(f"its input is the output of {wrong}, where it should be that of {right}")
     if name != difference.name and difference.name:
         remarks.append(f"it first shows in the gradient of {difference.name}")
     if difference.count > 1:
@@ -112,6 +119,8 @@ def _remarks(place: Place, name: str | None) -> list[str]:
     if difference.reason == "weights" and name is None:
         remarks.append("no module is to blame. Start both sides from one seed or checkpoint")
     if difference.reason == "update":
+        if any(key.name == first for key in place.bad.of_kind("applied")):
+            remarks.append("the gradients agree")
         remarks += _other_settings(place.good, place.bad)
     return remarks
 
@@ -146,6 +155,16 @@ def _tensor(pieces: Sequence[Piece]) -> str:
         return "no such tensor"
     some = f"{len(pieces)} pieces, the first of " if len(pieces) > 1 else ""
     return f"{some}shape {list(pieces[0].shape)} and norm {pieces[0].norm:.6g}"
+
+
+def extent(found: Comparison) -> str:
+    """How much of two runs that agree was compared."""
+    longest, left_out = (
+        max(found.good.steps, found.bad.steps),
+        set().union(*found.left_out.values()),
+    )
+    text = f"{count(found.tensors, 'tensor')} agree in {found.steps} of {count(longest, 'step')}"
+    return f"{text}; {count(len(left_out), 'name')} not compared" if left_out else text
 
 
 def compared_of(found: Comparison, sides: tuple[str, str], good_cell: Cell) -> Compared:

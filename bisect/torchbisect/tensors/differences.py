@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from torchbisect.model.records import Phase
-from torchbisect.tensors.matching import MARGIN, QUIET, Gap, is_same_factor, match
+from torchbisect.tensors.matching import MARGIN, QUIET, Gap, is_laid_alike, is_same_factor, match
 from torchbisect.tensors.readings import EDGES, Reading, Readings
 from torchbisect.tensors.recording import is_within
 
@@ -19,6 +19,7 @@ Reason = Literal[
     # In the forward
     "output",
     "input",  # so it is the caller's own code
+    "loss",  # the model's outputs agree, so it is the labels or the code of the loss
     "wiring",  # a module is handed another module's output than on the good side
     "unreduced",  # an output that is only this rank's term of a sum
     "recompute",
@@ -95,6 +96,8 @@ def first_difference(step: int, found: Readings) -> Rise | None:
         difference = _of_parameters(step, "weights", found.of("start"))
     elif first.key.kind == "update":
         difference = _of_parameters(step, "update", updates)
+    elif loss := _wrong_loss(found):
+        difference = Difference(step, "loss", None, loss)
     else:
         difference = _in_backward(step, gradients, found)
     return Rise(difference, max(reading.match.times for reading in ordered))
@@ -104,7 +107,9 @@ def _in_forward(step: int, first: Reading, forward: Sequence[Reading]) -> Differ
     key, record = first.key, first.good[0].record
     if key.kind == "input" and record["caller"] is None and not record["computed"]:
         return Difference(step, "data", None, first)
-    ours, theirs = ({p.record.get("drew") for p in side} - {None} for side in first[2:])
+    ours, theirs = (
+        {p.record.get("drew") for p in side} - {None} for side in (first.good, first.bad)
+    )
     if ours and theirs and ours != theirs:
         return Difference(step, "dice", None, first)
     before = list(forward[: forward.index(first)])
@@ -122,6 +127,13 @@ def _in_forward(step: int, first: Reading, forward: Sequence[Reading]) -> Differ
             return Difference(step, "wiring", key.name, first, sources=(sources[0], sources[1]))
         return Difference(step, "input", record["caller"], first)
     return Difference(step, "output", key.name, first)
+
+
+def _wrong_loss(found: Readings) -> Reading | None:
+    """Ranks and microbatches may each weigh theirs differently, so it only explains a gradient."""
+    losses = (loss for loss in found.of("loss") if is_laid_alike(loss.good, loss.bad))
+    is_scaled = _usual_factor(_gradients(found)) is not None
+    return next((loss for loss in losses if loss.match.times > MARGIN and not is_scaled), None)
 
 
 def _source(given: Reading, forward: Sequence[Reading], side: Literal["good", "bad"]) -> str | None:
@@ -181,15 +193,15 @@ def _usual_factor(gradients: Sequence[Reading]) -> float | None:
     factors = [reading.match.factor for reading in gradients]
     for factor in filter(None, factors):
         if 2 * sum(is_same_factor(factor, other) for other in factors) > len(factors):
-            step = abs(factor - 1) / 2
-            is_any_right = any(r.match.relative < step > MARGIN * r.match.noise for r in gradients)
+            half = abs(factor - 1) / 2
+            is_any_right = any(max(m.relative, MARGIN * m.noise) < half for _, m, _, _ in gradients)
             return None if is_any_right else factor
     return None
 
 
 def _is_unreduced(reading: Reading) -> bool:
     noise = reading.match.noise
-    as_terms = match(reading.good, reading.bad, Gap(noise, noise, noise), may_be_terms=True)
+    as_terms = match(reading.good, reading.bad, Gap(noise, noise, noise), terms="ranks")
     return as_terms is not None and as_terms.layout == "summed"
 
 
@@ -204,9 +216,13 @@ def _of_parameters(step: int, reason: Reason, readings: Sequence[Reading]) -> Di
     return replace(found, name=None) if is_general else found
 
 
+def limit_for(clearest: float) -> float:
+    """Beyond which the other tensors of a known difference count: the margin, or less."""
+    return min(MARGIN, max(QUIET, clearest / JUMP))
+
+
 def _limit(readings: Sequence[Reading]) -> float:
-    """The margin, or less if even the clearest of them is close to that."""
-    return min(MARGIN, max(QUIET, max(reading.match.times for reading in readings) / JUMP))
+    return limit_for(max(reading.match.times for reading in readings))
 
 
 def _differing(readings: Sequence[Reading]) -> list[Reading]:

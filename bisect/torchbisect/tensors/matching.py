@@ -18,6 +18,7 @@ from torchbisect_workers.inside.tensors.protocol import turns
 MARGIN = 8.0  # times its noise, beyond which a tensor differs
 QUIET = 2.0  # and up to which it is no worse than a nudged run
 CERTAIN = 1e9  # in place of an infinite ratio, which JSON lacks
+MOST_PARTNERS = 32  # that are tried for each piece, so that many calls cost no square of time
 RIGHT_LAYOUT = 0.2  # a wrong one leaves a gap of about 1, so under this no other is tried
 # Noise points every way, so little of it lies along the tensor itself, where a wrong factor does.
 ALONG = 1 / 3
@@ -28,6 +29,9 @@ Layout = Literal[
     "unordered",  # the rows are the same on average, in whatever order and however often
     "summed",  # one side's pieces are the terms of the other's sum or mean
 ]
+Terms = (
+    Literal["ranks", "calls"] | None
+)  # over which the pieces may yet be summed; calls, ranks too
 Cut = Literal["good", "bad"] | None  # the side that ended within the step, and may lack pieces
 
 
@@ -105,7 +109,7 @@ def match(
     bad: Sequence[Piece],
     noise: Gap,
     *,
-    may_be_terms: bool = False,
+    terms: Terms = None,
     cut: Cut = None,
     scale: float = 1.0,
 ) -> Match | None:
@@ -114,8 +118,7 @@ def match(
 
     def best(options: Iterable[Option]) -> Match | None:
         scaled = (o._replace(bad=[view.scaled(scale) for view in o.bad]) for o in options)
-        found = (_matched(option, noise, rows, cut) for option in scaled)
-        return min(found, key=lambda each: each.times, default=None)
+        return closest(_matched(option, noise, rows, cut) for option in scaled)
 
     is_spread = any(len({p.bits for p in side}) > 1 for side in (good, bad))
     is_alike = _shapes(good) == _shapes(bad)
@@ -124,17 +127,23 @@ def match(
     found = best(_in_order(good, bad))
     is_doubtful = found is None or found.is_doubtful
     if is_doubtful and not (is_alike and len({p.bits for p in good}) == 1):
-        found = _closest(found, best(_in_any_order(good, bad)))
-    if may_be_terms and is_spread and (found is None or found.times > QUIET):
-        summed = best(_as_terms(good, bad))
+        found = closest([found, best(_in_any_order(good, bad))])
+    if terms and is_spread and (found is None or found.times > QUIET):
+        summed = best(_as_terms(good, bad, terms))
         found = summed if summed and summed.times <= MARGIN else found
     if found is None:
         return None
     size = fmean(_view(piece).size for piece in good) / math.sqrt(columns or 1)
-    return replace(found, size=size, is_doubtful=is_doubtful and (is_spread or not is_alike))
+    is_doubtful = is_doubtful and (is_spread or not is_alike) and not is_laid_alike(good, bad)
+    return replace(found, size=size, is_doubtful=is_doubtful)
 
 
-def _closest(*matches: Match | None) -> Match | None:
+def is_laid_alike(good: Sequence[Piece], bad: Sequence[Piece]) -> bool:
+    ours, theirs = ([(p.rank, p.call, p.shape) for p in side] for side in (good, bad))
+    return ours == theirs
+
+
+def closest(matches: Iterable[Match | None]) -> Match | None:
     return min(filter(None, matches), key=lambda each: each.times, default=None)
 
 
@@ -170,25 +179,29 @@ def _in_any_order(good: Sequence[Piece], bad: Sequence[Piece]) -> Iterator[Optio
             yield Option("unordered", [_unordered(ours)], [_unordered(theirs)])
 
 
-def _as_terms(good: Sequence[Piece], bad: Sequence[Piece]) -> Iterator[Option]:
+def _as_terms(good: Sequence[Piece], bad: Sequence[Piece], over: Terms) -> Iterator[Option]:
     """Pieces that wait for a reduction: their mean, times a number that divides their count."""
-    if {piece.columns for piece in good} != {piece.columns for piece in bad}:
+    is_scalar = _shapes([*good, *bad]) == {(1, 1)}  # a loss is summed over microbatches too
+    counts = [_terms(side, "calls" if is_scalar else over) for side in (good, bad)]
+    if {piece.columns for piece in good} != {piece.columns for piece in bad} or max(counts) == 1:
         return
     is_alike = len(_shapes([*good, *bad])) == 1
     ours, theirs = (_mean(side) if is_alike else _unordered([side]) for side in (good, bad))
-    counts = [
-        _divisors(len(side)) if len({p.bits for p in side}) > 1 else [1] for side in (good, bad)
-    ]
-    for factor in {n / m for m in counts[0] for n in counts[1] if is_alike or n != m}:
+    # Rows that add up to nothing would agree with any others that do.
+    if not is_alike and size_of(ours.mean) * math.sqrt(_rows(good)) < RIGHT_LAYOUT * ours.size:
+        return
+    for factor in {n / m for m in _divisors(counts[0]) for n in _divisors(counts[1])}:
         terms = theirs.scaled(factor)
         # Terms have a greater norm than their mean, unless they are one tensor with a wrong factor.
-        is_factor = ours.norm and terms.norm and math.isclose(ours.norm, terms.norm, rel_tol=0.01)
-        # Rows that add up to nothing would agree with any others that do.
-        is_telling = (
-            is_alike or size_of(ours.mean) * math.sqrt(_rows(good)) > RIGHT_LAYOUT * ours.size
-        )
-        if is_telling and (is_alike or not is_factor):
+        is_factor = not is_scalar and math.isclose(ours.size, terms.size, rel_tol=0.01)
+        if (factor == 1 and is_alike) or (factor != 1 and not is_factor):
             yield Option("summed", [ours._replace(norm=None)], [terms._replace(norm=None)])
+
+
+def _terms(pieces: Sequence[Piece], over: Terms) -> int:
+    """How many there may be. Copies are one."""
+    first = pieces if over == "calls" else [p for p in pieces if p.call == pieces[0].call]
+    return len(first) if len({piece.bits for piece in first}) > 1 else 1
 
 
 def _divisors(number: int) -> list[int]:
@@ -295,8 +308,9 @@ def _matched(option: Option, noise: Gap, rows: int, cut: Cut) -> Match:
     """By the piece that is furthest from all of the other side's."""
 
     def nearest(view: View, at: int, others: Sequence[View], is_good: bool) -> Match:
-        pairs = [(view, other) if is_good else (other, view) for other in others]
-        first = _measured(*pairs[at % len(pairs)], noise, rows)
+        partners = (others[(at + n) % len(others)] for n in range(min(len(others), MOST_PARTNERS)))
+        pairs = [(view, other) if is_good else (other, view) for other in partners]
+        first = _measured(*pairs[0], noise, rows)
         if first.times <= QUIET:  # as it nearly always is, which saves trying every pair
             return first
         return min((_measured(*pair, noise, rows) for pair in pairs), key=lambda m: m.times)

@@ -7,11 +7,12 @@ from typing import Literal, NamedTuple
 
 from torchbisect.plumbing.grouping import grouped
 from torchbisect.tensors.consistency import nearest
-from torchbisect.tensors.differences import JUMP, Difference, Reason
+from torchbisect.tensors.differences import JUMP, Difference, Reason, limit_for
 from torchbisect.tensors.matching import (
-    MARGIN,
     QUIET,
     Match,
+    Terms,
+    closest,
     exact_match,
     match,
     noise_of,
@@ -138,7 +139,7 @@ def origin_of(
     if how := _MAKERS.get(difference.reason):
         made = Graph(bad, reading.bad[0].rank).results.get(reading.bad[0].record["made_by"])
         return Origin(made[0], how) if made else None
-    limit = min(MARGIN, max(QUIET, reading.match.times / JUMP))
+    limit = limit_for(reading.match.times)
     sides, found, fallback = TwoSides(good, bad, nudged, limit), [], None
     both: tuple[tuple[Side, Step, Sequence[Piece]], ...] = (
         ("bad", bad, reading.bad),
@@ -189,8 +190,8 @@ class TwoSides:
         }
         twins = [m for k, m in telling.items() if k in partners]
         near = [m for m in telling.values() if m.factor or m.relative < NEAR_MISS]
-        if closest := min(twins or near, key=lambda each: each.relative, default=None):
-            return Verdict("differs", closest.relative * closest.size)
+        if best := min(twins or near, key=lambda each: each.relative, default=None):
+            return Verdict("differs", best.relative * best.size)
         return Verdict("unknown" if partners or is_index or len(telling) < len(found) else "own")
 
     def runs_too(self, side: Side, record: Record) -> bool:
@@ -215,8 +216,8 @@ class TwoSides:
         bad = [replace(p, rounding=min(p.rounding, p.norm * self._epsilon)) for p in bad]
         noise = noise_of(good, (run.tensors[ours] for run in self._nudged if ours in run.tensors))
         scales = {1.0, self._scale} if ours.during == "backward" else {1.0}
-        found = (match(good, bad, noise, may_be_terms=True, scale=scale) for scale in scales)
-        return min(filter(None, found), key=lambda each: each.times, default=None)
+        over: Terms = "calls" if ours.during == "backward" else "ranks"
+        return closest(match(good, bad, noise, terms=over, scale=scale) for scale in scales)
 
     def _backward_scale(self) -> float:
         """What undoes the factor with which the backward enters the model.

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from torchbisect.model.plans import Job
-from torchbisect.model.records import Outcome
+from torchbisect.model.records import Outcome, Signature
 from torchbisect_workers.inside.tensors.protocol import VARIABLE, Watch
-from torchbisect_workers.types import TENSORS
+from torchbisect_workers.types import TENSOR_RECORDING
 
-BFLOAT16, FLOAT32 = 2.0**-7, 2.0**-23  # their epsilons
+BFLOAT16, FLOAT32, FLOAT64 = 2.0**-7, 2.0**-23, 2.0**-52  # their epsilons
 NUDGED_RUNS = 2
 # Sums in 32 bits or more are made in that type, and collect several steps of rounding. In 16 bits
 # they are made in a wider one, and rounded once.
@@ -22,14 +22,21 @@ class Log(NamedTuple):
 
     folder: str
     has_failed: bool = False
+    has_checkpoint_error: bool = False
 
 
 def log_of(outcome: Outcome) -> Log:
-    return Log(outcome.log, outcome.status == "fail")
+    return Log(
+        outcome.log, outcome.status == "fail", any(map(is_checkpoint_error, outcome.signatures))
+    )
+
+
+def is_checkpoint_error(signature: Signature) -> bool:
+    return signature.type.rpartition(".")[2] == "CheckpointError"
 
 
 def has_tensors(folder: str) -> bool:
-    return bool(folder) and any(Path(folder).glob(TENSORS))
+    return bool(folder) and any(Path(folder).glob(TENSOR_RECORDING))
 
 
 def observed(job: Job, watch: Watch) -> Job:

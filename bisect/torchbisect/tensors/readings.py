@@ -1,14 +1,25 @@
 """Measures every tensor of one step on two sides, and sets aside those that tell nothing."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from statistics import median
 from typing import Literal, NamedTuple
 
 from torchbisect.plumbing.grouping import grouped
-from torchbisect.tensors.matching import QUIET, Cut, Gap, Match, exact_match, match, noise_of
+from torchbisect.tensors.matching import (
+    QUIET,
+    Cut,
+    Gap,
+    Match,
+    Terms,
+    closest,
+    exact_match,
+    is_laid_alike,
+    match,
+    noise_of,
+)
 from torchbisect.tensors.recording import Key, Piece, Step, is_within, key_of
 
 EDGES = ("input", "output")
@@ -19,7 +30,7 @@ FEW_ELEMENTS = 64
 # A gradient that should be zero has more noise than the first, and less of the usual size.
 MOSTLY_NOISE, SLIGHT = 0.25, 0.1
 
-Why = Literal["one_side", "unreadable", "layout", "only_noise"]
+Why = Literal["one_side", "unreadable", "unseen", "layout", "only_noise", "too_many"]
 
 
 class Reading(NamedTuple):
@@ -56,7 +67,9 @@ class Measurer:
             self._owned.setdefault(record["rank"], set()).add(record["name"])
             self._stage_of.cache_clear()
         ours, theirs = _compared(good, bad), _compared(bad, good)
-        noise = _noise(ours, [_compared(run, run) for run in nudged])
+        theirs = {_in_same_mode(key, ours, theirs): pieces for key, pieces in theirs.items()}
+        # A model that is first used later may have been trained by then, as an average is.
+        noise = _noise(ours, [_compared(run, run) for run in nudged], is_first=good.number == 1)
         found = Readings()
         for key in ours | theirs:
             if key not in ours or key not in theirs:
@@ -67,9 +80,7 @@ class Measurer:
                 found.by_key[key] = Reading(key, each, ours[key], theirs[key])
             else:
                 found.leave_out(key, "layout")
-        for record in (*good.records, *bad.records):
-            if "text" in record and _is_compared(key := key_of(record)):
-                found.leave_out(key, "unreadable")
+        _without_unrecorded(found, good, bad)
         if not self._is_exact:
             _without_pure_noise(found)
             _without_other_layouts(found)
@@ -89,9 +100,8 @@ class Measurer:
         if key.kind in EDGES:  # a module that spans pipeline stages has other edges on each
             stages = grouped(bad, lambda piece: self._stage_of(piece.rank, key.name))
             options += stages.values() if len(stages) > 1 else []
-        may_be_terms = key.kind in (*EDGES, "gradient")
-        found = (match(good, each, noise, may_be_terms=may_be_terms, cut=cut) for each in options)
-        best = min(filter(None, found), key=lambda each: each.times, default=None)
+        terms: Terms = "ranks" if key.kind in (*EDGES, "gradient") else None
+        best = closest(match(good, each, noise, terms=terms, cut=cut) for each in options)
         if best is None and len(good) == len(bad) == 1 and not cut and key.kind in EDGES:
             return exact_match(good, bad)  # it has another shape
         return best
@@ -100,8 +110,31 @@ class Measurer:
         return frozenset(name for name in self._owned.get(rank, ()) if is_within(name, module))
 
 
+def _in_same_mode(key: Key, ours: Collection[Key], theirs: Collection[Key]) -> Key:
+    """A call that is made in training mode on one side only is still the same call."""
+    other = key._replace(training=not key.training)
+    return other if key not in ours and other in ours and other not in theirs else key
+
+
+def _without_unrecorded(found: Readings, good: Step, bad: Step) -> None:
+    records = (*good.records, *bad.records)
+    for record in records:
+        if "text" in record and _is_compared(key := key_of(record)):
+            found.leave_out(key, "unreadable")
+    called = {record["name"] for record in records if record["kind"] in EDGES}
+    for key in good.of_kind("start"):
+        if (owner := key.name.rpartition(".")[0]) not in called:
+            found.leave_out(Key("output", owner), "unseen")
+    if good.facts("skipped") or bad.facts("skipped"):  # so each may have stopped at other data
+        for key, _, ours, theirs in found.of(*EDGES):
+            if not key.training and not is_laid_alike(ours, theirs):
+                found.leave_out(key, "too_many")
+
+
 def _is_compared(key: Key) -> bool:
-    return key.kind in ("start", *GRADIENTS) or (key.kind in EDGES and key.during == "forward")
+    return key.kind in ("start", "loss", *GRADIENTS) or (
+        key.kind in EDGES and key.during == "forward"
+    )
 
 
 def _compared(step: Step, other: Step) -> dict[Key, list[Piece]]:
@@ -121,12 +154,11 @@ def _zero(like: Piece) -> Piece:
 
 
 def _noise(
-    good: dict[Key, list[Piece]], nudged: Sequence[dict[Key, list[Piece]]]
+    good: dict[Key, list[Piece]], nudged: Sequence[dict[Key, list[Piece]]], *, is_first: bool
 ) -> dict[Key, Gap]:
-    noise = {
-        key: noise_of(pieces, (run[key] for run in nudged if key in run and key.kind != "start"))
-        for key, pieces in good.items()
-    }
+    noise = {key: noise_of(own, (r[key] for r in nudged if key in r)) for key, own in good.items()}
+    if is_first:  # the starting weights are to be equal, and not only as close as nudged ones
+        noise.update((key, Gap()) for key in good if key.kind == "start")
     computed = (key for key, gap in noise.items() if any(gap))
     for keys in grouped(computed, lambda key: key.kind).values():
         usual = median(noise[key].ordered for key in keys)

@@ -18,11 +18,11 @@ from typing import NamedTuple
 import msgspec
 
 from torchbisect.plumbing.grouping import grouped
+from torchbisect.tensors.probing import FLOAT32, FLOAT64
 from torchbisect_workers.inside.tensors.protocol import WIDTH, Fact, Record
-from torchbisect_workers.types import TENSORS
+from torchbisect_workers.types import TENSOR_RECORDING
 
 Values = tuple[complex, ...]
-SINGLE, DOUBLE = 2.0**-23, 2.0**-52  # the epsilons of float32 and float64
 
 
 class Key(NamedTuple):
@@ -119,20 +119,26 @@ def key_of(record: Record) -> Key:
 
 def steps(folder: str) -> Iterator[Step]:
     """The steps that the probe in this folder recorded. Only one is in memory at a time."""
-    files = _of_each_rank(Path(folder)) if folder else []
+    files = [own[-1] for own in _by_rank(folder)]
     ranks = [(list(own) for _, own in groupby(_records(f), itemgetter("step"))) for f in files]
     for number, parts in enumerate(zip_longest(*ranks, fillvalue=list[Record]()), 1):
         yield Step(number, [record for part in parts for record in part], len(files))
 
 
-def _of_each_rank(folder: Path) -> list[Path]:
-    """Each rank's busiest process that has a model. The others launch it, or load its data."""
-    chosen: dict[int, Path] = {}
-    for path in sorted(folder.glob(TENSORS), key=lambda path: path.stat().st_size):
+def other_processes(folder: str) -> int:
+    """How many had a model, and were passed over for a busier one of their rank."""
+    return sum(len(own) - 1 for own in _by_rank(folder))
+
+
+def _by_rank(folder: str) -> list[list[Path]]:
+    """The processes that have a model, the busiest last. The others launch them, or load data."""
+    found: dict[int, list[Path]] = {}
+    paths = Path(folder).glob(TENSOR_RECORDING) if folder else []
+    for path in sorted(paths, key=lambda path: path.stat().st_size):
         telling = (r for r in _records(path) if r["kind"] == "start" or r.get("name") == "stepped")
         if record := next(telling, None):
-            chosen[record["rank"]] = path
-    return [chosen[rank] for rank in sorted(chosen)]
+            found.setdefault(record["rank"], []).append(path)
+    return [found[rank] for rank in sorted(found)]
 
 
 def _records(path: Path) -> Iterator[Record]:
@@ -178,7 +184,7 @@ def _whole(shards: Sequence[Record], call: int, began: float) -> Piece:
         is_declared=bool(first["whole"]),
     )
     # Rounding to a type errs by a quarter of its epsilon, and the fingerprint's own sums by 4.
-    arithmetic = DOUBLE if first["epsilon"] == DOUBLE else SINGLE
+    arithmetic = FLOAT64 if first["epsilon"] == FLOAT64 else FLOAT32
     return replace(piece, rounding=piece.norm * max(first["epsilon"] / 4, 4 * arithmetic))
 
 
@@ -227,7 +233,7 @@ def _other_names(model: Step, first: Step) -> dict[int, dict[str, str]]:
             alike = {name for name, _ in by_value.get((piece.shape, piece.bits), ())}
             if len(alike) == 1 and key.name not in alike:
                 ours, theirs = key.name.split("."), alike.pop().split(".")
-                while len(ours) > 1 < len(theirs) and ours[-1] == theirs[-1]:
+                while min(len(ours), len(theirs)) > 1 and ours[-1] == theirs[-1]:
                     del ours[-1], theirs[-1]
                 found.setdefault(piece.rank, {})[".".join(ours)] = ".".join(theirs)
     # Modules that have only changed places were loaded wrongly, which is no renaming.

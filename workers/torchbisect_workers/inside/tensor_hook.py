@@ -7,6 +7,7 @@ compiles the same graphs. This file bears a name that Dynamo skips.
 from __future__ import annotations
 
 import atexit
+import contextlib
 import importlib
 import importlib.util
 import json
@@ -24,6 +25,8 @@ CALLS = (
     ("__init__", "torch/nn/modules/module.py", "module_created"),
     ("__setstate__", "torch/nn/modules/module.py", "module_created"),
     ("backward", "torch/autograd/__init__.py", "backward"),
+    ("grad", "torch/autograd/__init__.py", "gradients_asked_for"),
+    ("load_state_dict", "torch/nn/modules/module.py", "weights_loaded"),
     ("add_param_group", "torch/optim/optimizer.py", "optimizer_created"),
     ("wrapper", "torch/optim/optimizer.py", "optimizer_step"),
     ("_take_model_step", "deepspeed/runtime/engine.py", "deepspeed_step"),
@@ -48,7 +51,9 @@ class Tracer:
             self.handlers.setdefault(function, []).append((path, getattr(observer, method)))
         self.unseen = _load("journal").unseen
         self.raised = _load("observer").RAISED
-        self.set_compiler = sys.modules["torch"]._C._dynamo.eval_frame.set_eval_frame
+        self.native = sys.modules["torch"]._C
+        self.set_compiler = self.native._dynamo.eval_frame.set_eval_frame
+        self.fake_mode = self.native._TorchDispatchModeKey.FAKE
 
     def on_call(self, frame: Any, _event: str, _argument: Any) -> Any:
         code = frame.f_code
@@ -63,8 +68,14 @@ class Tracer:
         if self.observer.is_over:
             sys.settrace(None)
             return None
-        rest = self.quietly(handler, frame)
-        if rest is None or self.quietly(next, rest, False) is not None:
+        # Tracing and exporting run the model too, and must not take in the recorder's operators.
+        is_tracing = self.native._get_tracing_state() or self.native._get_dispatch_mode(
+            self.fake_mode
+        )
+        if is_tracing and handler != self.observer.autocast:
+            return None
+        rest = self.quietly(_begun, handler, frame)
+        if rest is None:
             return None
         has_raised = False
 
@@ -73,7 +84,9 @@ class Tracer:
             if event == "exception":
                 has_raised = True
             elif event == "return":
-                self.quietly(rest.send, self.raised if has_raised and result is None else result)
+                self.quietly(
+                    _finish, rest, self.raised if has_raised and result is None else result
+                )
             return on_event
 
         frame.f_trace_lines = False
@@ -85,12 +98,10 @@ class Tracer:
         try:
             with self.unseen():
                 return function(*arguments)
-        except StopIteration:
-            return False
         except Exception as error:
             file, line, *_ = traceback.extract_tb(error.__traceback__)[-1]
             self.observer.journal.fact("trouble", f"{error!r} at {os.path.basename(file)}:{line}")
-            return False if function is next else None
+            return None
         finally:
             self.set_compiler(compiler)
 
@@ -99,6 +110,17 @@ class Tracer:
             self.observer.journal.fact("trouble", "the job replaced Python's trace function")
         sys.settrace(None)
         self.quietly(self.observer.exit)
+
+
+def _begun(handler: Any, frame: Any) -> Any:
+    """The handler's generator, if it has one that now waits for the call's result."""
+    rest = handler(frame)
+    return rest if rest and next(rest, "over") is None else None
+
+
+def _finish(rest: Any, result: Any) -> None:
+    with contextlib.suppress(StopIteration):
+        rest.send(result)
 
 
 def _load(module: str) -> Any:

@@ -16,7 +16,7 @@ from torchbisect_workers.inside import compiler_hook, pytest_hook, recorders, wa
 from torchbisect_workers.inside.tensors import protocol
 from torchbisect_workers.orders import Reuse
 from torchbisect_workers.temporary import write_whole
-from torchbisect_workers.types import RECORDING, TENSORS, Recorded
+from torchbisect_workers.types import RECORDING, TENSOR_RECORDING, Recorded
 
 _HOOK = "".join(
     f"import os, sys; file = os.environ.get({module.VARIABLE!r}, '').partition('\\n')[0];"
@@ -145,6 +145,6 @@ def keep_recordings(scratch: Path, folder: Path, node: int) -> None:
             whole = events[: events.rfind(b"\n") + 1]  # a kill may have cut the last one
             file.write(f"process\t{rank}\t{kind}\n".encode(errors="replace") + whole)
     for path in scratch.glob(f"*{protocol.SUFFIX}"):  # these can be long, so they stay apart
-        kept = folder / TENSORS.replace("*", f"-{node}-{path.stem}")
+        kept = folder / TENSOR_RECORDING.replace("*", f"-{node}-{path.stem}")
         with path.open("rb") as records, gzip.open(kept, "wb", compresslevel=1) as file:
             shutil.copyfileobj(records, file)

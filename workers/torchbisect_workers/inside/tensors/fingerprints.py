@@ -60,7 +60,7 @@ def sums_of(shard: Shard) -> Sums:
     most = ON_CPU if device.type == "cpu" else ON_DEVICE
     for tile, row, column in (tile for block in shard.blocks for tile in _tiles(block, most)):
         tile, (height, width) = tile.to(dtype), tile.shape
-        bits = 31 * bits + (tile.view(word).sum(dim=1, dtype=word) * odd[:height]).sum()
+        bits = 31 * bits + _checksum(tile.view(word), odd)
         tile, norm = _finite(tile)
         squares += norm * norm
         mixed = (by_row[:, :height] @ tile).double()
@@ -71,6 +71,14 @@ def sums_of(shard: Shard) -> Sums:
             found *= found.new_tensor([turns(row, column), turns(0, column)])
         values += found
     return Sums(shard._replace(blocks=[]), values, squares, bits)
+
+
+def _checksum(words: Any, odd: Any) -> Any:
+    """It depends on every bit, and on where that lies."""
+    mixed = words >> 15  # or else any two changes of sign would cancel
+    mixed ^= words
+    mixed *= odd[: words.shape[1]]
+    return (mixed.sum(dim=1, dtype=words.dtype).long() * odd[: len(words)]).sum()
 
 
 def has_coarse_matmul() -> bool:
@@ -95,7 +103,7 @@ def _norm(tile: Any) -> Any:
 
 @functools.cache
 def _tables(device: Any, dtype: Any) -> tuple[Any, Any, Any]:
-    """The cosines, sines and ones by row; the waves by column; and a factor for each row's bits."""
+    """The cosines, sines and ones by row; the waves by column; and the checksum's factors."""
 
     def waves(frequencies: tuple[float, ...], size: int) -> Any:
         indices = torch.arange(size, dtype=torch.float64, device=device)
@@ -104,7 +112,7 @@ def _tables(device: Any, dtype: Any) -> tuple[Any, Any, Any]:
 
     down = waves(ROW_FREQUENCIES, MOST_ROWS)
     by_row = torch.cat([down.real, down.imag, torch.ones_like(down.real[:1])]).to(dtype)
-    odd = torch.arange(1, 2 * MOST_ROWS, 2, device=device)
+    odd = torch.arange(1, 2 * MOST_ROWS, 2, dtype=torch.int32, device=device)
     return by_row, waves(COLUMN_FREQUENCIES, MOST_COLUMNS), odd
 
 

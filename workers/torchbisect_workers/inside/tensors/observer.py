@@ -6,28 +6,27 @@ that call ends, and is sent its result.
 
 from __future__ import annotations
 
-import functools
 import json
 import os
-import random
 import sys
 import weakref
-import zlib
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Mapping
+from itertools import islice
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from . import shards
-from .fingerprints import ON_CPU, has_coarse_matmul, sums_of
+from . import interventions, shards
+from .fingerprints import has_coarse_matmul, sums_of
 from .journal import Journal, user_frames
 from .names import Model, Names, joined, walk
-from .protocol import Kind, Pass, Record, Watch
+from .protocol import COMPILED, Kind, Pass, Record, Watch
 
-SEED = 20_250_806  # for a job that sets none; unusual, so that a job's own is told from it
-MOST_SLOTS = 8  # tensors among one call's arguments, or its results
+MOST_SLOTS = 32  # tensors among one call's arguments, or its results
+# Calls of a model in one step. Inference is cut into steps of so many, and a long evaluation short.
+MOST_PASSES = 64
 TF32 = 2.0**-10
 _SETTINGS = (bool, int, float, tuple)  # the types of an optimizer's that are noted
 RAISED = object()  # in place of a call's result
@@ -49,12 +48,14 @@ class Observer:
         self._kept: list[Any] = []  # the models, until their weights after the step are read
         self._witness: tuple[str, int] | None = None  # a parameter and its bits, at the backward
         self._random_state = 0
-        torch.manual_seed(SEED)
-        random.seed(SEED)
-        if numpy := sys.modules.get("numpy"):
-            numpy.random.seed(SEED)
+        self._passes = 0  # in a row, that train nothing
+        self._is_skipping = False
+        self._has_trained = False
+        self._updating = 0  # optimizers' steps that are running, since one may hold others
+        self._reloaded: set[Model] = set()
+        self._seeds = interventions.Seeds(watch)
         if watch.compiler == "off":
-            torch.compile = functools.partial(torch.compile, disable=True)
+            interventions.turn_compiler_off()
 
     @property
     def during(self) -> Pass:
@@ -96,9 +97,9 @@ class Observer:
             return None
         if not self.calls and self.during == "forward":
             if name is None and next(module.parameters(), None) is None:
-                is_loss = any(tensor.requires_grad for _, tensor in _tensors(arguments))
+                is_loss = any(tensor.requires_grad for _, tensor in _with_paths(arguments))
                 return type(module).__name__ if is_loss else None  # else it prepares the data
-            self._begin_pass()
+            self._begin_forward()
         elif not self.calls:
             self.turns.clear()
         if name is None:
@@ -110,14 +111,17 @@ class Observer:
 
     def _edge(self, record: Record, value: Any) -> None:
         """Record the tensors that enter or leave a module."""
-        if not self.watch.fingerprints:
+        if not self.watch.fingerprints or self._is_skipping:
             return
         self.journal.catch_up()
         earlier, self._random_state = self._random_state, _random_state()
         if self._random_state != earlier:
             record["drew"] = self._random_state
-        for _, (slot, tensor) in zip(range(MOST_SLOTS), _tensors(value)):
+        tensors = list(islice(_with_paths(value), MOST_SLOTS + 1))
+        for slot, tensor in tensors[:MOST_SLOTS]:
             self._tensor({**record, "slot": slot, "computed": tensor.requires_grad}, tensor)
+        for slot, _ in tensors[MOST_SLOTS:]:
+            self.journal.write({**record, "slot": slot, "text": "one of too many tensors"})
 
     def _tensor(self, record: Record, tensor: Any) -> None:
         if self.watch.fingerprints:
@@ -126,30 +130,42 @@ class Observer:
     def _adopt(self, module: Any) -> None:
         if (model := self.names.adopt(module)) is None:
             return
-        if torch.initial_seed() == SEED:
-            self.journal.fact("seeded")
         if has_coarse_matmul():
             self.journal.fact("autocast", repr(TF32))
         for optimizer in self._optimizers:
             self.names.find_masters(optimizer)
-        if self.watch.nudge:
-            _nudge(model, self.names.masters, self.watch)
-        self._weights("start", model.parameters())
+        self._start(model)
         if self.watch.compiler == "split":
-            _split(model)
+            interventions.split_graphs(model)
+
+    def _start(self, model: Model) -> None:
+        if self.watch.nudge:
+            interventions.nudge(model, self.names.masters, self.watch)
+        self._weights("start", model.parameters())
+
+    def weights_loaded(self, frame: Any) -> None:
+        """A model that has been used starts again, or a nudge would be lost."""
+        module = frame.f_locals["self"]
+        for model in self.names.models:
+            if any(each is module for _, each in walk(model.root(), "")):
+                self._reloaded.add(model)
 
     # The compiler, checkpoints and pipelines
 
-    def compiled(self, frame: Any) -> None:
+    def compiled(self, frame: Any) -> Follow:
         """A compiled function may run whole models, whose calls are then never seen."""
         if self.muted or frame.f_locals.get("callback") in (None, False):
             return
         self.journal.fact("compiled")
-        if self.calls or self.during != "forward":
+        if self.calls or self.during != "forward" or self._updating:
             return
-        self._begin_pass()
+        self._begin_forward()
         if not self.names.models:
             self._adopt_trained()
+        result = yield
+        record: Record = {"kind": "output", "name": COMPILED, "during": "forward", "caller": None}
+        if not self.is_over:
+            self._edge({**record, "training": torch.is_grad_enabled()}, result)
 
     def _adopt_trained(self) -> None:
         groups = (group for each in self._optimizers for group in each.param_groups)
@@ -172,8 +188,11 @@ class Observer:
 
     def saved(self, frame: Any) -> None:
         """A checkpoint's region saves a tensor, in its forward or again in its recompute."""
-        if not self.muted:
-            self._saved(frame.f_locals["x"], frame)
+        tensor = frame.f_locals["x"]
+        buffers = self.calls[-1][1]._buffers.values() if self.calls else ()
+        # Batch norm saves its running statistics, which each forward changes and no gradient uses.
+        if not self.muted and not any(tensor is buffer for buffer in buffers):
+            self._saved(tensor, frame)
 
     def _saved(self, tensor: Any, frame: Any, *, is_result: bool = False) -> None:
         record: Record = {"kind": "saved", "during": self.during, "frames": user_frames(frame)}
@@ -188,7 +207,7 @@ class Observer:
     def reentrant_checkpoint(self, frame: Any) -> Follow:
         """It saves nothing, so its results stand for that. `backward` sees their recompute."""
         if "run_function" in frame.f_locals and not self.muted:
-            for _, tensor in _tensors((yield)):
+            for _, tensor in _with_paths((yield)):
                 self._saved(tensor, frame, is_result=True)
 
     # The backward and the step
@@ -196,7 +215,7 @@ class Observer:
     def backward(self, frame: Any) -> Follow:
         if self.muted:
             return
-        roots = [tensor for _, tensor in _tensors(frame.f_locals["tensors"])]
+        roots = [tensor for _, tensor in _with_paths(frame.f_locals["tensors"])]
         if self.during != "forward":
             if frame.f_back.f_code.co_filename.endswith("torch/utils/checkpoint.py"):
                 for tensor in roots:
@@ -205,9 +224,7 @@ class Observer:
             yield
             self.recomputing = recomputing
             return
-        self._begin_pass()
-        if not self.names.models:
-            self._adopt_trained()
+        self._begin_backward()
         frames = user_frames(frame.f_back)
         for tensor in roots:
             if tensor.numel() == 1:
@@ -218,18 +235,32 @@ class Observer:
             self._gradients("gradient", self.names.parameters())
             self._choose_witness()
 
+    def gradients_asked_for(self, _frame: Any) -> None:
+        """`torch.autograd.grad`, after which a job updates its weights by hand."""
+        if not self.muted and not self.calls and self.during == "forward":
+            self._begin_backward()
+            self._choose_witness()
+
     def optimizer_created(self, frame: Any) -> None:
         self._optimizers.add(frame.f_locals["self"])
 
     def optimizer_step(self, frame: Any) -> Follow:
-        optimizer = frame.f_locals["args"][0]
-        if self.muted or not self._begin_update(optimizer, frame):
+        optimizer, *others = frame.f_locals["args"]
+        others += frame.f_locals["kwargs"].values()
+        if self.muted or self._updating or not self._begin_update(optimizer, frame):
             return
-        given = {id(each) for group in optimizer.param_groups for each in group["params"]}
         self.names.find_masters(optimizer)
+        given = {id(each) for group in optimizer.param_groups for each in group["params"]}
         parameters = (self.names.parameters() | self.names.masters).items()
-        self._gradients("applied", {name: p for name, p in parameters if id(p) in given})
-        yield from self.rehearsal(frame)  # one optimizer may hold others
+        own = {name: parameter for name, parameter in parameters if id(parameter) in given}
+        if not any(map(callable, others)):
+            self._gradients("applied", own)
+            yield from self.rehearsal(frame)
+            return
+        self._updating += 1  # its closure runs the forward and the backward
+        yield
+        self._updating -= 1
+        self._gradients("applied", own)
 
     def deepspeed_step(self, frame: Any) -> Follow:
         engine = frame.f_locals["self"]
@@ -275,35 +306,54 @@ class Observer:
         if not self.watch.fingerprints:
             return
         for name, parameter in parameters.items():
-            if kind == "start" or parameter.requires_grad:
-                self.journal.tensor({"kind": kind, "name": name}, parameter, shards.weight_of)
+            self.journal.tensor({"kind": kind, "name": name}, parameter, shards.weight_of)
 
-    def _begin_pass(self) -> None:
+    def _begin_forward(self) -> None:
         """A step ends only here, since a job may copy or exchange weights after its optimizer."""
         self.turns.clear()
-        if self._is_updated():
+        is_inference = not (self._has_trained or self._optimizers)
+        if self._is_updated() or (is_inference and self._passes == MOST_PASSES):
             self._end_step(goes_on=True)
+        while self._reloaded and not self.is_over:
+            self._start(self._reloaded.pop())
+        is_training = torch.is_grad_enabled() and not is_inference
+        self._passes = 0 if is_training else self._passes + 1
+        self._is_skipping = self._passes > MOST_PASSES
+        if self._passes == MOST_PASSES + 1:
+            self.journal.write({"kind": "fact", "name": "skipped"})
+
+    def _begin_backward(self) -> None:
+        self.turns.clear()
+        if self._is_updated():  # the forward was not seen
+            self._end_step(goes_on=True)
+        self._passes, self._is_skipping, self._has_trained = 0, False, True
+        if not self.names.models:
+            self._adopt_trained()
 
     def _is_updated(self) -> bool:
         if self._stepped or not self._witness:
-            return bool(self._stepped)
+            return bool(self._stepped) and not self._updating
         name, bits = self._witness
         parameter = self.names.parameters().get(name)
         return parameter is not None and _bits(parameter) != bits
 
     def _choose_witness(self) -> None:
         """In a job that has no optimizer, a step ends when this parameter has changed."""
-        parameters = reversed(list(self.names.parameters().items()))
-        trained = ((name, p) for name, p in parameters if p.is_leaf and p.grad is not None)
-        if not self._optimizers and (last := next(trained, None)):
-            self._witness = last[0], _bits(last[1])
+        if self._optimizers:
+            return
+        trained = [(n, p) for n, p in self.names.parameters().items() if p.requires_grad]
+        used = [(name, p) for name, p in trained if p.is_leaf and p.grad is not None]
+        if trained:
+            name, parameter = (used or trained)[-1]
+            self._witness = name, _bits(parameter)
             self._kept = [model.root() for model in self.names.models]
 
     def _end_step(self, *, goes_on: bool) -> None:
-        self._weights("weight", self.names.parameters())
-        self.journal.flush()
+        if self._has_trained or self._stepped:
+            self._weights("weight", self.names.parameters())
+        self._flush()
         self.journal.write({"kind": "fact", "name": "stepped"})
-        self._stepped, self._kept, self._witness = [], [], None
+        self._stepped, self._kept, self._witness, self._passes = [], [], None, 0
         if goes_on and self.journal.step == self.watch.steps:
             self.journal.fact("stopped")
             self.is_over = True
@@ -315,10 +365,16 @@ class Observer:
             return
         if self._is_updated():
             self._end_step(goes_on=False)
+        elif self.names.models:
+            self._flush()
+
+    def _flush(self) -> None:
+        if self.journal.step == 1 and (generators := list(self._seeds.relied_on())):
+            self.journal.fact("seeded", " and ".join(generators))
         self.journal.flush()
 
 
-def _tensors(value: Any, slot: str = "", depth: int = 3) -> Iterator[tuple[str, Any]]:
+def _with_paths(value: Any, slot: str = "", depth: int = 3) -> Iterator[tuple[str, Any]]:
     """The tensors in a nest of containers, each with its path."""
     if isinstance(value, torch.Tensor):
         yield slot, value
@@ -329,11 +385,11 @@ def _tensors(value: Any, slot: str = "", depth: int = 3) -> Iterator[tuple[str, 
     if isinstance(value, Mapping):
         items = value.items()
     elif isinstance(value, (tuple, list)):
-        items = enumerate(value[:MOST_SLOTS])
+        items = enumerate(value[: MOST_SLOTS + 1])
     elif hasattr(type(value), "__dataclass_fields__"):
         items = ((name, getattr(value, name, None)) for name in value.__dataclass_fields__)
     for key, item in items:
-        yield from _tensors(item, joined(slot, str(key)), depth - 1)
+        yield from _with_paths(item, joined(slot, str(key)), depth - 1)
 
 
 def _shown(setting: object) -> str:
@@ -349,27 +405,6 @@ def _random_state() -> int:
     if torch.cuda.is_initialized():
         states.append(torch.cuda.get_rng_state())
     return hash(tuple(tuple(state.view(torch.int64).tolist()) for state in states)) or 1
-
-
-def _nudge(model: Model, masters: Mapping[str, Any], watch: Watch) -> None:
-    """Move each weight by about its rounding. Replicas get the same, and the job's dice rest."""
-    for name, parameter in model.parameters().items():
-        data = shards.data_of(parameter).data
-        if not data.is_floating_point() or data.is_meta:
-            continue
-        dice = torch.Generator().manual_seed(zlib.crc32(f"{watch.nudge_seed} {name}".encode()))
-        for part in data.view(-1).split(ON_CPU) if data.is_contiguous() else [data]:
-            shares = torch.rand(part.shape, generator=dice, dtype=torch.float32, device="cpu")
-            part += part * ((2 * shares - 1) * watch.nudge).to(part.device)
-        if name in masters:
-            shards.local_of(masters[name]).data.copy_(data)
-
-
-def _split(model: Model) -> None:
-    """Make Dynamo break its graph at each module, whose call can then be seen."""
-    hook = torch.compiler.disable(lambda module, arguments: None)
-    for _, module in walk(model.root(), ""):
-        module.register_forward_pre_hook(hook)
 
 
 def _trace_backward_thread(root: Any) -> None:

@@ -48,13 +48,13 @@ class Operators(TorchDispatchMode):  # type: ignore[misc]
         # Autograd detaches what it saves, which changes nothing.
         if name == "aten.detach" or not self._is_wanted():
             return func(*args, **(kwargs or {}))
-        inputs = _tensors((args, kwargs))
+        inputs = _leaves((args, kwargs))
         with unseen():
             record = self._before(name, inputs, is_view=getattr(func, "is_view", False))
         result = func(*args, **(kwargs or {}))
         with unseen():
             # Some that work in place return no tensor, as collectives and those on lists do.
-            results = _tensors(result) or _tensors(args[:1] if name.endswith("_") else ())
+            results = _leaves(result) or _leaves(args[:1] if name.endswith("_") else ())
             self._after(record, results, is_view=getattr(func, "is_view", False))
         return result
 
@@ -151,7 +151,7 @@ class Operators(TorchDispatchMode):  # type: ignore[misc]
         return maker.number if maker else -1
 
 
-def _tensors(nest: Any) -> list[Any]:
+def _leaves(nest: Any) -> list[Any]:
     return [leaf for leaf in tree_flatten(nest)[0] if isinstance(leaf, torch.Tensor)]
 
 

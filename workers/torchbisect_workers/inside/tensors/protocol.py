@@ -31,6 +31,7 @@ def turns(row: int, column: int) -> list[complex]:
 class Watch(NamedTuple):
     steps: int = 0  # after which the job is stopped; 0 lets it end
     fingerprints: bool = True  # else it only fixes the seeds and counts the steps
+    seeds_by_rank: bool = False  # else ranks that set no seed all get the same
     nudge: float = 0.0  # the share by which each starting weight is moved, at most
     nudge_seed: int = 0
     operators: str | None = None  # whose operators are recorded in the last step; "" is all
@@ -51,14 +52,16 @@ Kind = Literal[
 ]
 Pass = Literal["forward", "recompute", "backward"]
 Fact = Literal[
-    "seeded",  # the job set no seed of its own
+    "seeded",  # its text names the generators for which the job set no seed of its own
     "compiled",
     "autocast",  # its text is that type's epsilon
     "optimizer",  # its text is the settings, as JSON
     "stepped",  # this step is complete
+    "skipped",  # the step has too many passes, and the later ones are not recorded
     "stopped",  # it would have gone on
     "trouble",  # the recorder itself failed, and its text says how
 ]
+COMPILED = "a compiled function"  # stands for a module
 GIVEN = "given"  # stands for an operator, where a tensor was made before the recording
 
 

@@ -65,6 +65,8 @@ def shard_of(tensor: Any) -> Shard:
 def _readable(tensor: Any) -> Any:
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise OpaqueError(f"a {type(tensor).__name__}")
+    if isinstance(tensor, torch.nn.UninitializedParameter):
+        raise OpaqueError("a lazy parameter")
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         raise OpaqueError("a sparse, nested or quantized tensor")
     if tensor.is_meta or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
