@@ -65,7 +65,7 @@ def parting_of(place: Place, sides: tuple[str, str]) -> Parting:
         "model" if name == "" else name,
         _finite(found.relative) or 0.0,
         _finite(found.noise) or 0.0,
-        found.factor,
+        found.factor if any(p.rows * p.columns > 1 for p in reading.bad) else None,
         operator=origin.record["operator"] if origin else None,
         why=_WHY[origin.how].format(good=good, bad=bad) if origin else "",
         frames=tuple(Frame(file, "", code, line) for file, line, code in _frames(place)),

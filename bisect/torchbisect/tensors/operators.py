@@ -82,9 +82,13 @@ class Graph:
         unproven = (number for number in ends if verdict(number).standing in doubtful)
         if first is None and (first := max(unproven, default=None)) is None:
             return None
-        if self.results[first][0]["operator"] == GIVEN and first in consumers:
-            return Origin(self.results[consumers[first]][0], "inputs_differ")
+        if self._is_given(first):
+            user = consumers.get(first)
+            return None if user is None else Origin(self.results[user][0], "inputs_differ")
         return Origin(self.results[self._branching(first, verdict)][0], "inputs_agree")
+
+    def _is_given(self, number: int) -> bool:
+        return self.results[number][0]["operator"] == GIVEN
 
     def _first_differing(
         self, ends: Sequence[int], verdict: Callable[[int], Verdict]
@@ -114,7 +118,7 @@ class Graph:
         own, todo = {first}, [first]
         while todo:
             for source in set(self.inputs(todo.pop())) - own:
-                if verdict(source).standing == "own":
+                if verdict(source).standing == "own" and not self._is_given(source):
                     own.add(source)
                     todo.append(source)
         shared = (n for n in own if any(verdict(s).standing == "agrees" for s in self.inputs(n)))
