@@ -245,6 +245,8 @@ class Observer:
         self._optimizers.add(frame.f_locals["self"])
 
     def optimizer_step(self, frame: Any) -> Follow:
+        if "args" not in frame.f_locals:  # a decorator's function of the same name
+            return
         optimizer, *others = frame.f_locals["args"]
         others += frame.f_locals["kwargs"].values()
         if self.muted or self._updating or not self._begin_update(optimizer, frame):
@@ -255,7 +257,7 @@ class Observer:
         own = {name: parameter for name, parameter in parameters if id(parameter) in given}
         if not any(map(callable, others)):
             self._gradients("applied", own)
-            yield from self.rehearsal(frame)
+            yield from self._update()
             return
         self._updating += 1  # its closure runs the forward and the backward
         yield
@@ -264,7 +266,7 @@ class Observer:
 
     def deepspeed_step(self, frame: Any) -> Follow:
         engine = frame.f_locals["self"]
-        if not self._begin_update(engine.optimizer, frame):
+        if not self._begin_update(engine.optimizer, frame.f_back):
             return
         # It clips and unscales inside the step, so then these are not yet what is applied.
         is_final = not (engine.gradient_clipping() or engine.fp16_enabled())
@@ -276,7 +278,13 @@ class Observer:
                 self.journal.tensor(record, shard, find=lambda shard: shard)
             elif parameter.grad is not None:
                 self.journal.tensor(record, parameter.grad)
-        yield from self.rehearsal(frame)
+        yield from self._update()
+
+    def _update(self) -> Follow:
+        self.muted += 1
+        if (yield) is RAISED:  # so the weights are only partly updated, and tell nothing
+            self._stepped = []
+        self.muted -= 1
 
     def _begin_update(self, optimizer: Any, frame: Any) -> bool:
         if any(optimizer is other for other in self._stepped):

@@ -155,7 +155,7 @@ def zero_gradient_of(parameter: Any) -> Shard | None:
 
 def _of_partition(parameter: Any, flat: Any) -> Shard:
     group = parameter.ds_process_group
-    start = dist.get_rank(group) * parameter.ds_tensor.numel()
+    start = _position(group)[0] * parameter.ds_tensor.numel()
     return _of_flat(flat, start, tuple(parameter.ds_shape), group)
 
 
@@ -168,5 +168,11 @@ def _of_flat(flat: Any, start: int, shape: tuple[int, ...], group: Any) -> Shard
         height = flat.numel() // columns if width == columns else 1
         blocks.append(Block(flat[: height * width].view(height, width), row, column))
         flat, start = flat[height * width :], start + height * width
-    ranks = dist.get_process_group_ranks(group or dist.group.WORLD)
+    ranks = _position(group)[1]
     return Shard(shape, dtype, blocks, str(min(ranks)), len(ranks))
+
+
+@functools.cache  # the last weights are read when the job has already left its groups
+def _position(group: Any) -> tuple[int, list[int]]:
+    """This rank's index in the group, and all of its ranks."""
+    return dist.get_rank(group), dist.get_process_group_ranks(group or dist.group.WORLD)
