@@ -29,6 +29,7 @@ BUGS = [
     ("plateau_under_compile", "2.10.0", "2.9.1", "", "ReduceLROnPlateau._reduce_lr"),
     ("interleaved_lookup", "2.9.1", "2.10.0", "", "CppKernelProxy.codegen_functions"),
     ("interrupt_during_compile", "2.8.0", "2.9.0", "", "_compile"),
+    ("window_mask_build", "2.9.1", "2.10.0", "", "CppVecOverrides.masked"),
 ]
 
 
