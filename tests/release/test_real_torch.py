@@ -89,8 +89,9 @@ def test_the_tutorials_commands_print_what_it_shows(installed, variables, tmp_pa
 
 @pytest.fixture
 def tool(installed, variables, tmp_path):
-    """Runs a command beside the trainer, and returns its JSON."""
-    shutil.copy(Path(__file__).with_name("trainer.py"), tmp_path)
+    """Runs a command beside the trainers, and returns its JSON."""
+    for name in ("trainer.py", "jobs.py"):
+        shutil.copy(Path(__file__).with_name(name), tmp_path)
 
     def run(words, code):
         command = [installed, *shlex.split(words), "--json"]
@@ -132,6 +133,25 @@ def test_jobs_without_a_seed_an_optimizer_or_an_end(tool):
     assert [note[:22] for note in miscompiled["notes"]] == ["it needs torch.compile"]
     logs = Path(tool("logs --all", 0)["probes"][0]["log"]).parent
     assert not any("step 40 " in log.read_text() for log in logs.glob("*by_hand*/*.log"))
+
+
+def test_jobs_as_people_write_them_get_their_place_and_no_false_alarm(tool):
+    wanted = {
+        "sign": [1, "forward", "model", "aten.neg"],
+        "microbatches": [1, "forward", "model", "aten.mul"],
+        "closure": [1, "forward", "model", "aten.mul"],
+        "evaluation": [3, "forward", "model", "aten.neg"],
+        "labels": [1, "forward", None, "aten.roll"],
+        "frozen": [1, "backward", "first.weight", "aten.t"],
+        **dict.fromkeys(("average", "reload", "traced", "checkpoint"), "no_failure"),
+    }
+    words = "diverge jobs.py --torch 2.9.0 --good side=good --bad side=bad"
+    run = tool(f"{words} --set job={','.join(wanted)}", 0)
+    keys = ("step", "phase", "name", "operator")
+    found = [place_of(f, *keys) if f["parting"] else f["kind"] for f in run["findings"]]
+    assert dict(zip(wanted, found, strict=True)) == wanted
+    [alone] = tool("diverge jobs.py --torch 2.9.0 --set job=checkpoint", 1)["findings"]
+    assert alone["notes"] == []
 
 
 def test_a_checkpoint_error_gets_the_line_whose_inputs_differ_in_the_recompute(tool):

@@ -864,10 +864,7 @@ def side_untested(cell: Cell, outcome: Outcome) -> Stop:
 def nothing_compared(failure: Signature | None, trouble: str | None) -> Stop:
     if failure:
         return Stop("no_start", "a run fails before it has a tensor to compare")
-    why = (
-        "both sides must train an nn.Module that has parameters, or call it outside compiled code,"
-        " on torch 2.3 or later"
-    )
+    why = "both sides must train an nn.Module that has parameters, or call it outside compiled code"
     return Stop("no_evidence", f"no tensor was compared: {trouble or why}")
 
 
