@@ -36,7 +36,7 @@ def backward():
     for _ in range(2):
         x, target = torch.randn(8, 8), torch.randn(8, 4)
         with torch.autocast("cpu", enabled=FAULT in ("average", "reload")):
-            loss = nn.functional.mse_loss(model(x), target.roll(FAULT == "labels", 0))
+            loss = nn.functional.mse_loss(model(x), target.roll(int(FAULT == "labels"), 0))
         loss.backward()
 
 

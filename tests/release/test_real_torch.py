@@ -147,6 +147,7 @@ def test_jobs_as_people_write_them_get_their_place_and_no_false_alarm(tool):
     }
     words = "diverge jobs.py --torch 2.9.0 --good side=good --bad side=bad"
     run = tool(f"{words} --set job={','.join(wanted)}", 0)
+    assert not any(finding["signature"] for finding in run["findings"])
     keys = ("step", "phase", "name", "operator")
     found = [place_of(f, *keys) if f["parting"] else f["kind"] for f in run["findings"]]
     assert dict(zip(wanted, found, strict=True)) == wanted
@@ -163,6 +164,15 @@ def test_a_checkpoint_error_gets_the_line_whose_inputs_differ_in_the_recompute(t
     assert place_of(finding, "phase", "operator", "line") == ["recompute", "aten.add", line]
 
 
+def test_parity_of_tensors_shows_fsdp2s_factor_of_two_on_2_8(tool):
+    words = "run trainer.py --torch 2.8.0 --set job=correct --set dp_shard=1,2 --parity tensors"
+    baseline, sharded = tool(words, 1)["results"]
+    assert baseline["status"] == "pass"
+    assert sharded["signature"]["message"].startswith("at step 1, in every gradient, it differs")
+    assert sharded["signature"]["message"].endswith("(job=correct dp_shard=1) by a factor of 2")
+
+
+@pytest.mark.long
 def test_a_search_follows_a_divergence_that_the_loss_hides(tool, tmp_path):
     shutil.copy(ROOT / "benchmarks/trainers/titan_llama.py", tmp_path)
     words = "start titan_llama.py --good 2.9.0 --bad 2.8.0 --set dp_shard=1,2 --parity tensors"

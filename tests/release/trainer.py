@@ -6,9 +6,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 JOB, TP = os.environ["BISECT_JOB"], int(os.environ.get("BISECT_TP", "1"))
+SHARDS = int(os.environ.get("BISECT_DP_SHARD", "1"))
 IS_BAD = TP > 1 or os.environ.get("BISECT_SIDE") == "bad"
 
 
@@ -34,8 +36,11 @@ def counting(graph, _inputs):
 if JOB != "unseeded":
     torch.manual_seed(0)
 model = nn.Sequential(*map(Block, range(3)))
-if TP > 1:
+if TP * SHARDS > 1:
     dist.init_process_group("gloo")
+if SHARDS > 1:
+    fully_shard(model, mesh=init_device_mesh("cpu", (SHARDS,)))
+if TP > 1:
     plan = {"up": ColwiseParallel(), "down": RowwiseParallel()}
     for block in model:
         parallelize_module(block, init_device_mesh("cpu", (TP,)), plan)
@@ -56,6 +61,6 @@ for step, batch in enumerate(batches[: 40 if JOB == "by_hand" else 3], 1):
             parameter.data -= (0.2 if IS_BAD and step > 5 else 0.1) * parameter.grad
     model.zero_grad()
     print(f"step {step} loss={loss.item():.5f}")
-if TP > 1:
+if TP * SHARDS > 1:
     dist.barrier()
     dist.destroy_process_group()

@@ -39,8 +39,8 @@ def needs_good_build(jobs: Sequence[Job]) -> bool:
 def held_to_build(lab: Lab, job: Job, good: Build | None) -> Job:
     if good is None:
         raise UsageError(messages.PARITY_NEEDS_GOOD)
-    references = parity.references(replace(job, baseline=job))
-    first, *nudged = lab.run([Probe(each, good, fresh=True) for each in references], job)
+    references = parity.references(Probe(replace(job, baseline=job), good, fresh=True))
+    first, *nudged = lab.run(references, job)
     if first.status != "pass" or not probing.has_tensors(first.log):
         raise UsageError(messages.no_reference(first))
     return replace(job, check=LikeGoodBuild(first, nudged))

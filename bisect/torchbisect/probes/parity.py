@@ -5,23 +5,25 @@ from dataclasses import replace
 from functools import lru_cache
 
 from torchbisect.failures.metrics import parity_failure, tensor_failure
-from torchbisect.model.plans import Job
+from torchbisect.model.plans import Job, Probe
 from torchbisect.model.records import Outcome, Signature, Status, cell_text
 from torchbisect.tensors import probing
 from torchbisect.tensors.probing import Log, log_of
 
 
-def references(job: Job) -> list[Job]:
+def references(probe: Probe) -> list[Probe]:
     """Its baseline, and for tensors that one's nudged runs: in 32 bits, and then in 16.
 
-    Which of those a cell needs is not known before it has run, and all cells share them.
+    Which of those a cell needs is not known before it has run. All cells and repeats share them.
     """
-    if job.baseline is None:
+    if (baseline := probe.job.baseline) is None:
         return []
-    if job.record != "tensors":
-        return [job.baseline]
-    wide, narrow = (probing.nudged(job.baseline, e) for e in (probing.FLOAT32, probing.BFLOAT16))
-    return [job.baseline, *wide, *narrow]
+    runs = [replace(probe, job=baseline)]
+    if probe.job.record == "tensors":
+        for epsilon in (probing.FLOAT32, probing.BFLOAT16):
+            jobs = probing.nudged(baseline, epsilon)
+            runs += [Probe(job, probe.build, fresh=probe.fresh) for job in jobs]
+    return runs
 
 
 def judged(job: Job, outcomes: Sequence[Outcome]) -> Outcome:

@@ -202,8 +202,7 @@ class PoolProber:
 
     def _runs_for(self, probe: Probe) -> list[PendingProbe]:
         """The probe's own run, and then those that it is compared with."""
-        jobs = (probe.job, *parity.references(probe.job))
-        runs = [self.cache.keyed(replace(probe, job=job)) for job in jobs]
+        runs = [self.cache.keyed(each) for each in (probe, *parity.references(probe))]
         return list({run.slot: run for run in runs}.values())
 
     def _start(self, run: PendingProbe) -> None:

@@ -21,6 +21,8 @@ def claim(finding: Finding, compared: Compared) -> Phrase:
     if finding.kind == "inconclusive":
         return ("inconclusive",)
     span = f"over {count(compared.steps, 'step')}"
+    if finding.signature:
+        span = f"up to a failure, in the {count(compared.steps, 'step')} that could be compared"
     return (
         (f"the run agrees with itself {span}",)
         if is_one

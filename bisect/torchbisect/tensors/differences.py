@@ -184,6 +184,9 @@ def _in_backward(step: int, gradients: Sequence[Reading], found: Readings) -> Di
         reason = "unreduced_gradient"
     elif was_right(first) and at_end[first.key.name].layout != "summed":
         reason = "adjusted"
+    unclipped = found.by_key.get(first.key._replace(kind="gradient"))
+    if reason == "gradient" and first.match.factor and unclipped and unclipped.match.factor:
+        first = unclipped  # its factor is the fault's own
     name = None if is_general and len(gradients) > 1 else first.key.name
     return Difference(step, reason, name, first, len(differing), len(gradients))
 

@@ -42,6 +42,7 @@ class Names:
 
     def of(self, module: Any) -> str | None:
         """None until `adopt` has met its tree, and in a tree without parameters."""
+        module = unwrapped(module)
         return self._names.get(id(module)) if self._modules.get(id(module)) is module else None
 
     def roots(self) -> list[Any]:
@@ -54,7 +55,7 @@ class Names:
         while id(module) in parents and id(module) not in seen:
             seen.add(id(module))
             module = parents[id(module)]
-        root = _unwrapped(module)
+        root = unwrapped(module)
         known = next((model for model in self.models if model.root() is root), None)
         model = known or self._new_model(root)
         if model is None:
@@ -131,7 +132,7 @@ def _is_wrapper(module: Any) -> bool:
     return len(children) == 1 and children[0] in _WRAPPED
 
 
-def _unwrapped(module: Any) -> Any:
+def unwrapped(module: Any) -> Any:
     while _is_wrapper(module):
         [module] = _children(module).values()
     return module

@@ -21,7 +21,7 @@ import torch.distributed as dist
 from . import interventions, shards
 from .fingerprints import has_coarse_matmul, sums_of
 from .journal import Journal, user_frames
-from .names import Model, Names, joined, walk
+from .names import Model, Names, joined, unwrapped, walk
 from .protocol import COMPILED, Kind, Pass, Record, Watch
 
 MOST_SLOTS = 32  # tensors among one call's arguments, or its results
@@ -93,7 +93,7 @@ class Observer:
     def _name_of(self, module: Any, arguments: Any) -> str | None:
         """None if the call is no part of the model's work."""
         name = self.names.of(module)
-        if name is None and isinstance(module, torch.fx.GraphModule):
+        if name is None and isinstance(unwrapped(module), torch.fx.GraphModule):
             return None
         if not self.calls and self.during == "forward":
             if name is None and next(module.parameters(), None) is None:
