@@ -147,7 +147,7 @@ def test_a_divergence_has_both_curves_and_a_map_coloured_by_the_noise(visit):
     expect(page.locator(".tensors .plot .key li")).to_have_text(["tp=1", "tp=2"])
     expect(page.locator(".heat tr.first th")).to_have_text("layers.2")
     cells = page.locator(".heat td")
-    expect(cells).to_have_text(["0", "0.4", "0.3", "9.7e+05", "–", "50"])
+    expect(cells).to_have_text(["0", "0.4", "0.3", "970,000", "–", "50"])
     colours = cells.evaluate_all("cells => cells.map(c => getComputedStyle(c).backgroundColor)")
     assert colours[1] == colours[2] and len({colours[n] for n in (0, 1, 3, 5)}) == 4
     expect(page.locator(".entry dd").first).to_contain_text("<b>/ width</b>")

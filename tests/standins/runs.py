@@ -189,7 +189,7 @@ def divergence():
     place = TensorPlace(
         2, "forward", "layers.2", 0.29, 3e-7, None, "aten.div", "whose inputs agree", frames
     )
-    heat = {"layers.1": (0.0, 0.4), "layers.2": (0.3, 9.7e5), "head": (None, 50.0)}
+    heat = {"layers.1": (0.0, 0.4, 0.3), "layers.2": (9.7e5, None, 50.0)}
     curves = (Curve("loss", (4.5, 4.1), (4.5, 4.3)),)
     finding = Finding(
         "train",
@@ -200,6 +200,6 @@ def divergence():
         before_build=build("2.9.0"),
         after_build=build("2.9.0"),
         parting=Parting("values", "step 2, in the forward of layers.2", "", "", place),
-        compared=Compared(("tp=1", "tp=2"), {"tp": "1"}, 2, 40, 0.4, (), curves, (1, 2), heat),
+        compared=Compared(("tp=1", "tp=2"), {"tp": "1"}, 2, 40, 0.4, (), curves, (2,), heat),
     )
     return run(command="diverge", argv=("diverge", "train.py"), findings=(finding,))

@@ -194,7 +194,7 @@ def test_another_rate_from_a_later_step_is_an_update_and_the_map_shows_it(agains
     assert where(found) == "step 3, in every update"
     assert found.place.difference.reading.match.factor == pytest.approx(1.1, rel=1e-3)
     row = compared_of(found, ("a", "b"), {}).heat["up"]
-    assert max(row[:2]) < 2 and row[2] > 100
+    assert max(row[:8]) < 2 and row[8] > 100
 
 
 def test_what_cannot_be_compared_is_named_and_not_counted(against):

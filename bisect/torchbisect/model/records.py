@@ -43,6 +43,7 @@ StopCode = Literal[
 UNFINISHED: tuple[StopCode, ...] = ("budget", "errors", "max_probes")  # ended before its answer
 Command = Literal["start", "run", "diverge"]
 Phase = Literal["start", "forward", "recompute", "backward", "update"]
+MAP_PHASES: tuple[Phase, ...] = ("forward", "backward", "update")  # of each step, in a map
 Cause = Literal["torch", "package", "variant", "project", "machine", "unknown"]
 
 
@@ -221,7 +222,8 @@ class Compared:
     left_out: tuple[tuple[str, tuple[str, ...]], ...] = ()  # a reason, and the names
     curves: tuple[Curve, ...] = ()
     columns: tuple[int, ...] = ()  # of the map: the first step of each
-    heat: dict[str, tuple[float | None, ...]] = field(default_factory=dict)  # times the noise
+    # By module: times the noise, for each of those columns and then each of MAP_PHASES
+    heat: dict[str, tuple[float | None, ...]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -75,7 +75,7 @@ def _same_pair(finding: Finding, request: DivergeRequest) -> DivergeRequest:
     """The request for this finding's cells alone, on the build that they ran on."""
     sides = parse_sides(request.good, request.bad, request.torch)
     free = {a: v for a, v in finding.cell.items() if not any(a in side.cell for side in sides)}
-    again = _in_cell(replace(request, json=False, relock=False), free, None, request)
+    again = _in_cell(replace(request, json=False, relock=False, budget=None), free, None, request)
     if finding.after_build and not request.builds:
         again = replace(again, torch=_as_given(finding.after_build, ()))
     return again

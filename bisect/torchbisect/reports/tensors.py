@@ -66,7 +66,7 @@ def place_facts(place: TensorPlace, label: str) -> Iterator[Fact]:
     if place.frames:
         yield fact(label, *_line(place.frames[0]))
     if place.frames[1:]:
-        yield Fact("called from", [tuple(listed(_line(frame)[0] for frame in place.frames[1:]))])
+        yield fact("called from", *listed(dict.fromkeys(_line(f)[0] for f in place.frames[1:])))
     if place.operator:
         yield fact("operator", Code(place.operator), f", {place.why}")
     factor = f"a factor of {place.factor:.4g}, or " if place.factor else ""

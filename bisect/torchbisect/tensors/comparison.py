@@ -7,9 +7,10 @@ from itertools import chain, islice, zip_longest
 from statistics import fmean, median
 from typing import NamedTuple
 
+from torchbisect.model.records import MAP_PHASES
 from torchbisect.tensors import consistency, recording
 from torchbisect.tensors.differences import JUMP, Difference, first_difference
-from torchbisect.tensors.matching import CERTAIN, MARGIN, QUIET, Cut
+from torchbisect.tensors.matching import MARGIN, QUIET, Cut
 from torchbisect.tensors.operators import Origin, origin_of
 from torchbisect.tensors.probing import Log
 from torchbisect.tensors.readings import EDGES, GRADIENTS, Measurer, Reading, Readings, Why
@@ -18,6 +19,7 @@ from torchbisect_workers.inside.tensors.protocol import Fact, Record
 
 STEPS_AFTER = 7  # that are still read, to show how a difference grows
 BLURRED = 1 / MARGIN  # noise of this share hides even a tensor that is wholly wrong
+Heat = dict[tuple[int, str], float]
 _ORDER = ("start", "forward", "recompute", "backward", "update")
 
 
@@ -71,8 +73,8 @@ class Comparison:
     has_recomputed: bool = False
     left_out: dict[Why, dict[str, None]] = field(default_factory=dict)  # their names
     shards: list[str] = field(default_factory=list)  # parameters that were not taken for replicas
-    # For each module, the first to run first: by step, the most times the noise in any tensor
-    heat: dict[str, dict[int, float]] = field(default_factory=dict)
+    # For each module, the first to end first: by step and pass, the most times the noise
+    heat: dict[str, Heat] = field(default_factory=dict)
 
     def has(self, fact: Fact) -> bool:
         return fact in self.good.facts or fact in self.bad.facts
@@ -233,7 +235,9 @@ def _count(found: Comparison, step: int, readings: Readings) -> None:
 def _add_heat(found: Comparison, step: int, readings: Readings) -> None:
     outputs = sorted(readings.of("output"), key=lambda reading: reading.good[0].time)
     learnt = readings.of("applied") or readings.of(*GRADIENTS)
-    for key, each, _, _ in (*outputs, *learnt, *readings.of("update", "start")):
-        module = key.name if key.kind == "output" else key.name.rpartition(".")[0]
-        row = found.heat.setdefault(module, {})
-        row[step] = min(CERTAIN, max(row.get(step, 0.0), each.times))
+    for phase, own in zip(MAP_PHASES, (outputs, learnt, readings.of("update")), strict=True):
+        for key, each, _, _ in own:
+            row = found.heat.setdefault(
+                key.name if own is outputs else key.name.rpartition(".")[0], {}
+            )
+            row[step, phase] = max(row.get((step, phase), 0.0), each.times)

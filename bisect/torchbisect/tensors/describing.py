@@ -4,16 +4,25 @@ import json
 import math
 from collections.abc import Sequence
 
-from torchbisect.model.records import Cell, Compared, Curve, Frame, Parting, Phase, TensorPlace
+from torchbisect.model.records import (
+    MAP_PHASES,
+    Cell,
+    Compared,
+    Curve,
+    Frame,
+    Parting,
+    Phase,
+    TensorPlace,
+)
 from torchbisect.model.words import count
-from torchbisect.tensors.comparison import Comparison, Place
+from torchbisect.tensors.comparison import Comparison, Heat, Place
 from torchbisect.tensors.differences import Difference, Reason
 from torchbisect.tensors.operators import How, Origin
 from torchbisect.tensors.readings import Why
 from torchbisect.tensors.recording import Piece, Step
 from torchbisect_workers.inside.tensors.protocol import Record
 
-MOST_ROWS, MOST_COLUMNS, MOST_POINTS, MOST_NAMES = 300, 48, 2000, 200
+MOST_ROWS, MOST_COLUMNS, MOST_POINTS, MOST_NAMES = 300, 16, 2000, 200
 
 _WHERE: dict[Reason, str] = {
     "weights": "in the starting weights",
@@ -25,6 +34,7 @@ _REMARKS: dict[Reason, str] = {
     "dice": "no module is to blame. Compare them with dropout off",
     "unreduced": "its output is only one rank's term of a sum, and is used without a reduction",
     "unreduced_gradient": "each rank has only its own term, and they are never reduced",
+    "no_gradient": "on one side it has none, as if it were frozen, detached or unused",
     "adjusted": "it agreed when the backward ended, so clipping, scaling or the like changed it",
     "loss": "the model's outputs agree, so the labels differ or the loss is computed otherwise",
     "replicas": "its replicas on different ranks are not equal",
@@ -179,11 +189,13 @@ def compared_of(found: Comparison, sides: tuple[str, str], good_cell: Cell) -> C
         left_out.append(
             ("they start unequal across ranks, so they were taken for shards", found.shards)
         )
-    last = max((step for row in found.heat.values() for step in row), default=0)
+    last = max((step for row in found.heat.values() for step, _ in row), default=0)
     width = math.ceil(last / MOST_COLUMNS) or 1
     columns = tuple(range(1, last + 1, width))
     heat = {
-        shown(name): tuple(_most(row, range(first, first + width)) for first in columns)
+        shown(name): tuple(
+            _most(row, first, width, phase) for first in columns for phase in MAP_PHASES
+        )
         for name, row in _outer_rows(found.heat).items()
     }
     return Compared(
@@ -199,21 +211,22 @@ def compared_of(found: Comparison, sides: tuple[str, str], good_cell: Cell) -> C
     )
 
 
-def _outer_rows(heat: dict[str, dict[int, float]]) -> dict[str, dict[int, float]]:
+def _outer_rows(heat: dict[str, Heat]) -> dict[str, Heat]:
     """With the deepest modules folded into their parents, if there are too many."""
     while len(heat) > MOST_ROWS:
-        depth, folded = max(name.count(".") for name in heat), dict[str, dict[int, float]]()
+        depth, folded = max(name.count(".") for name in heat), dict[str, Heat]()
         for name, row in heat.items():
             own = folded.setdefault(
                 name.rpartition(".")[0] if name.count(".") == depth else name, {}
             )
-            own.update({step: max(times, own.get(step, 0)) for step, times in row.items()})
+            own.update({when: max(times, own.get(when, 0)) for when, times in row.items()})
         heat = folded
     return heat
 
 
-def _most(row: dict[int, float], steps: range) -> float | None:
-    return max((round(row[step], 2) for step in steps if step in row), default=None)
+def _most(row: Heat, first: int, steps: int, phase: Phase) -> float | None:
+    seen = (row.get((step, phase)) for step in range(first, first + steps))
+    return max((float(f"{times:.2g}") for times in seen if times is not None), default=None)
 
 
 def _points(values: Sequence[float | None]) -> tuple[float | None, ...]:

@@ -26,6 +26,7 @@ Reason = Literal[
     # After it
     "gradient",
     "unreduced_gradient",
+    "no_gradient",  # on one side
     "adjusted",  # a gradient that agreed when the backward ended, and not at the step
     "update",
     "replicas",
@@ -36,6 +37,7 @@ PHASES: dict[Reason, Phase] = {
     "recompute": "recompute",
     "gradient": "backward",
     "unreduced_gradient": "backward",
+    "no_gradient": "backward",
     "adjusted": "update",
     "update": "update",
 }
@@ -180,7 +182,9 @@ def _in_backward(step: int, gradients: Sequence[Reading], found: Readings) -> Di
     terms = [reading for reading in differing if _is_unreduced(reading)]
     is_general = len(terms) == len(gradients) or is_same_factor(usual, first.match.factor)
     reason: Reason = "gradient"
-    if first in terms:
+    if not all(any(piece.norm for piece in side) for side in (first.good, first.bad)):
+        reason = "no_gradient"
+    elif first in terms:
         reason = "unreduced_gradient"
     elif was_right(first) and at_end[first.key.name].layout != "summed":
         reason = "adjusted"

@@ -112,6 +112,7 @@ def match(
     terms: Terms = None,
     cut: Cut = None,
     scale: float = 1.0,
+    in_order: bool = False,
 ) -> Match | None:
     """None if the two cannot be joined into one shape. `scale` multiplies the bad one."""
     rows, columns = _rows(good), max(piece.columns for piece in (*good, *bad))
@@ -126,7 +127,7 @@ def match(
         return None
     found = best(_in_order(good, bad))
     is_doubtful = found is None or found.is_doubtful
-    if is_doubtful and not (is_alike and len({p.bits for p in good}) == 1):
+    if is_doubtful and not in_order and not (is_alike and len({p.bits for p in good}) == 1):
         found = closest([found, best(_in_any_order(good, bad))])
     if terms and is_spread and (found is None or found.times > QUIET):
         summed = best(_as_terms(good, bad, terms))

@@ -14,6 +14,7 @@ from torchbisect.tensors.matching import (
     Terms,
     closest,
     exact_match,
+    is_laid_alike,
     match,
     noise_of,
 )
@@ -157,7 +158,7 @@ def origin_of(
             users = graph.users_of(reading.key.name)
             ends = graph.backward_of(users)
             fallback = fallback or (Origin(users[0], "uses") if users else None)
-        if difference.reason in ("unreduced_gradient", "replicas"):
+        if difference.reason in ("unreduced_gradient", "no_gradient", "replicas"):
             continue
         if origin := graph.origin(ends, partial(sides.judge, side)):
             is_shared = sides.runs_too(side, origin.record)
@@ -221,7 +222,10 @@ class TwoSides:
         noise = noise_of(good, (run.tensors[ours] for run in self._nudged if ours in run.tensors))
         scales = {1.0, self._scale} if ours.during == "backward" else {1.0}
         over: Terms = "calls" if ours.during == "backward" else "ranks"
-        return closest(match(good, bad, noise, terms=over, scale=scale) for scale in scales)
+        in_order = is_laid_alike(good, bad)  # so an operator that only moves rows is seen
+        return closest(
+            match(good, bad, noise, terms=over, scale=s, in_order=in_order) for s in scales
+        )
 
     def _backward_scale(self) -> float:
         """What undoes the factor with which the backward enters the model.

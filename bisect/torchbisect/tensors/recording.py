@@ -110,9 +110,10 @@ class Step:
 
 def key_of(record: Record) -> Key:
     kind, during, slot = record["kind"], record.get("during", ""), record.get("slot", "")
-    key = Key(kind, record.get("name", ""), during, slot, record.get("turn", 0))
+    turn, training = record.get("turn", 0), record.get("training", False)
+    key = Key(kind, record.get("name", ""), during, slot, turn, training)
     if kind != "operator":
-        return key._replace(training=record.get("training", False))
+        return key
     line = tuple(record["frames"][0][:2]) if record["frames"] else ()
     return key._replace(name=record["caller"] or "", operator=record["operator"], line=line)
 

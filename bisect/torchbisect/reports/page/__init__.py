@@ -10,7 +10,7 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from torchbisect.model.records import Result, Run, Standing, cell_text
+from torchbisect.model.records import MAP_PHASES, Result, Run, Standing, cell_text
 from torchbisect.model.words import count, short
 from torchbisect.reports import repeat, suites
 from torchbisect.reports.grid import TONES, tone_of
@@ -63,6 +63,7 @@ def render_html(
             log_diffs=log_diffs,
             searches=[(tracks(f), plots.search_plot(f)) for f in summary.findings[:MOST_ENTRIES]],
             compared=[f for f in summary.findings[:MOST_MAPS] if f.compared and f.compared.heat],
+            phases=MAP_PHASES,
             details=Details(summary),
             metric_plots=plots.metric_plots(summary.tables),
             history_bars=plots.history_bars(runs),
@@ -89,7 +90,9 @@ def _environment() -> Environment:
         finalize=lambda value: plain(value) if type(value) is str else value,
     )
     environment.filters.update(words=words, excerpt=excerpt, cell_text=cell_text, counted=count)
-    environment.filters.update(curve_plots=plots.curve_plots, heat_level=plots.heat_level)
+    environment.filters.update(
+        curve_plots=plots.curve_plots, heat_level=plots.heat_level, heat_text=plots.heat_text
+    )
     environment.tests.update(
         mark=lambda cell: isinstance(cell, Mark),
         code=lambda span: isinstance(span, Code),

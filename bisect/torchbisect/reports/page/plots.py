@@ -140,6 +140,12 @@ def heat_level(times: float | None) -> str:
     return "unseen" if times is None else f"heat{bisect_left(HEAT_LEVELS, times)}"
 
 
+def heat_text(times: float | None) -> str:
+    if times is None:
+        return "–"
+    return f"{times:,g}" if times < 1e6 else "≠"
+
+
 def _plots(
     repro: str, labels: Sequence[str], lines: Sequence[tuple[Cell, Sequence[Result | None]]]
 ) -> Iterator[Plot]:
