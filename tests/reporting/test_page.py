@@ -146,7 +146,7 @@ def test_a_divergence_has_both_curves_and_a_map_coloured_by_the_noise(visit):
     expect(page.locator("h1")).to_contain_text("tp=2 first differs from tp=1 at step 2")
     expect(page.locator(".tensors .plot .key li")).to_have_text(["tp=1", "tp=2"])
     expect(page.locator(".heat tr.first th")).to_have_text("layers.2")
-    cells = page.locator(".heat td")
+    cells = page.locator(".heat tbody td")
     expect(cells).to_have_text(["0", "0.4", "0.3", "970,000", "–", "50"])
     colours = cells.evaluate_all("cells => cells.map(c => getComputedStyle(c).backgroundColor)")
     assert colours[1] == colours[2] and len({colours[n] for n in (0, 1, 3, 5)}) == 4

@@ -58,6 +58,8 @@ def status(id: str | None, as_json: bool) -> int:
         rows.append(("last", f"{last.outcome.status} on {label} {cell_text(last.cell)}"))
     for finding in run.findings:
         ends = " to ".join(short(end) for end in (finding.before, finding.after) if end)
+        if finding.compared:  # its sides may be of one build
+            ends = f"at {finding.parting.where}" if finding.parting else cell_text(finding.cell)
         rows.append(("finding", f"{finding.kind.replace('_', ' ')} {ends}"))
     if run.state != "running":
         rows.append(("next", f"bisect {'show' if run.state == 'finished' else 'resume'} {run.id}"))
