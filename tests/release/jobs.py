@@ -26,6 +26,8 @@ class Net(nn.Module):
         )
         if FAULT in ("microbatches", "closure"):
             hidden = hidden * 2
+        if FAULT == "nan":
+            hidden = hidden.sqrt()
         if FAULT == "sign" or (FAULT == "evaluation" and not self.training):
             return -self.last(hidden)
         return self.last(hidden)

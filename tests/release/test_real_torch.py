@@ -139,6 +139,7 @@ def test_jobs_as_people_write_them_get_their_place_and_no_false_alarm(tool):
     wanted = {
         "sign": [1, "forward", "model", "aten.neg"],
         "microbatches": [1, "forward", "model", "aten.mul"],
+        "nan": [1, "forward", "model", "aten.sqrt"],
         "closure": [1, "forward", "model", "aten.mul"],
         "evaluation": [3, "forward", "model", "aten.neg"],
         "labels": [1, "forward", None, "aten.roll"],

@@ -44,6 +44,7 @@ def fingerprint(values):
         "values": base64.b64encode(struct.pack(f"<{4 * WIDTH}d", *doubles)).decode(),
         "squares": sum(value * value for row in values for value in row),
         "bits": zlib.crc32(repr(values).encode()),
+        "nonfinite": 0,
         "whole": "",
         "shards": 1,
     }

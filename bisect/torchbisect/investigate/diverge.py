@@ -96,7 +96,8 @@ class Divergence:
 
     def _watch(self, steps: int) -> Watch:
         """Unseeded ranks draw apart. But other numbers of them could then never be compared."""
-        return Watch(steps, seeds_by_rank=self.pair.good.job.ranks == self.pair.bad.job.ranks)
+        good, bad, _ = self.pair
+        return Watch(steps, seeds_by_rank=good.job.ranks == bad.job.ranks)
 
     # The step and the module
 
@@ -126,10 +127,10 @@ class Divergence:
         is_inside = difference.phase == "forward" and not place.bad.is_renamed
         module = difference.name if is_inside and difference.name != COMPILED else None
         watch = self._watch(difference.step)
-        if closer := self._again(
-            watch._replace(operators=module or "", compiler="off"), found, place
-        ):
-            notes += [messages.SHOWS_WITHOUT_COMPILER] if is_compiled else []
+        eager = watch._replace(operators=module or "", compiler="off")
+        if closer := self._again(eager, found, place):
+            if is_compiled:
+                notes.append(messages.SHOWS_WITHOUT_COMPILER)
             return closer
         if not is_compiled:
             notes.append(messages.HIDDEN_BY_OPERATORS)

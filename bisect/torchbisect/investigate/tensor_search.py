@@ -10,7 +10,7 @@ from torchbisect.investigate import messages
 from torchbisect.investigate.lab import Lab, Setup
 from torchbisect.investigate.targets import MetricPolicy, metric_named
 from torchbisect.model.builds import Build
-from torchbisect.model.errors import OutOfBudgetError, UsageError
+from torchbisect.model.errors import InfraError, OutOfBudgetError, UsageError
 from torchbisect.model.plans import Job, Plan, Probe
 from torchbisect.model.records import LOCATED, Finding, Outcome, cell_text
 from torchbisect.probes import parity
@@ -59,7 +59,7 @@ def with_place(lab: Lab, plan: Plan, finding: Finding) -> Finding:
     names = [cell_text(s.job.cell) if good.build == bad.build else s.build.name for s in sides]
     pair = Pair(bad, bad) if sides[0] == sides[1] else Pair(good, bad, (names[0], names[1]))
     lab.say(messages.FINDING_THE_PLACE)
-    with suppress(OutOfBudgetError):  # what the search has found stands
+    with suppress(OutOfBudgetError, InfraError):  # what the search has found stands
         found = diverge(lab, pair)
         if found.parting:
             return replace(finding, parting=found.parting, notes=(*finding.notes, *found.notes))

@@ -36,22 +36,15 @@ def judged(job: Job, outcomes: Sequence[Outcome]) -> Outcome:
     baseline, cell = outcomes[1], job.baseline.cell
     missing = [each.metric for each in job.repro.parity if each.metric not in baseline.metrics]
     if missing or baseline.status != "pass":
-        what = next(iter(missing), "result")
+        what = missing[0] if missing else "result"
+        reason = f"its baseline ({cell_text(cell)}) gave no {what} to compare"
         status: Status = "error" if baseline.status in ("error", "pass") else "skip"
-        return replace(
-            own, status=status, reason=f"its baseline ({cell_text(cell)}) gave no {what} to compare"
-        )
+        return replace(own, status=status, reason=reason)
     if job.record == "tensors":
         own = held_to(baseline, own, outcomes[2:], f"the baseline cell ({cell_text(cell)})")
-    failures = [
-        *own.signatures,
-        *(parity_failure(p, own, baseline, cell) for p in job.repro.parity),
-    ]
-    return (
-        replace(own, status="fail", signatures=tuple(filter(None, failures)))
-        if any(failures)
-        else own
-    )
+    of_metrics = (parity_failure(each, own, baseline, cell) for each in job.repro.parity)
+    failures = (*own.signatures, *filter(None, of_metrics))
+    return replace(own, status="fail", signatures=failures) if failures else own
 
 
 def held_to(good: Outcome, own: Outcome, nudged: Sequence[Outcome], whose: str) -> Outcome:

@@ -50,7 +50,8 @@ class Seen:
         self.steps, self.epsilon = step.number, max(self.epsilon, step.epsilon)
         of_run: tuple[Fact, ...] = ("seeded", "compiled", "skipped", "stopped", "trouble")
         self.facts.update((name, record) for name in of_run for record in step.facts(name)[:1])
-        losses = [p.ordered[0].real for pieces in step.of_kind("loss").values() for p in pieces]
+        own = (piece for pieces in step.of_kind("loss").values() for piece in pieces)
+        losses = [piece.ordered[0].real if piece.is_finite else math.nan for piece in own]
         self.losses.append(fmean(losses) if losses else None)
         gradients = step.of_kind("applied") or step.of_kind("gradient")
         norms = ({p.bits: p.norm for p in pieces}.values() for pieces in gradients.values())
@@ -123,7 +124,7 @@ def compare(runs: Runs, *, with_itself: bool = False) -> Comparison:
         _count(found, good.number, readings)
         found.has_recomputed |= any(key.during == "recompute" for key in bad.tensors)
         # A slight rise counts only if it lasts until some tensor is beyond doubt.
-        raised = {key: r.match.times for key, r in readings.by_key.items() if r.match.times > QUIET}
+        raised = {key for key, reading in readings.by_key.items() if reading.match.times > QUIET}
         onsets = {key: onset for key, onset in onsets.items() if key in raised}
         places = []
         if rise := first_difference(good.number, readings):
@@ -237,7 +238,6 @@ def _add_heat(found: Comparison, step: int, readings: Readings) -> None:
     learnt = readings.of("applied") or readings.of(*GRADIENTS)
     for phase, own in zip(MAP_PHASES, (outputs, learnt, readings.of("update")), strict=True):
         for key, each, _, _ in own:
-            row = found.heat.setdefault(
-                key.name if own is outputs else key.name.rpartition(".")[0], {}
-            )
+            module = key.name if key.kind == "output" else key.name.rpartition(".")[0]
+            row = found.heat.setdefault(module, {})
             row[step, phase] = max(row.get((step, phase), 0.0), each.times)

@@ -118,6 +118,8 @@ def _remarks(place: Place, name: str | None) -> list[str]:
     )
     if ours and ours != theirs:
         remarks.append("it is in training mode on one side only")
+    if all(p.is_finite for p in reading.good) and not all(p.is_finite for p in reading.bad):
+        remarks.append("it has NaN or infinite elements")
     if difference.sources:
         right, wrong = difference.sources
         remarks.append(f"its input is the output of {wrong}, where it should be that of {right}")

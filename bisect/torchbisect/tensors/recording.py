@@ -51,6 +51,7 @@ class Piece:
     squares: float | None
     rounding: float  # the distance that its type's precision leaves open
     bits: int
+    is_finite: bool = True
     is_declared: bool = False  # its sharding is known, so it is whole
 
     @property
@@ -182,6 +183,7 @@ def _whole(shards: Sequence[Record], call: int, began: float) -> Piece:
         squares=None if None in squares else sum(filter(None, squares)),
         rounding=0,
         bits=hash(tuple(each["bits"] for each in prints)),
+        is_finite=not any(each["nonfinite"] for each in prints),
         is_declared=bool(first["whole"]),
     )
     # Rounding to a type errs by a quarter of its epsilon, and the fingerprint's own sums by 4.

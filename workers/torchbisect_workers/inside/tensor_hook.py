@@ -45,14 +45,14 @@ CALLS = (
 
 class Tracer:
     def __init__(self, observer: Any) -> None:
-        self.observer = observer
+        self.observer, self.steps = observer, observer.steps
         self.handlers: dict[str, list[tuple[str, Any]]] = {}
         for function, path, method in CALLS:
             self.handlers.setdefault(function, []).append((path, getattr(observer, method)))
         self.unseen = _load("journal").unseen
         self.raised = _load("observer").RAISED
-        self.native = sys.modules["torch"]._C
-        self.set_compiler = self.native._dynamo.eval_frame.set_eval_frame
+        self.native = native = sys.modules["torch"]._C
+        self.set_compiler = native._dynamo.eval_frame.set_eval_frame
         self.fake_mode = self.native._TorchDispatchModeKey.FAKE
 
     def on_call(self, frame: Any, _event: str, _argument: Any) -> Any:
@@ -65,7 +65,7 @@ class Tracer:
 
     def follow(self, frame: Any, handler: Any) -> Any:
         """The frame's own trace function, if the handler waits for its end."""
-        if self.observer.is_over:
+        if self.steps.is_over:
             sys.settrace(None)
             return None
         # Tracing and exporting run the model too, and must not take in the recorder's operators.
@@ -106,10 +106,10 @@ class Tracer:
             self.set_compiler(compiler)
 
     def exit(self) -> None:
-        if sys.gettrace() != self.on_call and not self.observer.is_over:
+        if sys.gettrace() != self.on_call and not self.steps.is_over:
             self.observer.journal.fact("trouble", "the job replaced Python's trace function")
         sys.settrace(None)
-        self.quietly(self.observer.exit)
+        self.quietly(self.steps.exit)
 
 
 def _begun(handler: Any, frame: Any) -> Any:

@@ -29,6 +29,7 @@ class Sums(NamedTuple):
     values: Any
     squares: Any
     bits: Any
+    nonfinite: Any
 
     @property
     def is_ready(self) -> bool:
@@ -44,6 +45,7 @@ class Sums(NamedTuple):
             "values": base64.b64encode(struct.pack(f"<{4 * WIDTH}d", *doubles)).decode(),
             "squares": None if shard.is_term else self.squares.item(),
             "bits": self.bits.item(),
+            "nonfinite": self.nonfinite.item(),
             "whole": shard.whole,
             "shards": shard.shards,
         }
@@ -53,7 +55,7 @@ def sums_of(shard: Shard) -> Sums:
     device = shard.blocks[0].tensor.device if shard.blocks else torch.device("cpu")
     values = torch.zeros(2, WIDTH, dtype=torch.complex128, device=device)
     squares = torch.zeros((), dtype=torch.float64, device=device)
-    bits = torch.zeros((), dtype=torch.int64, device=device)
+    bits, nonfinite = torch.zeros(2, dtype=torch.int64, device=device).unbind()
     is_wide = shard.dtype in (torch.float64, torch.int64, torch.int32) or has_coarse_matmul()
     dtype, word = (torch.float64, torch.int64) if is_wide else (torch.float32, torch.int32)
     by_row, by_column, odd = _tables(device, dtype)
@@ -61,7 +63,11 @@ def sums_of(shard: Shard) -> Sums:
     for tile, row, column in (tile for block in shard.blocks for tile in _tiles(block, most)):
         tile, (height, width) = tile.to(dtype), tile.shape
         bits = 31 * bits + _checksum(tile.view(word), odd)
-        tile, norm = _finite(tile)
+        # On a processor, looking first costs no wait.
+        if device.type != "cpu" or not (norm := _norm(tile)) < HUGE:
+            nonfinite = nonfinite + (~tile.isfinite()).sum()
+            tile = torch.where(tile.abs() > HUGE, tile * math.inf, tile).nan_to_num(*STAND_INS)
+            norm = _norm(tile)
         squares += norm * norm
         mixed = (by_row[:, :height] @ tile).double()
         down = torch.complex(mixed[:WIDTH], mixed[WIDTH:-1])
@@ -70,7 +76,7 @@ def sums_of(shard: Shard) -> Sums:
         if row or column:
             found *= found.new_tensor([turns(row, column), turns(0, column)])
         values += found
-    return Sums(shard._replace(blocks=[]), values, squares, bits)
+    return Sums(shard._replace(blocks=[]), values, squares, bits, nonfinite)
 
 
 def _checksum(words: Any, odd: Any) -> Any:
@@ -87,14 +93,6 @@ def has_coarse_matmul() -> bool:
         return bool(torch.get_float32_matmul_precision() != "highest")
     except RuntimeError:  # the job has set it for one back end
         return True
-
-
-def _finite(tile: Any) -> tuple[Any, Any]:
-    """The tile without NaN and infinities, and its norm."""
-    if tile.device.type == "cpu" and (norm := _norm(tile)) < HUGE:  # here, looking costs no wait
-        return tile, norm
-    tile = torch.where(tile.abs() > HUGE, tile * math.inf, tile).nan_to_num(*STAND_INS)
-    return tile, _norm(tile)
 
 
 def _norm(tile: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Follows a job through its steps, and decides which tensors are recorded when.
+"""Decides which of a job's tensors are recorded when.
 
 Each public method hears of a call that `tensor_hook` has seen begin. If it yields, it goes on when
 that call ends, and is sent its result.
@@ -7,26 +7,22 @@ that call ends, and is sent its result.
 from __future__ import annotations
 
 import json
-import os
 import sys
-import weakref
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from . import interventions, shards
-from .fingerprints import has_coarse_matmul, sums_of
+from .fingerprints import has_coarse_matmul
 from .journal import Journal, user_frames
 from .names import Model, Names, joined, unwrapped, walk
 from .protocol import COMPILED, Kind, Pass, Record, Watch
+from .steps import Steps
 
 MOST_SLOTS = 32  # tensors among one call's arguments, or its results
-# Calls of a model in one step. Inference is cut into steps of so many, and a long evaluation short.
-MOST_PASSES = 64
 TF32 = 2.0**-10
 _SETTINGS = (bool, int, float, tuple)  # the types of an optimizer's that are noted
 RAISED = object()  # in place of a call's result
@@ -41,19 +37,10 @@ class Observer:
         self.turns: Counter[object] = Counter()  # of what has run in this pass
         self.muted = 0  # while what runs is not the job's own work
         self.recomputing = 0
-        self.is_over = False
+        self.steps = Steps(watch, self.journal, self.names)
         self.made_by: Callable[[Any], int] = lambda tensor: -1  # the operator, if it is recorded
-        self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._stepped: list[Any] = []  # the optimizers of this step
-        self._kept: list[Any] = []  # the models, until their weights after the step are read
-        self._witness: tuple[str, int] | None = None  # a parameter and its bits, at the backward
         self._random_state = 0
-        self._passes = 0  # in a row, that train nothing
-        self._is_skipping = False
-        self._has_trained = False
-        self._updating = 0  # optimizers' steps that are running, since one may hold others
         self._reloaded: set[Model] = set()
-        self._seeds = interventions.Seeds(watch)
         if watch.compiler == "off":
             interventions.turn_compiler_off()
 
@@ -107,11 +94,11 @@ class Observer:
             name = self.names.of(module)
         if name is None:
             name = joined(self.calls[-1][0] if self.calls else "", type(module).__name__)
-        return None if self.is_over else name
+        return None if self.steps.is_over else name
 
     def _edge(self, record: Record, value: Any) -> None:
         """Record the tensors that enter or leave a module."""
-        if not self.watch.fingerprints or self._is_skipping:
+        if not self.watch.fingerprints or self.steps.is_skipping:
             return
         self.journal.catch_up()
         earlier, self._random_state = self._random_state, _random_state()
@@ -132,7 +119,7 @@ class Observer:
             return
         if has_coarse_matmul():
             self.journal.fact("autocast", repr(TF32))
-        for optimizer in self._optimizers:
+        for optimizer in self.steps.optimizers:
             self.names.find_masters(optimizer)
         self._start(model)
         if self.watch.compiler == "split":
@@ -141,7 +128,9 @@ class Observer:
     def _start(self, model: Model) -> None:
         if self.watch.nudge:
             interventions.nudge(model, self.names.masters, self.watch)
-        self._weights("start", model.parameters())
+        if self.watch.fingerprints:
+            for name, parameter in model.parameters().items():
+                self.journal.tensor({"kind": "start", "name": name}, parameter, shards.weight_of)
 
     def weights_loaded(self, frame: Any) -> None:
         """A model that has been used starts again, or a nudge would be lost."""
@@ -157,18 +146,20 @@ class Observer:
         if self.muted or frame.f_locals.get("callback") in (None, False):
             return
         self.journal.fact("compiled")
-        if self.calls or self.during != "forward" or self._updating:
+        if self.calls or self.during != "forward" or self.steps.is_in_closure:
             return
         self._begin_forward()
-        if not self.names.models:
-            self._adopt_trained()
+        self._adopt_trained()
         result = yield
         record: Record = {"kind": "output", "name": COMPILED, "during": "forward", "caller": None}
-        if not self.is_over:
+        if not self.steps.is_over:
             self._edge({**record, "training": torch.is_grad_enabled()}, result)
 
     def _adopt_trained(self) -> None:
-        groups = (group for each in self._optimizers for group in each.param_groups)
+        """Find the models, if none has been seen to be called."""
+        if self.names.models:
+            return
+        groups = (group for each in self.steps.optimizers for group in each.param_groups)
         trained = {id(parameter) for group in groups for parameter in group["params"]}
         roots = [root for root in self.names.roots() if "_parameters" in vars(root)]
         chosen = [root for root in roots if not trained.isdisjoint(map(id, root.parameters()))]
@@ -217,9 +208,10 @@ class Observer:
             return
         roots = [tensor for _, tensor in _with_paths(frame.f_locals["tensors"])]
         if self.during != "forward":
-            if frame.f_back.f_code.co_filename.endswith("torch/utils/checkpoint.py"):
+            caller = frame.f_back
+            if caller.f_code.co_filename.endswith("torch/utils/checkpoint.py"):
                 for tensor in roots:
-                    self._saved(tensor, frame.f_back, is_result=True)
+                    self._saved(tensor, caller, is_result=True)
             recomputing, self.recomputing = self.recomputing, 0
             yield
             self.recomputing = recomputing
@@ -230,26 +222,26 @@ class Observer:
             if tensor.numel() == 1:
                 self._tensor({"kind": "loss", "frames": frames}, tensor)
             _trace_backward_thread(tensor)
-        if (yield) is not RAISED and not self.is_over:
+        if (yield) is not RAISED and not self.steps.is_over:
             self.journal.catch_up()
             self._gradients("gradient", self.names.parameters())
-            self._choose_witness()
+            self.steps.end_backward()
 
     def gradients_asked_for(self, _frame: Any) -> None:
         """`torch.autograd.grad`, after which a job updates its weights by hand."""
         if not self.muted and not self.calls and self.during == "forward":
             self._begin_backward()
-            self._choose_witness()
+            self.steps.end_backward()
 
     def optimizer_created(self, frame: Any) -> None:
-        self._optimizers.add(frame.f_locals["self"])
+        self.steps.optimizers.add(frame.f_locals["self"])
 
     def optimizer_step(self, frame: Any) -> Follow:
         if "args" not in frame.f_locals:  # a decorator's function of the same name
             return
         optimizer, *others = frame.f_locals["args"]
         others += frame.f_locals["kwargs"].values()
-        if self.muted or self._updating or not self._begin_update(optimizer, frame):
+        if self.muted or self.steps.is_in_closure or not self._begin_update(optimizer, frame):
             return
         self.names.find_masters(optimizer)
         given = {id(each) for group in optimizer.param_groups for each in group["params"]}
@@ -259,9 +251,9 @@ class Observer:
             self._gradients("applied", own)
             yield from self._update()
             return
-        self._updating += 1  # its closure runs the forward and the backward
+        self.steps.is_in_closure = True
         yield
-        self._updating -= 1
+        self.steps.is_in_closure = False
         self._gradients("applied", own)
 
     def deepspeed_step(self, frame: Any) -> Follow:
@@ -282,19 +274,15 @@ class Observer:
 
     def _update(self) -> Follow:
         self.muted += 1
-        if (yield) is RAISED:  # so the weights are only partly updated, and tell nothing
-            self._stepped = []
+        if (yield) is RAISED:
+            self.steps.abandon_update()
         self.muted -= 1
 
     def _begin_update(self, optimizer: Any, frame: Any) -> bool:
-        if any(optimizer is other for other in self._stepped):
-            self._end_step(goes_on=True)
-        if self.is_over:
+        self._adopt_trained()
+        self.steps.begin_update(optimizer)
+        if self.steps.is_over:
             return False
-        if not self.names.models:
-            self._adopt_trained()
-        self._stepped.append(optimizer)
-        self._kept = [model.root() for model in self.names.models]
         settings = [
             {name: _shown(value) for name, value in group.items() if isinstance(value, _SETTINGS)}
             for group in optimizer.param_groups
@@ -310,76 +298,16 @@ class Observer:
             elif kind == "applied" and self.watch.fingerprints:
                 self.journal.write({"kind": kind, "name": name})
 
-    def _weights(self, kind: Kind, parameters: Mapping[str, Any]) -> None:
-        if not self.watch.fingerprints:
-            return
-        for name, parameter in parameters.items():
-            self.journal.tensor({"kind": kind, "name": name}, parameter, shards.weight_of)
-
     def _begin_forward(self) -> None:
-        """A step ends only here, since a job may copy or exchange weights after its optimizer."""
         self.turns.clear()
-        is_inference = not (self._has_trained or self._optimizers)
-        if self._is_updated() or (is_inference and self._passes == MOST_PASSES):
-            self._end_step(goes_on=True)
-        while self._reloaded and not self.is_over:
+        self.steps.begin_forward()
+        while self._reloaded and not self.steps.is_over:
             self._start(self._reloaded.pop())
-        is_training = torch.is_grad_enabled() and not is_inference
-        self._passes = 0 if is_training else self._passes + 1
-        self._is_skipping = self._passes > MOST_PASSES
-        if self._passes == MOST_PASSES + 1:
-            self.journal.write({"kind": "fact", "name": "skipped"})
 
     def _begin_backward(self) -> None:
         self.turns.clear()
-        if self._is_updated():  # the forward was not seen
-            self._end_step(goes_on=True)
-        self._passes, self._is_skipping, self._has_trained = 0, False, True
-        if not self.names.models:
-            self._adopt_trained()
-
-    def _is_updated(self) -> bool:
-        if self._stepped or not self._witness:
-            return bool(self._stepped) and not self._updating
-        name, bits = self._witness
-        parameter = self.names.parameters().get(name)
-        return parameter is not None and _bits(parameter) != bits
-
-    def _choose_witness(self) -> None:
-        """In a job that has no optimizer, a step ends when this parameter has changed."""
-        if self._optimizers:
-            return
-        trained = [(n, p) for n, p in self.names.parameters().items() if p.requires_grad]
-        used = [(name, p) for name, p in trained if p.is_leaf and p.grad is not None]
-        if trained:
-            name, parameter = (used or trained)[-1]
-            self._witness = name, _bits(parameter)
-            self._kept = [model.root() for model in self.names.models]
-
-    def _end_step(self, *, goes_on: bool) -> None:
-        if self._has_trained or self._stepped:
-            self._weights("weight", self.names.parameters())
-        self._flush()
-        self.journal.write({"kind": "fact", "name": "stepped"})
-        self._stepped, self._kept, self._witness, self._passes = [], [], None, 0
-        if goes_on and self.journal.step == self.watch.steps:
-            self.journal.fact("stopped")
-            self.is_over = True
-            _tell_supervisor(self.journal.folder)
-        self.journal.step += 1
-
-    def exit(self) -> None:
-        if self.is_over:
-            return
-        if self._is_updated():
-            self._end_step(goes_on=False)
-        elif self.names.models:
-            self._flush()
-
-    def _flush(self) -> None:
-        if self.journal.step == 1 and (generators := list(self._seeds.relied_on())):
-            self.journal.fact("seeded", " and ".join(generators))
-        self.journal.flush()
+        self.steps.begin_backward()
+        self._adopt_trained()
 
 
 def _with_paths(value: Any, slot: str = "", depth: int = 3) -> Iterator[tuple[str, Any]]:
@@ -404,10 +332,6 @@ def _shown(setting: object) -> str:
     return f"{setting:.8g}" if isinstance(setting, float) else repr(setting)
 
 
-def _bits(parameter: Any) -> int:
-    return sums_of(shards.weight_of(parameter)).read()["bits"]
-
-
 def _random_state() -> int:
     states = [torch.get_rng_state()]
     if torch.cuda.is_initialized():
@@ -420,11 +344,3 @@ def _trace_backward_thread(root: Any) -> None:
     tracer = sys.gettrace()
     if root.device.type != "cpu" and root.grad_fn is not None:
         root.grad_fn.register_prehook(lambda gradients: sys.settrace(tracer))
-
-
-def _tell_supervisor(scratch: str) -> None:
-    """It ends the probe once every rank of this node has said so. Until then the job runs on."""
-    ranks = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
-    events = os.open(os.path.join(scratch, "events"), os.O_WRONLY | os.O_NONBLOCK)
-    os.write(events, f"enough {os.environ.get('LOCAL_WORLD_SIZE', ranks)}\n".encode())
-    os.close(events)

@@ -60,7 +60,7 @@ class Operators(TorchDispatchMode):  # type: ignore[misc]
 
     def _is_wanted(self) -> bool:
         observer, watch = self._observer, self._observer.watch
-        if observer.muted or observer.is_over or self._journal.step != watch.steps:
+        if observer.muted or observer.steps.is_over or self._journal.step != watch.steps:
             return False
         if not watch.operators:
             return bool(observer.names.models)

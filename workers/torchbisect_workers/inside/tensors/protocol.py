@@ -72,6 +72,7 @@ class Fingerprint(TypedDict):
     values: str
     squares: float | None  # their sum; None for one term of a sum over ranks
     bits: int  # a checksum that tells any two tensors apart
+    nonfinite: int  # elements, which the values and squares have small numbers in place of
     whole: str  # the same in the shards of one tensor; "" if it is not known to be a shard
     shards: int
 
