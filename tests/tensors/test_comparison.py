@@ -118,6 +118,25 @@ def test_a_module_that_is_fed_by_another_one_is_named(against):
     assert (difference.name, difference.sources) == ("down", ("other", "up"))
 
 
+def test_rows_that_are_much_alike_do_not_pass_for_being_in_order(against):
+    alike = plus([[5.0] * 8] * 8, HIDDEN, 0.01)
+    found = against(*two(**STRIDED | {"hidden": [[alike[::2]], [alike[1::2]]]}), hidden=[alike])
+    assert (found.place, found.left_out) == (None, {})
+
+
+def test_one_weight_that_was_not_loaded_is_named(against):
+    bad = train(Rank(), weights={"down.weight": WRONG}, out=[WRONG])
+    assert where(against(bad)) == "step 1, in the starting weights of down.weight"
+
+
+def test_a_factor_that_began_midway_through_the_backward_is_not_clippings(against):
+    gradients = {"up.weight": WRONG, "down.weight": times(GRADIENTS["down.weight"], 2)}
+    clipped = {name: times(values, 0.7) for name, values in (GRADIENTS | gradients).items()}
+    found = against(train(Rank(), gradients=gradients, applied=clipped))
+    assert where(found) == "step 1, in the gradient of down.weight"
+    assert found.place.difference.reading.match.factor == pytest.approx(2)
+
+
 def test_microbatches_are_joined_as_ranks_are(against):
     calls = {name: [*own[0], *own[1]] for name, own in STRIDED.items()}
     assert where(against(train(Rank(), **calls))) is None

@@ -114,7 +114,7 @@ def _remarks(place: Place, name: str | None) -> list[str]:
     if words := _REMARKS.get(difference.reason):
         remarks.append(words)
     ours, theirs = (
-        {p.record.get("training") for p in side} for side in (reading.good, reading.bad)
+        {p.record.get("own_mode") for p in side} for side in (reading.good, reading.bad)
     )
     if ours and ours != theirs:
         remarks.append("it is in training mode on one side only")

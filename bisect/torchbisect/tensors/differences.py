@@ -177,6 +177,8 @@ def _in_backward(step: int, gradients: Sequence[Reading], found: Readings) -> Di
     def was_right(reading: Reading) -> bool:
         return reading.key.name in at_end and at_end[reading.key.name].times <= limit
 
+    if len(set(map(was_right, gradients))) > 1:  # so a shared factor was there before any clipping
+        usual = None
     # Clipping spreads one wrong gradient to all the others, as a factor that they share.
     first = min(differing, key=lambda r: (was_right(r), is_same_factor(usual, r.match.factor)))
     terms = [reading for reading in differing if _is_unreduced(reading)]
@@ -216,8 +218,9 @@ def _of_parameters(step: int, reason: Reason, readings: Sequence[Reading]) -> Di
     differing = _differing(readings)
     first = differing[0] if reason == "weights" else max(differing, key=lambda r: r.match.times)
     found = Difference(step, reason, first.key.name, first, len(differing), len(readings))
-    if reason == "weights":  # the many that start as ones or zeros agree under any seed
-        is_general = len({r.key.name.rpartition(".")[0] for r in differing}) > 1
+    if reason == "weights":  # vectors often start as ones or zeros, which agree under any seed
+        matrices = [reading for reading in readings if reading.good[0].rows > 1]
+        is_general = 2 * sum(r.match.times > MARGIN for r in matrices) > max(len(matrices), 2)
     else:
         is_general = 2 * len(differing) > max(len(readings), 2)
     return replace(found, name=None) if is_general else found

@@ -354,13 +354,15 @@ def _measured(good: View, bad: View, noise: Gap, rows: int) -> Match:
     is_factor = False
     if factor and times(gap) > QUIET:
         is_factor = times(_gap(good, bad.scaled(1 / factor), rows)) <= min(MARGIN, times(gap) / 3)
-    waves = size_of(good.ordered or ()) / size
+    # Rows in another order leave a wide gap or, if they are much alike, none in their sum.
+    is_wide = gap.ordered > RIGHT_LAYOUT * size_of(good.ordered or ()) / size
+    is_shuffled = gap.ordered > 0 and gap.rows < max(limits.rows, RIGHT_LAYOUT * gap.ordered)
     return Match(
         times(gap),
         abs(factor - 1) if is_factor else relative,
         white,
         factor=factor if is_factor else None,
-        is_doubtful=not is_factor and gap.ordered > RIGHT_LAYOUT * waves,
+        is_doubtful=not is_factor and times(gap) > QUIET and (is_wide or is_shuffled),
         is_same_size=gap.scale <= MARGIN * limits.scale and None not in (good.norm, bad.norm),
         time=good.time,
     )

@@ -110,8 +110,11 @@ class Graph:
                 continue  # else it is too coarse to show that error, and may have passed it on
             during = self.results[number][0]["during"]
             for source in self.inputs(number):
-                consumers.setdefault(source, number)
-                todo.append((source, error if self.results[source][0]["during"] == during else 0))
+                made = self.results[source][0]
+                # A module's forward has agreed at its edges. The code of the loss has none.
+                if made["during"] == during or made["caller"] is None:
+                    consumers.setdefault(source, number)
+                    todo.append((source, error if made["during"] == during else 0))
         return min(differing, default=None), consumers
 
     def _branching(self, first: int, verdict: Callable[[int], Verdict]) -> int:

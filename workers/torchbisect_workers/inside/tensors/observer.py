@@ -69,7 +69,8 @@ class Observer:
                 return
             during = self.during
             record: Record = {"name": name, "during": during, "caller": caller}
-            record.update({"turn": self.turns[name, during], "training": module.training})
+            record.update({"turn": self.turns[name, during], "own_mode": module.training})
+            record["training"] = self.calls[0][1].training
             self.turns[name, during] += 1
             self._edge({**record, "kind": "input"}, arguments)
             result = yield

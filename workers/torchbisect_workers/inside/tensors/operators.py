@@ -111,7 +111,7 @@ class Operators(TorchDispatchMode):  # type: ignore[misc]
         module = observer.calls[-1][0] if observer.calls else None
         record: Record = {"kind": "operator", "operator": name, "during": observer.during}
         if record["during"] != "backward" and observer.calls:
-            record["training"] = observer.calls[-1][1].training
+            record["training"] = observer.calls[0][1].training
         if record["during"] == "backward" and (forward := self._forward()):
             record["forward"], module = forward.number, forward.record["caller"]
             frames = frames or forward.record["frames"]

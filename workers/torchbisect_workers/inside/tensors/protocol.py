@@ -86,7 +86,8 @@ class Record(TypedDict, total=False):
     name: str  # of a module, a parameter or a `Fact`; "" is the model
     slot: str  # which of the module's arguments or results
     turn: int  # how many such calls came before it in this pass
-    training: bool
+    training: bool  # the outermost module is, which tells a step's own calls from an evaluation's
+    own_mode: bool  # this module is training
     caller: str | None  # the module that called this one
     computed: bool  # autograd follows it
     drew: int  # a checksum of the random state, if that changed since the last module's edge
