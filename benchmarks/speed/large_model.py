@@ -6,7 +6,7 @@ import time
 import torch
 from torch import nn
 
-WORDS, WIDTH, LAYERS, BATCH, TOKENS = 10_000, 768, 12, 2, 128
+WORDS, WIDTH, LAYERS, BATCH, TOKENS = 10_000, 768, 12, 4, 128
 
 torch.manual_seed(0)
 blocks = [

@@ -15,8 +15,8 @@ from .protocol import COLUMN_FREQUENCIES, ROW_FREQUENCIES, WIDTH, Fingerprint, t
 from .shards import Block, Shard
 
 MOST_ROWS, MOST_COLUMNS = 1 << 14, 1 << 10
-# Elements in a tile: what stays in a processor's cache, and what keeps an accelerator busy
-ON_CPU, ON_DEVICE = 1 << 19, 1 << 24
+# Elements in a tile: enough that Python's share is small, and that an accelerator is kept busy
+ON_CPU, ON_DEVICE = 1 << 21, 1 << 24
 # What stands for NaN, +inf and -inf. Small values keep a mask from drowning the other elements.
 STAND_INS = (13.0, 11.0, -7.0)
 HUGE = 1e15  # beyond which an element counts as infinite, since its square could overflow
@@ -59,7 +59,7 @@ def sums_of(shard: Shard) -> Sums:
     is_wide = shard.dtype in (torch.float64, torch.int64, torch.int32) or has_coarse_matmul()
     dtype, word = (torch.float64, torch.int64) if is_wide else (torch.float32, torch.int32)
     by_row, by_column, odd = _tables(device, dtype)
-    most = ON_CPU if device.type == "cpu" else ON_DEVICE
+    most = _tile_size(device)
     for tile, row, column in (tile for block in shard.blocks for tile in _tiles(block, most)):
         tile, (height, width) = tile.to(dtype), tile.shape
         bits = 31 * bits + _checksum(tile.view(word), odd)
@@ -81,10 +81,22 @@ def sums_of(shard: Shard) -> Sums:
 
 def _checksum(words: Any, odd: Any) -> Any:
     """It depends on every bit, and on where that lies."""
-    mixed = words >> 15  # or else any two changes of sign would cancel
+    mixed = _scratch(words.device, words.dtype)[: words.numel()].view(words.shape)
+    torch.bitwise_right_shift(words, 15, out=mixed)  # or any two changes of sign would cancel
     mixed ^= words
     mixed *= odd[: words.shape[1]]
     return (mixed.sum(dim=1, dtype=words.dtype).long() * odd[: len(words)]).sum()
+
+
+@functools.cache
+def _scratch(device: Any, dtype: Any) -> Any:
+    """Room for one tile. Fresh memory for each would cost more than the sums do."""
+    with torch.inference_mode(False):
+        return torch.empty(_tile_size(device), dtype=dtype, device=device)
+
+
+def _tile_size(device: Any) -> int:
+    return ON_CPU if device.type == "cpu" else ON_DEVICE
 
 
 def has_coarse_matmul() -> bool:
