@@ -12,7 +12,8 @@ from torchbisect.request import DivergeRequest
 
 
 def diverge(request: DivergeRequest, argv: Sequence[str], resumed: Run | None = None) -> int:
-    from torchbisect.investigate import diverge
+    from torchbisect.investigate.diverge import Pair
+    from torchbisect.investigate.diverge import diverge as compare_pair
     from torchbisect.investigate.lab import Lab, Setup
 
     if request.repro is None and not request.command:
@@ -34,14 +35,14 @@ def diverge(request: DivergeRequest, argv: Sequence[str], resumed: Run | None = 
             raise UsageError("--good and --bad are the same. With neither, one run checks itself.")
         findings: list[Finding] = []
         for good_job, bad_job in zip(plans[0].jobs, plans[1].jobs, strict=True):
-            pair = diverge.Pair(Setup(good_job, good_build), Setup(bad_job, bad_build))
+            pair = Pair(Setup(good_job, good_build), Setup(bad_job, bad_build))
             if not pair.is_one:
                 builds = [
                     b.name if good_build != bad_build else "" for b in (good_build, bad_build)
                 ]
                 good = _name(builds[0], good_job.cell, bad_job.cell)
                 pair = pair._replace(names=(good, _name(builds[1], bad_job.cell, good_job.cell)))
-            findings.append(diverge.diverge(Lab(context), pair, request.steps))
+            findings.append(compare_pair(Lab(context), pair, request.steps))
             session.run = replace(session.run, findings=session.completed(findings))
         notes = tuple(session.origin_notes())
         session.run = replace(session.run, notes=notes, state="finished", exit_code=_code(findings))

@@ -12,7 +12,7 @@ from torchbisect.failures.printed import Difference, differences_between, output
 from torchbisect.investigate import messages
 from torchbisect.investigate.lab import Lab, Setup
 from torchbisect.investigate.targets import is_cost
-from torchbisect.model.plans import Job, Probe
+from torchbisect.model.plans import Probe
 from torchbisect.model.records import Finding, FindingKind, Outcome, Stop
 from torchbisect.tensors import describing, probing
 from torchbisect.tensors.comparison import Comparison, Place, Runs, closer_look, compare
@@ -202,12 +202,7 @@ def _horizons(most: int | None) -> Iterator[int]:
 
 
 def _observed(setup: Setup, watch: Watch) -> Setup:
-    return setup._replace(job=probing.observed(alone(setup.job), watch))
-
-
-def alone(job: Job) -> Job:
-    """The job as it runs by itself, held to nothing."""
-    return probing.unobserved(replace(job, baseline=None, check=None))
+    return setup._replace(job=probing.observed(probing.alone(setup.job), watch))
 
 
 def _changed_lines(plain: Sequence[Outcome], observed: Outcome) -> list[Difference]:

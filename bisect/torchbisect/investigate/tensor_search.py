@@ -53,9 +53,9 @@ def with_place(lab: Lab, plan: Plan, finding: Finding) -> Finding:
         return finding
     if not (sides := _sides(job, finding)):
         return finding
-    from torchbisect.investigate.diverge import Pair, alone, diverge  # most findings have none
+    from torchbisect.investigate.diverge import Pair, diverge  # most findings have none
 
-    good, bad = (setup._replace(job=alone(setup.job)) for setup in sides)
+    good, bad = (setup._replace(job=probing.alone(setup.job)) for setup in sides)
     names = [cell_text(s.job.cell) if good.build == bad.build else s.build.name for s in sides]
     pair = Pair(bad, bad) if sides[0] == sides[1] else Pair(good, bad, (names[0], names[1]))
     lab.say(messages.FINDING_THE_PLACE)

@@ -45,9 +45,10 @@ def observed(job: Job, watch: Watch) -> Job:
     return replace(job, record="tensors", env=env)
 
 
-def unobserved(job: Job) -> Job:
+def alone(job: Job) -> Job:
+    """The job as it runs by itself: not observed, and held to no baseline or check."""
     env = {name: value for name, value in job.env.items() if name != VARIABLE}
-    return replace(job, record=None, env=env)
+    return replace(job, record=None, env=env, baseline=None, check=None)
 
 
 def watch_of(job: Job) -> Watch | None:
@@ -56,10 +57,10 @@ def watch_of(job: Job) -> Watch | None:
 
 def nudged(job: Job, epsilon: float, runs: int = NUDGED_RUNS, first: int = 1) -> list[Job]:
     """An observed job's runs from weights that differ by the rounding of that precision."""
-    watch, alone = watch_of(job) or Watch(), replace(job, baseline=None, check=None)
+    watch, plain = watch_of(job) or Watch(), alone(job)
     share = epsilon * (NARROW_STEPS if is_narrow(epsilon) else WIDE_STEPS)
     seeds = range(first, first + runs)
-    return [observed(alone, watch._replace(nudge=share, nudge_seed=seed)) for seed in seeds]
+    return [observed(plain, watch._replace(nudge=share, nudge_seed=seed)) for seed in seeds]
 
 
 def is_narrow(epsilon: float) -> bool:
