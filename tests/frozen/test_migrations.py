@@ -81,6 +81,16 @@ def test_a_search_of_another_package_is_marked(home):
     assert [f.torch_is_held for f in Store(home).load_run(id).findings] == [False, True]
 
 
+def test_proven_lines_keep_their_link(home):
+    id, data = next(
+        row for row in sql(home, "SELECT id, data FROM runs") if "regression" in str(row)
+    )
+    run = json.loads(data)
+    run["findings"][0]["culprit"] = {"locations": [{"file": "a.py"}], "blame_url": "https://b"}
+    sql(home, "UPDATE runs SET data = ? WHERE id = ?", json.dumps(run).encode(), id)
+    assert Store(home).load_run(id).findings[0].culprit.blame_url == "https://b"
+
+
 def test_a_patch_is_told_from_edits_by_hand(home):
     runs = ((id, json.loads(data)) for id, data in sql(home, "SELECT id, data FROM runs"))
     id, run = next((id, run) for id, run in runs if run.get("results"))

@@ -11,14 +11,14 @@ from torchbisect.reports.markdown import render_markdown
 from torchbisect.reports.page import render_html
 from torchbisect.reports.terminal import print_run
 
+BLAME = "https://github.com/pytorch/pytorch/blame/abc/torch/ops.py#L"
 LINES = Culprit(
     files=("torch/ops.py",),
-    locations=tuple(Location("torch/ops.py", "Op.call", line) for line in (12, 7, 30)),
+    locations=tuple(Location("torch/ops.py", "Op.call", n, "", f"{BLAME}{n}") for n in (12, 7, 30)),
     context="     11  def call(self):\n>    12      if x < 1:  # ```\n",
     diff="-    if x < 1:\n",
     proof="undo",
     applies_to="2.9.0",
-    blame_url="https://github.com/pytorch/pytorch/blame/abc/torch/ops.py#L12",
 )
 
 
@@ -37,7 +37,7 @@ def test_the_place_and_its_lines_come_before_the_failure(render):
     text = render(search(regression(level="line", culprit=LINES)))
     order = ["Op.call", "torch/ops.py:12", "lines 7 and 30", "def call(self)", "differs from"]
     assert sorted(order, key=text.index) == order
-    assert all(said in text for said in ("undoing these lines", LINES.blame_url, "patch -p1"))
+    assert all(said in text for said in ("undoing these lines", f"{BLAME}12", "patch -p1"))
     assert ("x < 1" in text) == (render is not render_html)
 
 

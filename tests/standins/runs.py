@@ -144,8 +144,8 @@ def saying(text):
     """A run with this text in every place that holds a user's or a repro's words."""
     failure = replace(signature(text, text), traceback=text)
     cell = {"axis": text, text: "1"}
-    place = Location(text, text, 1, text)
-    commit = Culprit(sha("c"), text, None, (text,), text, text, None, (place,), text, text, text)
+    place = Location(text, text, 1, text, text)
+    commit = Culprit(sha("c"), text, None, (text,), text, text, None, (place,), text, text)
     finding = regression(
         repro=text,
         cell=cell,

@@ -174,6 +174,7 @@ class Location:
     function: str | None = None  # or a value's name; None for the file, or its top level
     line: int | None = None
     why: str = ""  # of a suspect
+    blame_url: str | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -238,7 +239,10 @@ class Culprit:
     locations: tuple[Location, ...] = ()
     context: str | None = None  # their lines, numbered, among those around them
     applies_to: str | None = None  # the label of the build that `diff` patches, at the line level
-    blame_url: str | None = None  # of the first location
+
+    @property
+    def blame_url(self) -> str | None:
+        return self.locations[0].blame_url if self.locations else None
 
 
 @dataclass(frozen=True)

@@ -70,6 +70,9 @@ def _update_run(run: Json) -> bool:
         code, text = finding.pop("stop_code", "unrecorded"), finding.pop("stopped_because", "")
         finding["stop"] = {"code": code, "text": text}
         finding["torch_is_held"] = _has_one_torch(finding)
+        culprit = finding.get("culprit") or {}
+        if culprit.get("locations"):
+            culprit["locations"][0]["blame_url"] = culprit.pop("blame_url", None)
     return bool(findings) or any(marked)
 
 

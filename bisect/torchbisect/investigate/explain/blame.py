@@ -6,17 +6,10 @@ from dataclasses import replace
 from torchbisect.git.commits import Commit
 from torchbisect.git.repository import Repository
 from torchbisect.investigate import messages
-from torchbisect.investigate.explain.case import (
-    CommitRange,
-    Suspects,
-)
+from torchbisect.investigate.explain.case import CommitRange, Suspects
 from torchbisect.investigate.explain.commit_trials import CommitTrials
 from torchbisect.investigate.explain.history import commit_range
-from torchbisect.investigate.explain.results import (
-    Candidates,
-    ProvenCommit,
-    SearchAgain,
-)
+from torchbisect.investigate.explain.results import Candidates, ProvenCommit, SearchAgain
 from torchbisect.investigate.explain.undo import Undo, Undoer
 from torchbisect.model.errors import InfraError
 from torchbisect.model.records import EvidenceKind, Proof

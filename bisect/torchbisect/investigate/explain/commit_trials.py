@@ -12,14 +12,10 @@ from torchbisect.git.patches import Patch, backwards, patched
 from torchbisect.investigate import messages
 from torchbisect.investigate.change import End
 from torchbisect.investigate.edits import Files, PythonAt, WithoutCommits
-from torchbisect.investigate.explain.case import (
-    Case,
-)
+from torchbisect.investigate.explain.case import Case
 from torchbisect.investigate.explain.case_lab import CaseLab, present
 from torchbisect.investigate.explain.history import package_commit, searched_package
-from torchbisect.investigate.explain.results import (
-    Doubt,
-)
+from torchbisect.investigate.explain.results import Doubt
 from torchbisect.investigate.explain.undo import Anchor, Onward, Undoer
 from torchbisect.investigate.lab import Trial
 from torchbisect.model.builds import Build

@@ -6,17 +6,9 @@ from dataclasses import replace
 from torchbisect.investigate import messages
 from torchbisect.investigate.change import ENDS, Change, End, other
 from torchbisect.investigate.edits import Pins
-from torchbisect.investigate.explain.case import (
-    Case,
-)
+from torchbisect.investigate.explain.case import Case
 from torchbisect.investigate.explain.case_lab import CaseLab
-from torchbisect.investigate.explain.results import (
-    Cleared,
-    Follows,
-    Note,
-    Result,
-    SearchAgain,
-)
+from torchbisect.investigate.explain.results import Cleared, Follows, Note, Result, SearchAgain
 from torchbisect.investigate.lab import Trial
 from torchbisect.search.delta import smallest
 

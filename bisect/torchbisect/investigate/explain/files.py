@@ -10,17 +10,10 @@ from torchbisect.git.patches import FileDiff
 from torchbisect.investigate import messages
 from torchbisect.investigate.change import ENDS, Change, End, other
 from torchbisect.investigate.edits import Files
-from torchbisect.investigate.explain.case import (
-    Case,
-)
+from torchbisect.investigate.explain.case import Case
 from torchbisect.investigate.explain.case_lab import CaseLab
 from torchbisect.investigate.explain.nightly import same_series
-from torchbisect.investigate.explain.results import (
-    NoAnswer,
-    Note,
-    Proven,
-    Result,
-)
+from torchbisect.investigate.explain.results import NoAnswer, Note, Proven, Result
 from torchbisect.investigate.lab import Trial
 from torchbisect.model.builds import Build
 from torchbisect.model.records import Culprit, Signature, Stop

@@ -10,12 +10,7 @@ from torchbisect.git.commits import PYTORCH, compare_url
 from torchbisect.git.repository import Repository
 from torchbisect.investigate import messages
 from torchbisect.investigate.change import Change
-from torchbisect.investigate.explain.case import (
-    Case,
-    CommitRange,
-    History,
-    Suspects,
-)
+from torchbisect.investigate.explain.case import Case, CommitRange, History, Suspects
 from torchbisect.investigate.explain.case_lab import CaseLab
 from torchbisect.investigate.explain.results import (
     Follows,

@@ -11,18 +11,10 @@ from packaging.version import Version
 from torchbisect.builds.revisions import nightlies_on
 from torchbisect.investigate import messages
 from torchbisect.investigate.change import Change
-from torchbisect.investigate.explain.case import (
-    Case,
-)
+from torchbisect.investigate.explain.case import Case
 from torchbisect.investigate.explain.case_lab import CaseLab
 from torchbisect.investigate.explain.history import torch_history
-from torchbisect.investigate.explain.results import (
-    Doubt,
-    Narrower,
-    NoAnswer,
-    Note,
-    Result,
-)
+from torchbisect.investigate.explain.results import Doubt, Narrower, NoAnswer, Note, Result
 from torchbisect.investigate.lab import Trial
 from torchbisect.model.builds import Build
 from torchbisect.model.errors import InfraError

@@ -8,17 +8,10 @@ from itertools import islice
 from torchbisect.git.commits import Commit
 from torchbisect.git.patches import rewrites
 from torchbisect.investigate import messages
-from torchbisect.investigate.explain.case import (
-    Case,
-    Undone,
-)
+from torchbisect.investigate.explain.case import Case, Undone
 from torchbisect.investigate.explain.case_lab import CaseLab
 from torchbisect.investigate.explain.commit_trials import FAR, CommitTrials
-from torchbisect.investigate.explain.results import (
-    MovedOn,
-    Result,
-    SearchAgain,
-)
+from torchbisect.investigate.explain.results import MovedOn, Result, SearchAgain
 from torchbisect.investigate.explain.undo import Onward
 from torchbisect.investigate.lab import Trial
 from torchbisect.model.builds import Build

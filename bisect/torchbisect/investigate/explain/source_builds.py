@@ -8,11 +8,7 @@ from torchbisect.investigate import messages
 from torchbisect.investigate.change import ENDS
 from torchbisect.investigate.explain import blame, overlays
 from torchbisect.investigate.explain.blame import Conclusion
-from torchbisect.investigate.explain.case import (
-    Case,
-    Suspects,
-    Undone,
-)
+from torchbisect.investigate.explain.case import Case, Suspects, Undone
 from torchbisect.investigate.explain.case_lab import CaseLab
 from torchbisect.investigate.explain.commit_trials import CommitTrials, Span, commit_trials
 from torchbisect.investigate.explain.overlays import Flip, Overlays

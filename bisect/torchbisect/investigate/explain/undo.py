@@ -12,11 +12,7 @@ from torchbisect.git.commits import Commit, FileChange, uncancelled
 from torchbisect.git.patches import FileDiff, Patch, Rewrite, backwards, patched, rewrites
 from torchbisect.investigate import messages
 from torchbisect.investigate.change import Change
-from torchbisect.investigate.explain.case import (
-    History,
-    PythonStep,
-    Undone,
-)
+from torchbisect.investigate.explain.case import History, PythonStep, Undone
 from torchbisect.investigate.explain.case_lab import CaseLab
 from torchbisect.investigate.lab import Trial
 from torchbisect.model.builds import Build

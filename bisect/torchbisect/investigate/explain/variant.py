@@ -4,15 +4,9 @@ from collections.abc import Iterator
 
 from torchbisect.investigate import messages
 from torchbisect.investigate.change import Change
-from torchbisect.investigate.explain.case import (
-    Case,
-)
+from torchbisect.investigate.explain.case import Case
 from torchbisect.investigate.explain.case_lab import CaseLab
-from torchbisect.investigate.explain.results import (
-    Follows,
-    Narrower,
-    Result,
-)
+from torchbisect.investigate.explain.results import Follows, Narrower, Result
 from torchbisect.investigate.lab import Trial
 from torchbisect.model.builds import Build
 from torchbisect.model.errors import InfraError, UsageError

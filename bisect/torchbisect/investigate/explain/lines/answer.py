@@ -1,27 +1,16 @@
 """What the search among lines found, in the forms that a finding gives."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torchbisect.git.commits import PYTORCH
 from torchbisect.git.patches import FileDiff
 from torchbisect.investigate import messages
 from torchbisect.investigate.explain.lines.edit_search import EditSearch
-from torchbisect.investigate.explain.results import (
-    Note,
-    Places,
-    Proven,
-    Result,
-)
+from torchbisect.investigate.explain.results import Note, Places, Proven, Result
 from torchbisect.lines.differences import Difference, finer
 from torchbisect.lines.origins import Mark
-from torchbisect.model.records import (
-    MOST_SUSPECTS,
-    Culprit,
-    Location,
-    Parting,
-    Stop,
-)
+from torchbisect.model.records import MOST_SUSPECTS, Culprit, Location, Parting, Stop
 
 AROUND, MOST_SHOWN = 3, 12  # lines of context; lines of one place
 MOST_PLACES = 3  # that are shown with their context; the diff has them all
@@ -53,12 +42,13 @@ def location(difference: Difference, why: str = "") -> Location:
 def culprit(chosen: Sequence[Difference], commit: str | None) -> Culprit:
     """The place of these differences. `commit` is the newer build's."""
     places = tuple(dict.fromkeys(map(location, chosen)))
-    first = places[0]
+    if commit:
+        blame = f"{PYTORCH}/blame/{commit}"
+        places = tuple(replace(p, blame_url=f"{blame}/{p.file}#L{p.line}") for p in places)
     return Culprit(
         files=tuple(dict.fromkeys(place.file for place in places)),
         locations=places,
         context="".join(_context(chosen)),
-        blame_url=commit and f"{PYTORCH}/blame/{commit}/{first.file}#L{first.line}",
     )
 
 
