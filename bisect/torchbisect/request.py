@@ -245,7 +245,11 @@ class StartRequest(Request):
     package_repo: Annotated[
         str | None, flag("PATH_OR_URL", "Search the commits of --package here."), SEARCH
     ] = None
-    torch: Annotated[str | None, flag("BUILD", "The torch that --package runs on."), SEARCH] = None
+    torch: Annotated[
+        str | None,
+        flag("BUILD", "Explain the failure on this build, or run --package on it."),
+        SEARCH,
+    ] = None
 
     @property
     def operands(self) -> list[str]:

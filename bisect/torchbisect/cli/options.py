@@ -126,7 +126,7 @@ def search_options(request: Request) -> SearchOptions:
         return options
     _check_target(request)
     if request.package is None and request.torch is not None:
-        raise UsageError("--torch goes with --package. Give a search's ends as --good and --bad.")
+        _check_one_build(request)
     if request.package is None and request.package_repo is not None:
         raise UsageError("--package-repo needs --package NAME.")
     return replace(
@@ -141,6 +141,15 @@ def search_options(request: Request) -> SearchOptions:
         package_repo=request.package_repo,
         torch=request.torch,
     )
+
+
+def _check_one_build(request: StartRequest) -> None:
+    for name in ("good", "bad", "find", "metric"):
+        if getattr(request, name) is not None:
+            raise UsageError(
+                f"--torch explains a failure on one build, and --{name} is for a search of several."
+                " Keep one, or give --package to search that."
+            )
 
 
 def _check_target(request: StartRequest) -> None:

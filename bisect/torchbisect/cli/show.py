@@ -52,9 +52,10 @@ def _log_diffs(store: Store, run: Run) -> Iterator[tuple[str, str]]:
 def diff(id: str | None, number: int | None) -> int:
     run = load_run(Store(options.settings().home), id)
     finding = sides.finding_of(run, number)
-    if not (finding and finding.culprit and finding.culprit.diff):
+    culprit = finding and (finding.culprit or finding.diagnosis.backport)
+    if not (culprit and culprit.diff):
         raise UsageError(f"run {run.id} has no finding with a diff.")
-    print(finding.culprit.diff.removesuffix("\n"))
+    print(culprit.diff.removesuffix("\n"))
     return 0
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from torchbisect.config import limits, requirements
-from torchbisect.config.axes import CASE, variable_of
+from torchbisect.config.axes import CASE, Exclusions, variable_of
 from torchbisect.config.cells import Matrix
 from torchbisect.config.commands import Filler
 from torchbisect.config.document import Place
@@ -98,7 +98,7 @@ def _plan(matrix: Matrix, selection: Selection, home: Path | None) -> Plan:
     located = locate(matrix.entry, home)
     repro = _repro(matrix, located, selection)
     jobs = _Jobs(matrix, repro, located.launcher, selection)
-    return Plan(repro, tuple(map(jobs.job, cells)), tuple(left_out))
+    return Plan(repro, tuple(map(jobs.job, cells)), tuple(left_out), jobs.if_allowed)
 
 
 def _repro(matrix: Matrix, located: ReproPaths, selection: Selection) -> Repro:
@@ -173,7 +173,7 @@ class _Jobs:
 
     def __init__(self, matrix: Matrix, repro: Repro, launcher: Words, selection: Selection):
         self._entry = matrix.entry
-        self._mesh = matrix.mesh
+        self._mesh, self._exclusions = matrix.mesh, Exclusions(matrix.entry.section.exclude)
         self._repro = repro
         self._launcher = launcher
         self._selection = selection
@@ -188,6 +188,16 @@ class _Jobs:
         if key not in self._made:
             self._made[key] = self._make(cell)
         return self._made[key]
+
+    def if_allowed(self, cell: Cell) -> Job | None:
+        if tuple(cell.values()) in self._made:
+            return self.job(cell)
+        if self._exclusions.match(cell) or self._mesh.problem(cell):
+            return None
+        try:
+            return self.job(cell)
+        except UsageError:  # it has no command, or no baseline
+            return None
 
     def _make(self, cell: Cell) -> Job:
         entry = self._entry

@@ -64,23 +64,34 @@ class Symptom(ABC):
 
     def read(self, table: Table, cold: bool, runs: int = 1) -> list[End | None]:
         """Which end each of the window's builds behaves like. None is no evidence."""
-        every = range(table.size)
+        while self.start_needed(table, cold, runs):
+            table.finish()
+        return self.ends(table, cold)
 
-        def is_cut_short(index: int) -> bool:
-            return bool(self.outlasting) and any(map(timed_out, table.outcomes(self.job, index)))
+    def start_needed(self, table: Table, cold: bool, runs: int) -> bool:
+        """Start the runs that `ends` still lacks. Returns whether there are any."""
 
         def needs_run(index: int) -> bool:
             few = len(table.runs(self.job, index)) < runs and not table.unavailable(index)
-            return not is_cut_short(index) and (few or self._needs_run(table, index, cold))
+            is_open = few or self._needs_run(table, index, cold)
+            return is_open and not self._is_cut_short(table, index)
 
-        while todo := list(filter(needs_run, every)):
+        if todo := list(filter(needs_run, range(table.size))):
             table.lab.require_room(self.job)
-            for index in todo:
-                owed = runs - len(table.runs(self.job, index))  # these can run side by side
-                for _ in range(max(1, min(owed, table.lab.width(self.job)))):
-                    self._start(table, index, cold)
-            table.finish()
-        return [self.outlasting if is_cut_short(i) else self._end(table, i, cold) for i in every]
+        for index in todo:
+            owed = runs - len(table.runs(self.job, index))  # these can run side by side
+            for _ in range(max(1, min(owed, table.lab.width(self.job)))):
+                self._start(table, index, cold)
+        return bool(todo)
+
+    def ends(self, table: Table, cold: bool) -> list[End | None]:
+        return [
+            self.outlasting if self._is_cut_short(table, index) else self._end(table, index, cold)
+            for index in range(table.size)
+        ]
+
+    def _is_cut_short(self, table: Table, index: int) -> bool:
+        return bool(self.outlasting) and any(map(timed_out, table.outcomes(self.job, index)))
 
     @abstractmethod
     def _needs_run(self, table: Table, index: int, cold: bool) -> bool: ...
@@ -127,6 +138,8 @@ class Found:
     jobs: tuple[Job, ...] = ()  # the subjects that share it
     others: dict[Job, Mark] = field(default_factory=dict)  # what the rest did on a bad build
     prepare: Callable[[Change], None] | None = None  # makes the trials that explain it cheaper
+    # From a good build to one with the failure, whichever is older. With no good one, both are bad.
+    failure: Change | None = None
 
     def amended(self, **fields: object) -> "Found":
         return replace(self, finding=replace(self.finding, **fields))  # type: ignore[arg-type]
@@ -147,7 +160,7 @@ class Found:
             cells=cells,
             tests=tuple(dict.fromkeys(job.test for job in jobs if job.test)),
             fails_when=rules.fails_when(cells, outside),
-            workaround=rules.workaround(self.finding.cell, passing),
+            workaround=rules.workaround(self.finding.cell, passing, cells),
             layer=rules.layer(cells),
         )
 

@@ -4,10 +4,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from torchbisect.builds.overlays import with_files, with_pins, with_python_of, with_swap
+from torchbisect.builds.patching import RefusedError, UserPatch
 from torchbisect.git.commits import Commit
 from torchbisect.git.patches import FileDiff, backwards, patched
 from torchbisect.git.repository import Repository
 from torchbisect.investigate.lab import Lab, Setup
+from torchbisect.model.errors import UntestableError
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,3 +82,23 @@ class Pins:
         if set(self.pins) <= set(setup.build.pins):
             return setup
         return setup._replace(build=with_pins(setup.build, self.pins, self.index))
+
+
+@dataclass(frozen=True)
+class Patched:
+    """Applies a diff. A build that cannot take it is an error, so that a run is not green."""
+
+    patch: UserPatch
+
+    def apply(self, setup: Setup, lab: Lab) -> Setup:
+        (job, build), patch = setup, self.patch
+        if build.interpreter:
+            why = "an interpreter is used as it is: patch its files by hand"
+            return Setup(job, patch.refused(build, why))
+        if objection := patch.objection():
+            return Setup(job, patch.refused(build, objection))
+        try:
+            with lab.site_packages(job, build) as site:
+                return Setup(job, patch.over(build, site, lab.cache))
+        except (RefusedError, UntestableError) as error:
+            return Setup(job, patch.refused(build, str(error)))

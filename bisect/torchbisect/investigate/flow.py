@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from torchbisect.failures import suites
 from torchbisect.failures.changes import age
-from torchbisect.investigate import carry_over, messages, steering, tensor_search
+from torchbisect.investigate import carry_over, diagnosis, messages, steering, tensor_search
 from torchbisect.investigate.change import Found
 from torchbisect.investigate.context import Context
 from torchbisect.investigate.explain.case import Case
@@ -28,17 +28,19 @@ from torchbisect.model.builds import Build, Window
 from torchbisect.model.errors import OutOfBudgetError, UsageError
 from torchbisect.model.plans import Job, Plan
 from torchbisect.model.records import LOCATED, Finding, Signature, Stop
-from torchbisect.search import rules
 
 
 @dataclass(frozen=True)
 class Investigation:
     findings: tuple[Finding, ...]  # located changes first
     out_of_budget: bool = False  # so resuming may add to them
+    is_of_one_build: bool = False  # so no change was sought, and an explanation is the answer
 
     @property
     def exit_code(self) -> int:
         if any(finding.kind in LOCATED for finding in self.findings):
+            return 0
+        if self.is_of_one_build and any(finding.is_explained for finding in self.findings):
             return 0
         return 3 if any(finding.stop.code == "errors" for finding in self.findings) else 1
 
@@ -53,7 +55,7 @@ def investigate(context: Context, plan: Plan) -> Investigation:
     def search(lab: Lab) -> Investigation:
         preflight = _ask(lab, plan, hint)
         found = observables.changes(preflight.question, preflight.table)
-        return _explained(preflight.table, list(map(preflight.advised, found)))
+        return _explained(plan, preflight.table, list(map(preflight.advised, found)))
 
     result = _conducted(context, plan, search)
     while wider := without_wrong_ends(context, flags, result.findings):
@@ -103,17 +105,18 @@ def _conducted(
     return Investigation((finding,), out_of_budget=stop.code == "budget")
 
 
-def _explained(table: Table, found: Sequence[Found]) -> Investigation:
+def _explained(plan: Plan, table: Table, found: Sequence[Found]) -> Investigation:
     """The findings, each as deep as it goes. It comes last, so a budget buys coarse ones first."""
     located = [Case(one.change).placed(one.finding) if one.change else one.finding for one in found]
     steering.confirm(table, located)
     for change in filter(None, (one.change for one in found)):
         with suppress(OutOfBudgetError, OutOfProbesError):  # its own runs stand
             carry_over.check(change, table.lab)
-    result = [finding for one in found if one.change for finding in _explain(table.lab, one)]
-    for finding in (one.finding for one in found if not one.change):
-        finding = steering.noted(carry_over.noted(finding, table.log), table)
-        result.append(findings.with_beyond(finding, table.window.beyond))
+    told = [part for one in found if one.change for part in _explain(table.lab, plan, one)]
+    for one in (one for one in found if not one.change):
+        finding = steering.noted(carry_over.noted(one.finding, table.log), table)
+        told.append(replace(one, finding=findings.with_beyond(finding, table.window.beyond)))
+    result = diagnosis.diagnosed(table.lab, plan, told)
     try:
         steering.confirm(table, result)
     except OutOfBudgetError:
@@ -121,21 +124,21 @@ def _explained(table: Table, found: Sequence[Found]) -> Investigation:
     cut_short = any(finding.stop.code == "budget" for finding in result)
     if table.out_of_time and not cut_short:
         result[-1] = replace(result[-1], notes=(*result[-1].notes, messages.RESUME_MAY_FIND_MORE))
-    return Investigation(tuple(result), table.out_of_time or cut_short)
+    return Investigation(
+        tuple(result), table.out_of_time or cut_short, table.options.is_of_one_build
+    )
 
 
-def _explain(lab: Lab, one: Found) -> list[Finding]:
+def _explain(lab: Lab, plan: Plan, one: Found) -> list[Found]:
     """Its finding, and further ones for the subjects that its culprit does not explain."""
     assert one.change
     earlier = len(lab.log.trail)
-    passing = (job for job, seen in one.others.items() if seen == "pass")
-    controls = sorted(passing, key=lambda job: rules.distance(one.finding.cell, job.cell))
-    case = explain(Case(one.change, tuple(controls)), lab, one.prepare)
+    case = explain(Case(one.change, diagnosis.cells_of(one, plan)), lab, one.prepare)
     leaving = unexplained_subjects(case, lab, one.jobs)
     own, theirs = one.parted(leaving) if leaving else (one, None)
     trail = (*own.finding.trail, *lab.log.trail[earlier:])
-    finding = replace(case.placed(own.finding), trail=trail)
-    return [finding, *_explain(lab, theirs)] if theirs else [finding]
+    own = replace(own, finding=replace(case.placed(own.finding), trail=trail))
+    return [own, *_explain(lab, plan, theirs)] if theirs else [own]
 
 
 # For `bisect run`, which has seen both ends already
@@ -158,7 +161,7 @@ def investigate_failure(
     def search(lab: Lab) -> Investigation:
         table = Table(lab, window_between(context, plan.repro, good, bad))
         question = Question(plan, jobs, table.window)
-        return _explained(table, observables.known_failure(question, table, signature, tests))
+        return _explained(plan, table, observables.known_failure(question, table, signature, tests))
 
     return _conducted(context, plan, search)
 
@@ -171,7 +174,7 @@ def investigate_metric(
     def search(lab: Lab) -> Investigation:
         table = Table(lab, window_between(context, plan.repro, good, bad))
         question = Question(plan, jobs, table.window, metric=name)
-        return _explained(table, metrics.steps(question, table))
+        return _explained(plan, table, metrics.steps(question, table))
 
     return _conducted(context, plan, search)
 

@@ -1,5 +1,6 @@
 """What an experiment is, and the lab that makes and runs it within the command's budgets."""
 
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
@@ -168,12 +169,16 @@ class Lab:
     @contextmanager
     def within(self, seconds: float) -> Iterator[None]:
         """Raise OutOfTurnError if the block's probes take longer, and leave `--budget` as it is."""
-        was_out = self.log.out_of_time
+        log = self.log
+        was_out, outer = log.out_of_time, log.turn_ends
+        log.turn_ends = min(outer, time.monotonic() + seconds)
         try:
             with self.prober.within(seconds):
                 yield
         except OutOfBudgetError:
             if was_out or self.prober.is_late():
                 raise
-            self.log.out_of_time = False
             raise OutOfTurnError from None
+        finally:
+            log.turn_ends = outer
+            log.out_of_time = was_out or (log.out_of_time and self.prober.is_late())

@@ -827,6 +827,98 @@ def undo_on_far_end(far: Build, behaves_like: str | None) -> str:
     }[behaves_like]
 
 
+# A failure on one build
+
+TURN_IS_OVER = Stop("depth", "the time for it is spent; add `--depth line` to go on from here")
+NEVER_COMPILES = "torch.compile, which the job does not call"
+FAILS_UNCOMPILED = "torch.compile: it fails without it too"
+NOT_WHILE_WATCHED = (
+    "no stage is named, since it does not show with the compiler's caches off and its steps listed"
+)
+STAGE_UNCONFIRMED = "no stage is named, since cold launches did not confirm the first that fails"
+SETTINGS_OUT_OF_PROBES = "the probes ran out among the settings; --max-probes allows more"
+
+
+def nothing_moves_it(where: Stop) -> Stop:
+    return Stop(where.code, f"{where.text}, and no cell, step, setting or release mends it")
+
+
+def workarounds_cut_short(why: Stop) -> str:
+    return f"the search for what mends it ended early: {why.text}"
+
+
+def other_values_of(axes: Sequence[str]) -> str:
+    return f"every other value of {', '.join(axes)}"
+
+
+def up_to_stage(base: Build, stage: str | None) -> str:
+    return f"{base.name} up to {stage}" if stage else with_(base, "its compiler watched")
+
+
+def stages_told_nothing(stages: Sequence[str]) -> str:
+    return f"it may begin earlier: ended at {' or '.join(stages)}, the job fails in another way"
+
+
+def without_steps(base: Build, steps: Sequence[str]) -> str:
+    return without(base, steps[0] if len(steps) == 1 else count(len(steps), "step"))
+
+
+def trying_steps(number: int) -> str:
+    return f"trying the job without the {count(number, 'step')} that the compiler takes"
+
+
+def only_up_to(stage: str) -> str:
+    return f"without that step it passes up to {stage}, but not with the job's own backend"
+
+
+def steps_ruled_out(cleared: int, steps: int) -> str:
+    return _of_all(cleared, f"the {count(steps, 'step')} of the compiler")
+
+
+def with_settings(base: Build, settings: Sequence[tuple[str, object]]) -> str:
+    if len(settings) > 1:
+        return with_(base, f"{len(settings)} other settings")
+    return with_(base, f"{settings[0][0].partition('config.')[2]}={settings[0][1]!r}")
+
+
+def trying_settings(number: int) -> str:
+    return f"trying the {count(number, 'setting')} that the failing run reads, the likeliest first"
+
+
+def settings_ruled_out(cleared: int, settings: int) -> str:
+    return _of_all(cleared, f"the {count(settings, 'setting')} that it reads")
+
+
+def _of_all(some: int, whole: str) -> str:
+    return f"{some} of {whole}"
+
+
+def no_answers(settings: Mapping[str, str]) -> str:
+    told = ", ".join(f"{name} ({how})" for name, how in settings.items())
+    return f"it passes with other values of these, which are no answer: {told}"
+
+
+def not_when_pasted(line: str) -> str:
+    return f"it passes if torch always reads `{line}`, but not with that line in a cold launch"
+
+
+def unlike_eager(line: str, printed: str, eager: str) -> str:
+    wrong = f"prints `{printed.strip()[:200]}`, and without the compiler `{eager.strip()[:200]}`"
+    return f"`{line}` is not offered: with it the job passes, but {wrong}"
+
+
+def trying_newest(build: Build) -> str:
+    return f"trying the newest {build.kind}, {build.name}"
+
+
+def newest_told_nothing(build: Build, outcomes: Iterable[Outcome]) -> str:
+    return gave_no_evidence(build.name, None, outcomes)
+
+
+def later_builds(newest: Build) -> str:
+    return f"the newest {newest.kind}, {newest.name}"
+
+
 # Tensors
 
 MEASURING_NOISE = "the bits differ, so nudged runs of the good side measure what rounding can do"

@@ -1,5 +1,6 @@
 """The runs of one investigation, and which of them to trust. No I/O."""
 
+import math
 from collections import defaultdict
 from copy import copy
 from typing import NamedTuple
@@ -8,9 +9,19 @@ from torchbisect.model.builds import Build
 from torchbisect.model.plans import Job, Probe
 from torchbisect.model.records import Cell, Outcome, Step, cell_text
 
+LEAST_LIMIT = 15  # seconds
+
 
 def timed_out(outcome: Outcome) -> bool:
     return any(signature.kind == "timeout" for signature in outcome.signatures)
+
+
+def rounded_limit(seconds: float) -> float:
+    """The next of 15, 30, 60 and so on, so that a stored trial still answers on another day."""
+    limit = LEAST_LIMIT
+    while limit < seconds:
+        limit *= 2
+    return limit
 
 
 class ProbeRun(NamedTuple):
@@ -35,6 +46,7 @@ class RunLog:
         self.count = 0
         self.held_back = 0  # of each cell's probes, for a later step
         self.line_seconds = 0.0  # spent on lines that were not asked for
+        self.turn_ends = math.inf  # on the monotonic clock, while a step has a share of the time
         self.taken: set[Probe] = set()  # submitted, and not cancelled
         self.cold_only: set[Job] = set()  # a warm launch changed their verdict
         self.crowded: set[Job] = set()  # they timed out under load, and not alone

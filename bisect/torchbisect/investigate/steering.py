@@ -12,6 +12,7 @@ from torchbisect.investigate.table import StaleError, Table
 from torchbisect.model.plans import Probe
 from torchbisect.model.records import LOCATED, Finding, Outcome, cell_text
 from torchbisect.plumbing.grouping import grouped
+from torchbisect_workers.inside.compiler_hook import INTERVENTION
 
 T = TypeVar("T")
 
@@ -31,9 +32,8 @@ def confirm(table: Table, findings: Sequence[Finding]) -> None:
     for finding in findings:
         ends = (finding.before, finding.after, finding.located_in)
         named.update(filter(None, (*ends, *finding.untested)))
-    is_proven = all(f.culprit and f.culprit.proof for f in findings if f.kind in LOCATED)
     stored = prober.steering()
-    decisive = [p for p in stored if _decides(p, stored[p], named, table.labels, is_proven)]
+    decisive = [p for p in stored if _decides(p, stored[p], named, table.labels, findings)]
     repeats = grouped(decisive, _experiment).values()
     # One run stands for its repeats. If those disagree among themselves, it must differ from one.
     probes = [replace(max(group, key=lambda probe: probe.cold), fresh=True) for group in repeats]
@@ -67,17 +67,26 @@ def _ends(table: Table) -> set[str]:
 
 
 def _decides(
-    probe: Probe, outcome: Outcome, named: Collection[str], window: Collection[str], is_proven: bool
+    probe: Probe,
+    outcome: Outcome,
+    named: Collection[str],
+    window: Collection[str],
+    findings: Sequence[Finding],
 ) -> bool:
     """Whether the answer rests on it. The others only led the way there."""
-    build = probe.build
+    build, is_explained = probe.build, all(finding.is_explained for finding in findings)
+    is_proven = all(f.culprit and f.culprit.proof for f in findings if f.kind in LOCATED)
     if is_proven and probe.job.record:
         return False
+    if INTERVENTION in probe.job.env:  # a warm one can only rule something out
+        return probe.cold or not is_explained
     if build.label in named or outcome.status == "skip":
         return True
     is_experiment = bool(build.overlay or build.pins or build.kind == "commit")
-    if not is_experiment or build.label in window:
+    if build.label in window:
         return False
+    if not is_experiment:  # of a later release, which a finding may offer
+        return probe.cold and any(f.diagnosis.workarounds or f.still_in for f in findings)
     # A proof is always a cold run of a real environment. Without one, every experiment counts.
     is_cold = probe.cold or outcome.launcher == "cold"
     return not is_proven or (is_cold and not (build.overlay and build.overlay.swap))
@@ -86,7 +95,7 @@ def _decides(
 def _experiment(probe: Probe) -> object:
     job = probe.job
     what = (cell_text(job.cell), job.commands, job.tests, job.tests_done, job.record, job.check)
-    return probe.build, what
+    return probe.build, what, job.env.get(INTERVENTION)
 
 
 def _verdict(outcome: Outcome) -> object:

@@ -145,7 +145,7 @@ class SuiteQueue:
         limit = (
             job.timeout if job.record else min(job.timeout, self.limits.get((cell, choice), inf))
         )
-        key = (cell, limit, job.record, baseline, tests, done)
+        key = (cell, limit, job.record, baseline, tests, done, *job.env.items())
         if key not in self._jobs:
             self._jobs[key] = replace(
                 job, timeout=limit, test=None, tests=tests, tests_done=done, baseline=baseline

@@ -33,6 +33,9 @@ def first_window(context: Context, repro: Repro, good: str | None, bad: str | No
     context.repositories.check_paths()
     if context.options.package:
         return _package_window(context, repro, good, bad)
+    if context.options.torch:
+        build = _held_torch(context)
+        return Window((build,), build.kind if build.kind in ("nightly", "commit") else "release")
     listed = context.catalog.window(good, bad, repro.good)
     has_commits = any(build.kind == "commit" for build in listed.builds)
     return _commit_window(context, listed) if has_commits else listed
@@ -176,7 +179,7 @@ def _held_torch(context: Context) -> Build:
     if (options.package or "").lower() == "torch":
         raise UsageError("torch is what is searched by default. Leave out --package and --torch.")
     torch = context.runnable(context.catalog.resolve(options.torch))
-    if torch.interpreter:
+    if torch.interpreter and options.package:
         raise UsageError(
             "--torch: an interpreter is used as it is, so --package cannot change a package in"
             " it. Give a version or a wheel's path."

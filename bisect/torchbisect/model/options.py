@@ -78,4 +78,9 @@ class SearchOptions:
     source_timeout: float = 4 * 3600
     package: str | None = None
     package_repo: str | None = None
-    torch: str | None = None  # held fixed under `package`
+    torch: str | None = None  # held still
+
+    @property
+    def is_of_one_build(self) -> bool:
+        """Whether there is no range to search, and only a failure to explain."""
+        return self.torch is not None and self.package is None

@@ -132,6 +132,8 @@ class Plan:
     repro: Repro
     jobs: tuple[Job, ...]
     left_out: tuple[tuple[Cell, str], ...] = ()  # with the reason
+    # The job of any cell that the config allows, also if a sample left it out
+    job_in: Callable[[Cell], Job | None] = field(default=lambda cell: None, compare=False)
 
 
 @dataclass(frozen=True)

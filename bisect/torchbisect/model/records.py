@@ -246,6 +246,46 @@ class Culprit:
 
 
 @dataclass(frozen=True)
+class CompilerStep:
+    name: str  # its kind, and what it works on, such as `lowering aten.div.Tensor`
+    place: Location | None = None  # in torch's source
+    frames: tuple[Frame, ...] = ()  # the job's lines that it worked on
+
+
+@dataclass(frozen=True)
+class InCompiler:
+    """Where in `torch.compile` a failure begins."""
+
+    stage: str  # the first that fails
+    steps: tuple[CompilerStep, ...] = ()  # it passes without them, and with any one of them fails
+    other_steps: tuple[CompilerStep, ...] = ()  # a second such set, which has none of the first
+    by_fusion: tuple[CompilerStep, ...] = ()  # these mend it only by changing what is fused
+
+
+@dataclass(frozen=True)
+class Workaround:
+    kind: Literal["setting", "cell", "release"]  # the cheapest first
+    text: str  # a line of Python, the axes to change, or a requirement
+    cells: tuple[Cell, ...] = ()  # the failing ones that it was seen to mend, launched cold
+    replaces: str | None = None  # the job's own line, which sets the same
+    slowdown: float | None = None  # how many times as long the run takes, if that is many
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """What moves a failure, on a build that has it."""
+
+    least_cell: Cell | None = None  # with the first value of every axis that can have it
+    needed_axes: tuple[str, ...] = ()  # each has a value with which that cell passes
+    compiler: InCompiler | None = None
+    workarounds: tuple[Workaround, ...] = ()
+    fixed_in: str | None = None
+    still_in: str | None = None
+    backport: Culprit | None = None  # the lines of that fix
+    ruled_out: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Stop:
     """Why a search went no further. Decisions read the code; the text is only for people."""
 
@@ -279,7 +319,7 @@ class Finding:
     confidence: float | None = None
     stop: Stop = Stop("answered")
     cells: tuple[Cell, ...] = ()  # every cell of the group
-    workaround: Cell | None = None  # the nearest passing cell
+    workaround: Cell | None = None  # the nearest passing cell, whose change no other cell disproves
     layer: str | None = None  # the first of eager, aot_eager and inductor that shows it
     package: str | None = None  # the package that was searched, or that the failure follows
     torch_is_held: bool = False  # as under `--package`, so `before` and `after` are that package's
@@ -302,6 +342,13 @@ class Finding:
     next: tuple[str, ...] = ()  # the commands that make sense now
     searched_to: Build | None = None  # the new end of the range, if that was widened past `after`
     run: str = ""  # the ID of the run that searched it; a later one may tell it again
+    diagnosis: Diagnosis = Diagnosis()
+
+    @property
+    def is_explained(self) -> bool:
+        """Whether it has a place or a workaround, even if no change was located."""
+        compiler = self.diagnosis.compiler
+        return bool(self.diagnosis.workarounds or self.parting or (compiler and compiler.steps))
 
     @property
     def located_in(self) -> str | None:

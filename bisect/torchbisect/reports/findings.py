@@ -8,7 +8,8 @@ from torchbisect.model.builds import Build
 from torchbisect.model.records import LOCATED, Culprit, Finding, Location, Signature, cell_text
 from torchbisect.model.words import count, short
 from torchbisect.plumbing.grouping import grouped
-from torchbisect.reports import tensors
+from torchbisect.reports import diagnosis, tensors
+from torchbisect.reports.diagnosis import place_in_torch
 from torchbisect.reports.outline import (
     Code,
     CodeBlock,
@@ -62,16 +63,17 @@ def finding_entry(finding: Finding) -> Entry:
     if finding.compared:
         return tensors.entry(finding, finding.compared)
     blame = [replace(each, topic="cause") for each in _blame(finding)]
-    facts = [*_symptom(finding), *_place(finding), *blame, *_caveats(finding)]
+    facts = [*_symptom(finding), *_place(finding), *_later(finding), *blame, *_caveats(finding)]
     culprit = finding.culprit or Culprit()
+    diff = (finding.diagnosis.backport or culprit).diff
     narrowed = bool(finding.candidates or culprit.commit)
     return Entry(
         title=(Code(finding.repro), ": ", *claim(finding)),
         facts=facts,
-        place=[*_proven_places(finding), *_in_the_job(finding)],
+        place=[*_proven_places(finding), *diagnosis.place_facts(finding), *_in_the_job(finding)],
         context=CodeBlock("Lines", culprit.context) if culprit.context else None,
         traceback=traceback_of(finding.signature or finding.signature_before),
-        diff=CodeBlock("Diff", culprit.diff, "diff") if culprit.diff else None,
+        diff=CodeBlock("Diff", diff, "diff") if diff else None,
         commits=() if narrowed else [_commit(commit) for commit in finding.commits],
         repeat=finding.repeat,
         printed=_side_by_side(finding),
@@ -135,10 +137,13 @@ def claim(finding: Finding) -> Phrase:
         cause = _CAUSES.get(finding.cause)
         return (f"caused by {cause}" if cause else "inconclusive",)
     verb = "fails" if finding.kind == "always_failing" else "no failure"
+    where = diagnosis.claim(finding)
     if ends:
-        return (f"{verb} at both ends, ", *ends)
+        return (f"{verb} at both ends, ", *ends, *where)
     label = finding.after or finding.before
-    return (f"{verb} on ", Code(short(label))) if label else (f"{verb} on every build tried",)
+    return (
+        (f"{verb} on ", Code(short(label)), *where) if label else (f"{verb} on every build tried",)
+    )
 
 
 def _ends(finding: Finding) -> Phrase:
@@ -189,10 +194,8 @@ def _symptom(finding: Finding) -> Iterator[Fact]:
     if finding.cell:
         group = f" (one of {count(len(finding.cells), 'cell')})" if len(finding.cells) > 1 else ""
         yield fact("searched", Code(cell_text(finding.cell)), group)
-    if finding.workaround:
-        differs = {k: v for k, v in finding.workaround.items() if finding.cell.get(k) != v}
-        yield _of_bug("workaround", "passes with ", Code(cell_text(differs or finding.workaround)))
-    if finding.layer:
+    yield from diagnosis.workaround_facts(finding)
+    if finding.layer and not finding.diagnosis.compiler:
         yield _of_bug("layer", "first seen in ", Code(finding.layer))
 
 
@@ -207,9 +210,6 @@ def _place(finding: Finding) -> Iterator[Fact]:
             yield _of_bug(name, Code(short(label)), ", with torch ", Code(build.version))
         elif label:
             yield _of_bug(name, *_build(label, build))
-    for name, label in (("fixed in", finding.fixed_in), ("still in", finding.still_in)):
-        if label:
-            yield _of_bug(name, Code(label))
     if build := finding.after_build or finding.before_build:
         yield fact("ran on", f"Python {build.python}, {build.device}")
     lines: list[Phrase] = []
@@ -220,6 +220,15 @@ def _place(finding: Finding) -> Iterator[Fact]:
         lines.append((compare,))
     if lines:
         yield Fact("commits", lines, "cause")
+
+
+def _later(finding: Finding) -> Iterator[Fact]:
+    for name, label in (("fixed in", finding.fixed_in), ("still in", finding.still_in)):
+        if label:
+            yield _of_bug(name, Code(label))
+    if backport := finding.diagnosis.backport:
+        where = ("`patch -p1` applies it in the site-packages of ", Code(backport.applies_to or ""))
+        yield Fact("backport", [place_in_torch(backport.locations[0]), where], "cause")
 
 
 def _build(label: str, build: Build | None) -> Phrase:
@@ -278,6 +287,8 @@ def _caveats(finding: Finding) -> Iterator[Fact]:
     if finding.confidence is not None and finding.kind in LOCATED:
         # Rounding never claims more than was measured.
         yield fact("confidence", f"{int(finding.confidence * 1000 + 1e-6) / 10:g}%")
+    if finding.diagnosis.ruled_out and finding.kind not in LOCATED:
+        yield Fact("ruled out", [(what,) for what in finding.diagnosis.ruled_out], "cause")
     if finding.stop.text:
         yield fact("stopped", finding.stop.text)
     if finding.notes:
@@ -321,7 +332,7 @@ def _in_place(finding: Finding) -> Phrase:
 def _proven_places(finding: Finding) -> Iterator[Fact]:
     if finding.culprit and finding.culprit.locations:
         by_function = grouped(finding.culprit.locations, lambda p: (p.file, p.function))
-        lines = [(*_where(first), _also(others)) for first, *others in by_function.values()]
+        lines = [(*place_in_torch(first), _also(others)) for first, *others in by_function.values()]
         yield Fact("place", capped(lines, MOST_PLACES))
 
 
@@ -337,13 +348,8 @@ def _unproven_places(finding: Finding) -> Iterator[Fact]:
         sides = (Code(old), f": {parting.before}; ", Code(new), f": {parting.after}")
         yield fact("runs part at", Code(parting.where), ". ", *sides)
     if finding.suspects:
-        lines = [(*_where(place), f": {place.why}") for place in finding.suspects]
+        lines = [(*place_in_torch(place), f": {place.why}") for place in finding.suspects]
         yield Fact("suspects", [("none of these is proven; the likeliest is first",), *lines])
-
-
-def _where(place: Location) -> Phrase:
-    file = Code(f"{place.file}:{place.line}" if place.line else place.file)
-    return (file, " in ", Code(place.function)) if place.function else (file,)
 
 
 def _also(others: Sequence[Location]) -> str:

@@ -13,7 +13,9 @@ from torchbisect.model.builds import Build
 from torchbisect.model.records import (
     Compared,
     Culprit,
+    Diagnosis,
     Finding,
+    InCompiler,
     Location,
     Parting,
     Result,
@@ -242,6 +244,7 @@ def _finding(finding: Finding) -> Object:
         "evidence": finding.evidence,
         "fails_when": finding.fails_when,
         "workaround": finding.workaround,
+        **_diagnosis(finding.diagnosis),
         "layer": finding.layer,
         "metric": metric
         and {
@@ -261,6 +264,45 @@ def _finding(finding: Finding) -> Object:
         "stopped_because": finding.stop.text,
         "notes": finding.notes,
         "repeat": finding.repeat or None,
+    }
+
+
+def _diagnosis(diagnosis: Diagnosis) -> Object:
+    workarounds = [
+        {
+            "kind": each.kind,
+            "text": each.text,
+            "cells": each.cells,
+            "replaces": each.replaces,
+            "slowdown": each.slowdown,
+        }
+        for each in diagnosis.workarounds
+    ]
+    return {
+        "workarounds": workarounds,
+        "least_cell": diagnosis.least_cell,
+        "needed_axes": diagnosis.needed_axes,
+        "compiler": diagnosis.compiler and _compiler(diagnosis.compiler),
+        "backport": _culprit(diagnosis.backport),
+        "ruled_out": diagnosis.ruled_out,
+    }
+
+
+def _compiler(compiler: InCompiler) -> Object:
+    places = [
+        {
+            "step": step.name,
+            **_location(step.place or Location("")),
+            "job_lines": [{"file": frame.file, "line": frame.line} for frame in step.frames],
+        }
+        for step in compiler.steps
+    ]
+    return {
+        "stage": compiler.stage,
+        "steps": [step.name for step in compiler.steps],
+        "places": places,
+        "other_steps": [step.name for step in compiler.other_steps],
+        "by_fusion": [step.name for step in compiler.by_fusion],
     }
 
 
@@ -313,7 +355,7 @@ def _culprit(culprit: Culprit | None) -> Object | None:
 
 
 def _location(place: Location) -> Object:
-    return {"file": place.file, "function": place.function, "line": place.line}
+    return {"file": place.file or None, "function": place.function, "line": place.line}
 
 
 def _against(run: Run, base: Run) -> Object:

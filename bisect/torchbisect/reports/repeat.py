@@ -127,8 +127,9 @@ def next_steps(finding: Finding, request: Request, run: Run, number: int) -> lis
     if finding.kind not in LOCATED:
         if finding.stop.code == "max_probes":
             return [line(replace(again, max_probes=2 * request.max_probes).to_argv())]
-        has_failed = finding.signature and finding.kind == "always_failing"
-        return [f"bisect shell {chosen}" if has_failed else f"bisect logs {run.id} --all"]
+        if finding.signature and finding.kind == "always_failing":
+            return [f"bisect shell {chosen}", *_after_diagnosis(finding, request, run, chosen)]
+        return [f"bisect logs {run.id} --all"]
     ends = (finding.before_build, finding.after_build, finding.searched_to)
     builds = {build.label: build for build in ends if build}
     if culprit.diff and (build := builds.get(culprit.applies_to or "")) and not build.interpreter:
@@ -141,6 +142,24 @@ def next_steps(finding: Finding, request: Request, run: Run, number: int) -> lis
         second = f"bisect show {chosen} --format issue"
     stops = " --break" if culprit.locations and finding.kind != "fix" else ""
     return [f"bisect shell {chosen}{stops}", second]
+
+
+def _after_diagnosis(finding: Finding, request: Request, run: Run, chosen: str) -> list[str]:
+    """For a failure with no good build: the way to its fix's lines, a report, or its place."""
+    build, diagnosis = finding.after_build, finding.diagnosis
+    if diagnosis.backport:
+        return [f"bisect show {chosen} --format diff"]
+    if build and finding.fixed_in:
+        search = replace(_search_for(finding, request), torch=None, find=None, depth="line")
+        search = replace(search, good=finding.fixed_in, bad=_as_given(build, request.builds))
+        return [line(search.to_argv())]
+    if finding.is_explained:
+        return [f"bisect show {chosen} --format issue"]
+    if not build or finding.tests:
+        return []
+    itself = _in_cell(request.keeping(DivergeRequest, PROBE), finding.cell, None, request)
+    operand, torch = _operand(finding.repro, request), _as_given(build, request.builds)
+    return [line(replace(itself, repro=operand, torch=torch).to_argv())]
 
 
 def _with_remedy(finding: Finding, request: Request) -> Request:

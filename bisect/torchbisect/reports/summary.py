@@ -115,6 +115,8 @@ class Summary:
             return self._diverge_verdict(located)
         if located:
             return ("found ", *_located(located))
+        if explained := [finding for finding in self.findings if finding.is_explained]:
+            return _explained(explained, len(self.findings))
         if len(self.findings) == 1:
             return ("no change was located: ", *claim(self.findings[0]))
         return ("no change was located",)
@@ -321,6 +323,15 @@ class Summary:
         parts += [f"{count(reused, 'result')} reused" if reused else ""]
         parts += [duration(run.seconds) if run.seconds else ""]
         return ("Run ", Code(run.id), f": {', '.join(filter(None, parts))}")
+
+
+def _explained(findings: Sequence[Finding], total: int) -> Phrase:
+    """Of failures that no change brought."""
+    if total > 1:
+        return (f"found a place or a workaround for {len(findings)} of {count(total, 'finding')}",)
+    workarounds = findings[0].diagnosis.workarounds
+    cheapest: Phrase = ("; it passes with ", Code(workarounds[0].text)) if workarounds else ()
+    return ("it ", *claim(findings[0]), *cheapest)
 
 
 def _located(findings: Sequence[Finding]) -> Phrase:

@@ -3,7 +3,7 @@
 Each needed item costs one search for the shortest prefix that flips, so about log2(n) tests.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, combinations
 from typing import Generic, TypeVar
@@ -78,6 +78,27 @@ def pared(items: Sequence[T], ask: Ask[T], *, width: int = 1) -> tuple[T, ...]:
         else:
             step = sizes[-1] // 2
     return kept
+
+
+def separate_sets(
+    groups: Sequence[Sequence[T]], ask: Ask[T], *, width: int = 1
+) -> Iterator[tuple[T, ...]]:
+    """Smallest subsets of the groups that flip the result, no two with an item in common.
+
+    The likeliest groups, and items, come first. Unlike in `smallest`, a group need not flip it. One
+    that gives no evidence is halved, and its halves wait for the other groups.
+    """
+    todo = [tuple(group) for group in groups]
+    while todo:
+        batch, todo = todo[:width], todo[width:]
+        for group, flips in zip(batch, ask(batch), strict=True):
+            if flips:
+                found = smallest(group, ask, width=width).items
+                yield found
+                if rest := tuple(item for item in group if item not in found):
+                    todo.insert(0, rest)
+            elif flips is None and len(group) > 1:
+                todo += [group[: len(group) // 2], group[len(group) // 2 :]]
 
 
 class _Search:

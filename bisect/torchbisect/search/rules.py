@@ -119,15 +119,27 @@ def _disjunction(tests: Sequence[_Test], uncovered: int) -> list[tuple[_Test, ..
     return terms
 
 
-def workaround(cell: Cell, passing: Sequence[Cell]) -> Cell | None:
-    """The passing cell that differs least."""
-    return min(passing, key=lambda other: distance(cell, other), default=None)
+def workaround(cell: Cell, passing: Sequence[Cell], failing: Sequence[Cell]) -> Cell | None:
+    """The passing cell that differs least, unless its change leads one failing cell to another."""
+    fails = {frozenset(each.items()) for each in failing}
+
+    def is_disproved(other: Cell) -> bool:
+        change = moved(cell, other)
+        return any(frozenset((each | change).items()) in fails for each in failing)
+
+    nearest_first = sorted(passing, key=lambda other: distance(cell, other))
+    return next((other for other in nearest_first if not is_disproved(other)), None)
+
+
+def moved(cell: Cell, other: Cell) -> Cell:
+    """The values of the other cell that differ."""
+    return {axis: value for axis, value in other.items() if cell.get(axis) != value}
 
 
 def distance(cell: Cell, other: Cell) -> tuple[int, int]:
     """How many axes differ, and how many of those are degrees, which set the job's size."""
-    moved = [axis for axis in {*cell, *other} if cell.get(axis) != other.get(axis)]
-    return len(moved), sum(cell.get(axis, "").isdigit() for axis in moved)
+    axes = [axis for axis in {*cell, *other} if cell.get(axis) != other.get(axis)]
+    return len(axes), sum(cell.get(axis, "").isdigit() for axis in axes)
 
 
 def layer(cells: Sequence[Cell]) -> str | None:

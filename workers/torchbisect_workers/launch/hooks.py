@@ -50,8 +50,9 @@ def watcher_settings(log: Path, env: Environment, package: str | None, rules: li
     return "\n".join([*map(str, lines), " ".join(sorted(names)), *rules])
 
 
-def compiler_settings(env: Environment, reuse: Reuse) -> str:
-    lines = (compiler_hook.__file__, env.base_scratch / "compiled", env.scratch / "headers", reuse)
+def compiler_settings(env: Environment, scratch: Path, reuse: Reuse) -> str:
+    kept = env.base_scratch / "compiled", env.scratch / "headers"
+    lines = (compiler_hook.__file__, scratch, *kept, reuse)
     return "\n".join(map(str, lines))
 
 

@@ -187,8 +187,10 @@ class ProbeLaunch:
 
     @property
     def _stages_file(self) -> Path:
-        order = self.order
-        cell = (order.program.words, self._subject, order.variables, order.needs.ranks)
+        order, variables = self.order, dict(self.order.variables)
+        if compiler_hook.INTERVENTION in variables:  # a search's many trials import the same
+            variables[compiler_hook.INTERVENTION] = ""
+        cell = (order.program.words, self._subject, variables, order.needs.ranks)
         return self.work / f"stages-{digest_of(ascii(cell), self.env.key)[:16]}"
 
     def _known_stages(self) -> tuple[tuple[str, str], ...]:
@@ -307,7 +309,7 @@ class ProbeLaunch:
         }
         watch = hooks.watcher_settings(log, self.env, order.package, view.guarded())
         settings = {watching.VARIABLE: watch}
-        settings[compiler_hook.VARIABLE] = hooks.compiler_settings(self.env, reuse)
+        settings[compiler_hook.VARIABLE] = hooks.compiler_settings(self.env, self.scratch, reuse)
         if order.record:
             site = self.env.site_packages
             settings[recorders.VARIABLE] = hooks.recorder_settings(order.record, self.scratch, site)
@@ -393,7 +395,7 @@ class ProbeLaunch:
                 logs.keep(path, self.folder, self._masked)
         with suppress(OSError):
             (self.folder / "out").rmdir()
-        if self.order.record:
+        if self.order.record or compiler_hook.INTERVENTION in self.order.variables:
             hooks.keep_recordings(self.scratch, self.folder, self.span.position if self.span else 0)
         ending = report["ending"]
         assert ending in ("exited", "timeout", "memory")

@@ -12,11 +12,12 @@ from torchbisect.investigate.change import Change, Side
 from torchbisect.investigate.edits import Pins
 from torchbisect.model.builds import Build
 from torchbisect.model.options import Level
-from torchbisect.model.plans import Job
+from torchbisect.model.plans import Job, Plan
 from torchbisect.model.records import (
     UNFINISHED,
     Cause,
     Culprit,
+    Diagnosis,
     EvidenceKind,
     Finding,
     Location,
@@ -26,6 +27,14 @@ from torchbisect.model.records import (
 
 # Gigabytes to install, and idle on a CPU.
 _GPU_RUNTIMES = ("nvidia-", "cuda-", "rocm-")
+
+
+class Cells(NamedTuple):
+    """The jobs beside the one that is searched."""
+
+    failing: tuple[Job, ...] = ()  # one for each cell of the finding, its own first
+    passing: tuple[Job, ...] = ()  # on the bad build, the nearest first
+    plan: Plan | None = None  # for any other
 
 
 class History(NamedTuple):
@@ -107,6 +116,7 @@ class Answer:
     parting: Parting | None = None
     python_step: PythonStep | None = None
     witness: Build | None = None  # the far end without the culprit, which gave the old result
+    diagnosis: Diagnosis = field(default_factory=Diagnosis)
 
     @property
     def has_lines(self) -> bool:
@@ -116,7 +126,7 @@ class Answer:
 @dataclass(frozen=True)
 class Case:
     change: Change
-    controls: tuple[Job, ...] = ()  # the cells that pass where this one fails, the nearest first
+    cells: Cells = field(default_factory=Cells)
     set_aside: SetAside = SetAside()
     attribution: Attribution = Attribution()
     history: History | None = None
@@ -130,6 +140,10 @@ class Case:
     def is_closed(self) -> bool:
         """Whether no level may follow."""
         return any(stop.code in (*UNFINISHED, "not_torch") for stop in self.stops.values())
+
+    @property
+    def has_good_side(self) -> bool:
+        return self.change.before != self.change.after
 
     @property
     def uncrossed(self) -> tuple[str, ...]:
@@ -159,6 +173,9 @@ class Case:
 
     def noting(self, *notes: str) -> "Case":
         return replace(self, notes=(*self.notes, *filter(None, notes)))
+
+    def diagnosed(self, diagnosis: Diagnosis) -> "Case":
+        return replace(self, answer=replace(self.answer, diagnosis=diagnosis))
 
     def stopped(self, level: Level, stop: Stop) -> "Case":
         earlier = {name: each for name, each in self.stops.items() if name != level}

@@ -16,7 +16,7 @@ from torchbisect.investigate.table import Table
 from torchbisect.model.builds import Build, Window
 from torchbisect.model.errors import InfraError, OutOfBudgetError
 from torchbisect.model.options import Level
-from torchbisect.model.records import Signature, Stop
+from torchbisect.model.records import Outcome, Signature, Stop
 from torchbisect.plumbing.grouping import grouped
 
 CUTTING_SHORT = (OutOfBudgetError, OutOfProbesError, InfraError)
@@ -43,16 +43,31 @@ class CaseLab(Lab):
     def each_behaves_like(
         self, trials: Sequence[Trial], *, cold: bool = False, runs: int = 1
     ) -> list[End | None]:
-        """The same for several trials, which run side by side as far as they share a job."""
+        """The same for several trials, which run side by side."""
         setups = list(map(self._screened, trials))
         # A build that is used once gains nothing from a warm start, which needs a check.
-        swapped = any(build.overlay and build.overlay.swap for _, build in setups)
-        cold = cold or not (swapped or self.symptom.repeats)
-        seen: dict[Setup, End | None] = {}
-        for job, own in grouped(dict.fromkeys(setups), lambda setup: setup.job).items():
-            table = Table(self, Window(tuple(setup.build for setup in own)))
-            seen.update(zip(own, self.symptom.of(job).read(table, cold, runs), strict=True))
+        is_reused = any(
+            job is not self.job or (build.overlay and build.overlay.swap) for job, build in setups
+        )
+        cold = cold or not (is_reused or self.symptom.repeats)
+        tables = {
+            self.symptom.of(job): Table(self, Window(tuple(setup.build for setup in own)))
+            for job, own in grouped(dict.fromkeys(setups), lambda setup: setup.job).items()
+        }
+        while waiting := [
+            t for symptom, t in tables.items() if symptom.start_needed(t, cold, runs)
+        ]:
+            waiting[0].finish()
+        seen = {
+            Setup(symptom.job, build): end
+            for symptom, table in tables.items()
+            for build, end in zip(table.window.builds, symptom.ends(table, cold), strict=True)
+        }
         return [seen[setup] for setup in setups]
+
+    def outcomes(self, trial: Trial) -> list[Outcome]:
+        """Of the runs that the trial has had, the first first."""
+        return [run.outcome for run in self.log.trusted(*self.setup(trial))]
 
     def locate(
         self, builds: Sequence[Build], level: Level, trial_of: Callable[[Build], Trial]
@@ -117,7 +132,8 @@ class CaseLab(Lab):
         setup, ends = self.setup(trial), self._change.ends.values()
         build = setup.build
         is_vague = self.options.expect or any(map(_says_little, self.symptom.signatures))
-        is_made = build != trial.base or build.overlay or build.kind == "commit"
+        is_edited = replace(build, label=trial.base.label) != trial.base
+        is_made = is_edited or build.overlay or build.kind == "commit"
         if not (is_vague and is_made) or build.unavailable or build in ends:
             return setup
         if self.imports_torch(self.job, build):

@@ -4,8 +4,10 @@ A level is a generator. It runs trials in the lab, and yields typed results, whi
 the case as they come. So what a level has yielded stands if a budget or an error cuts it short.
 """
 
+import math
+import time
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import get_args
@@ -13,20 +15,24 @@ from typing import get_args
 from torchbisect.investigate import messages
 from torchbisect.investigate.change import Change
 from torchbisect.investigate.explain import (
+    cells,
+    compiler,
     dependencies,
     files,
     history,
     lines,
     nightly,
     overlays,
+    releases,
     restart,
+    settings,
     source_builds,
     variant,
 )
 from torchbisect.investigate.explain.case import Case
 from torchbisect.investigate.explain.case_lab import CUTTING_SHORT, CaseLab
 from torchbisect.investigate.explain.results import Result, SearchAgain
-from torchbisect.investigate.lab import Lab, Trial
+from torchbisect.investigate.lab import Lab, OutOfTurnError, Trial
 from torchbisect.model.options import Level
 from torchbisect.model.plans import Job
 
@@ -42,6 +48,7 @@ class Stage:
     when: Callable[[Case, Depth], bool] = lambda case, depth: True
     needs: Level | None = None  # the least depth that allows it; by default what it finds
     asked_by: tuple[Depth, ...] = ()  # the depths at which it spares no effort: `lab.is_asked`
+    share: float | None = None  # of the time that is left, which it may take unless it is asked
 
 
 def _has_history(case: Case, depth: Depth) -> bool:
@@ -73,6 +80,10 @@ def _only_lines_are_left(case: Case, depth: Depth) -> bool:
     return case.history is None and not case.answer.culprit and not is_native
 
 
+def _has_no_good_side(case: Case, depth: Depth) -> bool:
+    return not case.has_good_side
+
+
 _FROM_COMMIT: tuple[Depth, ...] = (None, "commit", "file", "line")
 _LINES: tuple[Depth, ...] = ("file", "line")  # `--depth file` falls back on lines
 
@@ -97,29 +108,64 @@ OF_A_PACKAGE = (
 )
 
 
+_ALL: tuple[Depth, ...] = ("line",)
+
+# On a build that has the failure. Cold runs of workarounds belong to an answer of any depth.
+OF_A_FAILURE = (
+    Stage("release", releases.offer_good_side, lambda case, _: case.has_good_side, share=0.3),
+    Stage("line", cells.find_least, _has_no_good_side, asked_by=_ALL, share=0.3),
+    Stage("release", cells.offer_other_cells, asked_by=_ALL, share=0.3),
+    Stage("line", compiler.find_stage, _has_no_good_side, asked_by=_ALL, share=0.4),
+    Stage("line", compiler.find_steps, _has_no_good_side, asked_by=_ALL, share=0.6),
+    Stage("line", settings.find_setting, asked_by=_ALL, share=0.65),
+    Stage("line", releases.find_fix, _has_no_good_side, asked_by=_ALL, share=1.0),
+)
+# For those levels together: seconds, or else so many runs' time. A regression has its cause.
+FAILURE_SECONDS, FAILURE_RUNS, SHARE_OF_A_REGRESSION = 240, 40, 0.5
+
+
 def explain(case: Case, lab: Lab, prepare: Callable[[Change], None] | None = None) -> Case:
     """The case once it is as deep as the options and the evidence allow, with why it stopped."""
     depth = lab.options.depth
     if prepare and _allows(depth, "nightly"):
         prepare(case.change)
-    stages = OF_A_PACKAGE if lab.options.package else OF_TORCH
+    case = _through(OF_A_PACKAGE if lab.options.package else OF_TORCH, case, lab, depth)
+    if not case.is_closed and "commit" not in case.stops:
+        case = case.stopped("commit", messages.at_depth(depth))
+    return case
+
+
+def diagnose(case: Case, lab: Lab, depth: Depth) -> Case:
+    """The case with what moves its failure, which `after` has."""
+    each = min((run.outcome.seconds for run in lab.log.of_cell(case.change.job.cell)), default=0)
+    seconds = max(FAILURE_SECONDS, FAILURE_RUNS * each)
+    if case.has_good_side:
+        seconds *= SHARE_OF_A_REGRESSION
+    return _through(OF_A_FAILURE, case, lab, depth, time.monotonic() + seconds)
+
+
+def _through(
+    stages: Sequence[Stage], case: Case, lab: Lab, depth: Depth, deadline: float = math.inf
+) -> Case:
     todo = list(stages)
     while todo and not case.is_closed:
         stage = todo.pop(0)
         if not _allows(depth, stage.needs or stage.finds) or not stage.when(case, depth):
             continue
         case_lab = CaseLab(lab, case, is_asked=depth in stage.asked_by)
+        share = None if case_lab.is_asked else stage.share
         try:
-            for result in stage.level(case, case_lab):
-                case = result.onto(case)
-                if result.stop:
-                    case = case.stopped(stage.finds, result.stop)
-                if isinstance(result, SearchAgain):
-                    todo = [Stage("release", partial(restart.move_on, result)), *stages]
+            with lab.within(share * (deadline - time.monotonic())) if share else nullcontext():
+                for result in stage.level(case, case_lab):
+                    case = result.onto(case)
+                    if result.stop:
+                        case = case.stopped(stage.finds, result.stop)
+                    if isinstance(result, SearchAgain):
+                        todo = [Stage("release", partial(restart.move_on, result)), *stages]
+        except OutOfTurnError:
+            case = case.stopped(stage.finds, messages.TURN_IS_OVER)
         except CUTTING_SHORT as error:
             case = case.stopped(stage.finds, case_lab.stop_for(error))
-    if not case.is_closed and "commit" not in case.stops:
-        case = case.stopped("commit", messages.at_depth(depth))
     return case
 
 

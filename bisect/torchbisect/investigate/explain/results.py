@@ -16,7 +16,17 @@ from torchbisect.investigate.explain.case import (
 )
 from torchbisect.model.builds import Build
 from torchbisect.model.options import Level
-from torchbisect.model.records import Cause, Culprit, EvidenceKind, Location, Parting, Stop
+from torchbisect.model.plans import Job
+from torchbisect.model.records import (
+    Cause,
+    Culprit,
+    EvidenceKind,
+    InCompiler,
+    Location,
+    Parting,
+    Stop,
+    Workaround,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,7 +99,7 @@ class MovedOn(Result):
     first_seen: Side | None = None
 
     def onto(self, case: Case) -> Case:
-        return Case(self.change, case.controls, replace(case.set_aside, first_seen=self.first_seen))
+        return Case(self.change, case.cells, replace(case.set_aside, first_seen=self.first_seen))
 
 
 # What the change follows
@@ -242,3 +252,77 @@ class Places(Result):
         commit = known.culprit if known.culprit and known.culprit.commit else None
         answer = replace(known, culprit=commit, suspects=self.suspects, parting=self.parting)
         return replace(case, answer=answer)
+
+
+# What moves a failure, on one build that has it
+
+
+@dataclass(frozen=True)
+class LeastCell(Result):
+    """It shows in this job too, and later levels use that."""
+
+    job: Job
+    needed_axes: tuple[str, ...]
+    passing: tuple[Job, ...]  # its neighbours that do
+
+    def onto(self, case: Case) -> Case:
+        known, cells = case.answer.diagnosis, case.cells
+        change = replace(case.change, symptom=case.change.symptom.of(self.job))
+        cells = cells._replace(passing=tuple(dict.fromkeys([*self.passing, *cells.passing])))
+        least = replace(known, least_cell=self.job.cell, needed_axes=self.needed_axes)
+        return replace(case, change=change, cells=cells).diagnosed(least)
+
+
+@dataclass(frozen=True)
+class Compiles(Result):
+    found: InCompiler
+
+    def onto(self, case: Case) -> Case:
+        return case.diagnosed(replace(case.answer.diagnosis, compiler=self.found))
+
+
+@dataclass(frozen=True)
+class Mends(Result):
+    """It takes the place of an earlier result for the same workaround, in fewer cells.
+
+    So does a release that mends as many as the one before it, since it is the nearer.
+    """
+
+    workaround: Workaround
+
+    def onto(self, case: Case) -> Case:
+        known, new = case.answer.diagnosis, self.workaround
+
+        def is_outdone(old: Workaround) -> bool:
+            is_alike = old.text == new.text or old.kind == new.kind == "release"
+            return is_alike and all(cell in new.cells for cell in old.cells)
+
+        kept = (old for old in known.workarounds if not is_outdone(old))
+        return case.diagnosed(replace(known, workarounds=(*kept, new)))
+
+
+@dataclass(frozen=True)
+class RuledOut(Result):
+    what: str
+
+    def onto(self, case: Case) -> Case:
+        known = case.answer.diagnosis
+        return case.diagnosed(replace(known, ruled_out=(*known.ruled_out, self.what)))
+
+
+@dataclass(frozen=True)
+class StillIn(Result):
+    label: str
+
+    def onto(self, case: Case) -> Case:
+        return case.diagnosed(replace(case.answer.diagnosis, still_in=self.label))
+
+
+@dataclass(frozen=True)
+class FixedIn(Result):
+    label: str
+    backport: Culprit | None = None
+
+    def onto(self, case: Case) -> Case:
+        known = case.answer.diagnosis
+        return case.diagnosed(replace(known, fixed_in=self.label, backport=self.backport))

@@ -22,6 +22,7 @@ from torchbisect.search.bisection import runs_to_clear
 from torchbisect.search.posterior import NO_RUNS, NOTHING_KNOWN, Count, Known, total
 
 REPEATS = 30  # probes in all for noticing a flaky failure that passed at the bad end
+STEADY_RUNS = 4  # of a failure on one build
 # A pass that takes over half of the time limit makes a timeout doubtful, so the search starts
 # again with three times as long, at most twice.
 NEAR_LIMIT, LONGER, MOST_LENGTHENINGS = 0.5, 3, 2
@@ -249,6 +250,10 @@ class Failures(Observable[FailureTurn, Searched]):
     def search(self, turn: FailureTurn) -> list[Answer[Searched]]:
         if turn.is_from_end and self.table.window.old_end_given:
             self.table.ensure([(turn.subjects[0], turn.span[0], True)])
+        if self.table.size == 1:  # no other build will show whether it is flaky
+            for _ in range(STEADY_RUNS - len(self.table.runs(turn.subjects[0], 0))):
+                self.table.start(turn.subjects[0], 0)
+            self.table.finish()
         result = self._bisection(turn).run()
         if result.kind == "no_failure":  # it was the launch or the load that failed
             return []

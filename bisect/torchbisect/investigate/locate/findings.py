@@ -12,6 +12,7 @@ from torchbisect.model.builds import Build
 from torchbisect.model.plans import Job
 from torchbisect.model.records import Finding, Outcome, Signature, Stop
 from torchbisect.plumbing.grouping import grouped
+from torchbisect.search.posterior import NOTHING_KNOWN
 
 
 def change_of(
@@ -83,6 +84,8 @@ def with_beyond(finding: Finding, beyond: Sequence[Build]) -> Finding:
 def of_search(table: Table, result: SearchResult) -> Found:
     found = _located(table, result) if result.located else Found(_unlocated(table, result))
     runs = result.runs.bad
+    if found.finding.kind != "inconclusive":
+        found = replace(found, failure=_failure(table, result))
     return found.amended(
         trail=table.trail(result.job, result.target),
         confidence=result.confidence if found.finding.kind != "inconclusive" else None,
@@ -177,6 +180,30 @@ def _located(table: Table, result: SearchResult) -> Found:
         ),
         replace(change, later=_later(table, result), confidence=result.confidence),
     )
+
+
+def _failure(table: Table, result: SearchResult) -> Change | None:
+    """From the build that passes, or else from the bad one itself, to the bad one."""
+    job, good, bad = result.job, result.good, result.bad
+    if good is None:
+        shown = (index for index in result.span if table.shows(job, index, result.target))
+        bad = max(shown, default=None)
+    if bad is None or (result.rival and good is not None and bad < good):  # it turned into another
+        return None
+    to_a_pass = replace(result, span=sorted(result.span), good=None, rival=None)
+    symptom = FailureSymptom(to_a_pass, tuple(filter(None, [_signature(table, result, [bad])])))
+    good = bad if good is None or result.rival else good
+    builds = {index: _verdict(table, job, index).build for index in (good, bad)}
+    before, after = (Side(table.labels[i], builds[i], builds[i]) for i in (good, bad))
+    return Change(symptom, before, after, table.window.level, {})
+
+
+def steady_failure(table: Table, job: Job, signature: Signature, at: int, build: Build) -> Change:
+    """The same for a failure that every build has shown, and that no search has followed."""
+    target = FailureTarget((signature,))
+    result = SearchResult(job, target, [at], None, at, 1.0, True, NOTHING_KNOWN, None)
+    side = Side(table.labels[at], build, build)
+    return Change(FailureSymptom(result, (signature,)), side, side, table.window.level, {})
 
 
 def _later(table: Table, result: SearchResult) -> tuple[Build, ...]:

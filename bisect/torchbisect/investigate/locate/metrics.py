@@ -162,7 +162,8 @@ class Metrics(Observable[Turn, Stepped]):
             for other, theirs in self._cores.items()
             if other not in jobs and theirs.settled and len(theirs.samples) > 1
         }
-        return Found(finding, change).among((j for j in self.subjects if j in jobs), others)
+        found = Found(finding, change, failure=change if kind == "regression" else None)
+        return found.among((j for j in self.subjects if j in jobs), others)
 
     def _finding(self, job: Job) -> Finding:
         search, core = self._searches[job], self._cores[job]

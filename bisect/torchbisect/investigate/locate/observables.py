@@ -23,7 +23,8 @@ MOST_TOLD = 3  # other failures
 def changes(question: Question, table: Table) -> list[Found]:
     """What changed in the window, or the finding that says why nothing was located."""
     if tensor_search.needs_good_build(question.subjects):
-        good = table.build(question.order[0]) if table.window.old_end_given else None
+        has_good = table.window.old_end_given and table.size > 1
+        good = table.build(question.order[0]) if has_good else None
         jobs = [tensor_search.held_to_build(table.lab, job, good) for job in question.subjects]
         return failures.search(replace(question, subjects=jobs), table)
     if question.metric:

@@ -207,6 +207,7 @@ class Printed(Observable[PrintedTurn, Found]):
             if not pairs or each.side(old) != each.side(new):
                 pairs.append((_shown(old), _shown(new)))
         shown = tuple(dict.fromkeys(pairs))[:MOST_SHOWN]
+        one = replace(one, failure=None)  # neither text is known to be the right one
         return one.amended(kind="changed", signature=None, signature_before=None, printed=shown)
 
     def _readings(

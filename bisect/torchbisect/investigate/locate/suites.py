@@ -297,7 +297,9 @@ class Suite(Observable[Round, Found]):
                 untested=tuple(label for i, label in enumerate(table.labels) if i not in seen),
                 trail=table.trail(lead, FailureTarget((signature,))),
             )
-            yield self._of_tests(Found(findings.always_failing(table, lead, seen, finding)), jobs)
+            found = Found(findings.always_failing(table, lead, seen, finding))
+            failure = findings.steady_failure(table, lead, signature, seen[-1], shown[0].build)
+            yield self._of_tests(replace(found, failure=failure), jobs)
 
 
 def _reported(answers: Sequence[Answer[Found]]) -> list[Answer[Found]]:

@@ -172,6 +172,6 @@ def _time_limit(lab: CaseLab) -> Iterator[float | None]:
     left = max(LEAST_SECONDS, searched, LEAST_ROUNDS * each) - log.line_seconds
     try:
         with lab.within(left):
-            yield began + left
+            yield log.turn_ends
     finally:
         log.line_seconds += time.monotonic() - began

@@ -14,7 +14,7 @@ from torchbisect.investigate.change import ENDS, Change, Symptom
 from torchbisect.investigate.explain.case import Case
 from torchbisect.investigate.explain.case_lab import CaseLab
 from torchbisect.investigate.lab import IMPORT_SECONDS
-from torchbisect.investigate.run_log import timed_out
+from torchbisect.investigate.run_log import rounded_limit, timed_out
 from torchbisect.lines import recordings
 from torchbisect.lines.comparison import Comparison
 from torchbisect.lines.differences import Pair
@@ -31,7 +31,7 @@ SLOWER = 5  # a recording than a plain run, at most
 CONTROL_CELLS = 2
 FEW_DIFFERENCES = 30  # under which trying them all is quicker than running a control
 # A trial that takes this much longer than the ends has hung. The proof allows the full limit.
-PATIENCE, LEAST_SECONDS = 3, 15
+PATIENCE = 3
 COLD_START = 10  # seconds
 
 
@@ -62,7 +62,7 @@ class Pace(NamedTuple):
     @property
     def limit(self) -> float:
         """After this long, a trial is not like the quick side, even if it was launched cold."""
-        return _rounded(PATIENCE * self.quick + COLD_START)
+        return rounded_limit(PATIENCE * self.quick + COLD_START)
 
 
 def _pace(lab: CaseLab, ends: Pair[Build]) -> Pace:
@@ -85,7 +85,7 @@ def record_ends(lab: CaseLab, ends: Pair[Build]) -> RecordedEnds | Stop:
     job, pace = lab.job, _pace(lab, ends)
     limits = [SLOWER * job.timeout] * 2
     if pace.slow is not None:  # it has shown what it does long before it ends
-        enough = _rounded(SLOWER * pace.quick) if pace.hangs else SLOWER * pace.limit
+        enough = rounded_limit(SLOWER * pace.quick) if pace.hangs else SLOWER * pace.limit
         limits[pace.slow] = min(enough, job.timeout if pace.hangs else SLOWER * job.timeout)
     old, new = (recorded(job, limit) for limit in limits)
     runs = record(lab, [(old, ends[0]), (new, ends[1])])
@@ -113,10 +113,10 @@ def study_of(
     comparison = Comparison((old, new), (ran[0].lines, ran[1].lines), loaded)
     parts = (each.parts[1] for each in comparison.that_ran)
     is_easy = sum(bool(ran[1].ran(part.path, part.reach)) for part in parts) < FEW_DIFFERENCES
-    controls = ([], []) if is_easy else _controls(lab, case.controls, ends, comparison.paths)
+    controls = ([], []) if is_easy else _controls(lab, case.cells.passing, ends, comparison.paths)
     outcomes = runs[0].outcome, runs[1].outcome
     slowest = max((outcome.seconds for outcome in outcomes if not timed_out(outcome)), default=0)
-    limit = min(_rounded(PATIENCE * slowest), job.timeout) if slowest else job.timeout
+    limit = min(rounded_limit(PATIENCE * slowest), job.timeout) if slowest else job.timeout
     outlasting = None
     if pace.slow is not None:
         limit = min(pace.limit, limit if pace.hangs else job.timeout)
@@ -144,14 +144,6 @@ def read_python(site: Path, path: str) -> bytes | None:
         return (site / path).read_bytes() if paths.is_python(path) else None
     except OSError:
         return None
-
-
-def _rounded(seconds: float) -> float:
-    """The next of 15, 30, 60 and so on, so that a stored trial still answers on another day."""
-    limit = LEAST_SECONDS
-    while limit < seconds:
-        limit *= 2
-    return limit
 
 
 def _controls(
