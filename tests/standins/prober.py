@@ -247,6 +247,9 @@ class ListedCatalog:
         builds = tuple(self.builds[min(old, new) : max(old, new) + 1])
         return Window(builds, "release", bool(good or floor), bool(bad), reversed=old > new)
 
+    def nightlies(self):
+        return []
+
     def nightlies_between(self, before, after):
         return []
 

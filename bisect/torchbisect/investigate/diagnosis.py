@@ -10,7 +10,7 @@ from torchbisect.investigate.explain.case import Case, Cells
 from torchbisect.investigate.explain.loop import diagnose
 from torchbisect.investigate.lab import Lab
 from torchbisect.model.plans import Job, Plan
-from torchbisect.model.records import LOCATED, Finding, Workaround, cell_text
+from torchbisect.model.records import LOCATED, Finding, Stop, Workaround, cell_text
 from torchbisect.search import rules
 
 MOST_DIAGNOSED = 3  # findings. The rest get only the workarounds that need no search.
@@ -52,6 +52,9 @@ def _diagnosed(lab: Lab, plan: Plan, one: Found, is_deep: bool) -> Finding:
         is_deep = False
     depth = lab.options.depth if is_deep else "release"
     case = diagnose(Case(change, cells), lab, depth)
+    runs = lab.log.of_cell(finding.workaround) if finding.workaround else []
+    if any(r.outcome.status == "fail" and r.probe.build.label == change.after.label for r in runs):
+        finding = replace(finding, workaround=None)  # it passed only at first
     return _with_diagnosis(finding, case, is_whole=depth in (None, "line"))
 
 
@@ -68,10 +71,12 @@ def _with_diagnosis(finding: Finding, case: Case, *, is_whole: bool) -> Finding:
         still_in=None if diagnosis.fixed_in else diagnosis.still_in or finding.still_in,
     )
     notes = [*finding.notes, *case.notes]
-    if finding.kind == "always_failing" and any(stop.code == "budget" for stop in stops):
-        finding = replace(finding, stop=messages.CUT_SHORT_BY_BUDGET)
-    elif finding.kind == "always_failing" and is_whole and not stops and not finding.is_explained:
-        finding = replace(finding, stop=messages.nothing_moves_it(finding.stop))
-    else:
-        notes += (messages.workarounds_cut_short(stop) for stop in stops if stop.code != "budget")
-    return replace(finding, notes=tuple(dict.fromkeys(notes)))
+    notes += (messages.workarounds_cut_short(stop) for stop in stops if stop.code != "budget")
+    finding = replace(finding, notes=tuple(dict.fromkeys(notes)))
+    if finding.kind != "always_failing":  # its stop is that of the search for its cause
+        return finding
+    if any(stop.code == "budget" for stop in stops):
+        return replace(finding, stop=messages.CUT_SHORT_BY_BUDGET)
+    where = finding.stop if finding.before != finding.after else Stop("answered")
+    is_unmoved = is_whole and not stops and not finding.is_explained
+    return replace(finding, stop=messages.nothing_moves_it(where) if is_unmoved else where)

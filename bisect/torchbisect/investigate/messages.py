@@ -830,6 +830,7 @@ def undo_on_far_end(far: Build, behaves_like: str | None) -> str:
 # A failure on one build
 
 TURN_IS_OVER = Stop("depth", "the time for it is spent; add `--depth line` to go on from here")
+COMPILER_NOT_RECORDED = "the compiler was not searched: no Python was seen to import torch"
 NEVER_COMPILES = "torch.compile, which the job does not call"
 FAILS_UNCOMPILED = "torch.compile: it fails without it too"
 NOT_WHILE_WATCHED = (
@@ -840,7 +841,8 @@ SETTINGS_OUT_OF_PROBES = "the probes ran out among the settings; --max-probes al
 
 
 def nothing_moves_it(where: Stop) -> Stop:
-    return Stop(where.code, f"{where.text}, and no cell, step, setting or release mends it")
+    stop = Stop(where.code, "no cell, step, setting or release mends it")
+    return stop.after(where.text, ", and ") if where.text else stop
 
 
 def workarounds_cut_short(why: Stop) -> str:
@@ -872,7 +874,7 @@ def only_up_to(stage: str) -> str:
 
 
 def steps_ruled_out(cleared: int, steps: int) -> str:
-    return _of_all(cleared, f"the {count(steps, 'step')} of the compiler")
+    return _of_all(cleared, steps, f"the {count(steps, 'step')} of the compiler")
 
 
 def with_settings(base: Build, settings: Sequence[tuple[str, object]]) -> str:
@@ -886,11 +888,11 @@ def trying_settings(number: int) -> str:
 
 
 def settings_ruled_out(cleared: int, settings: int) -> str:
-    return _of_all(cleared, f"the {count(settings, 'setting')} that it reads")
+    return _of_all(cleared, settings, f"the {count(settings, 'setting')} that it reads")
 
 
-def _of_all(some: int, whole: str) -> str:
-    return f"{some} of {whole}"
+def _of_all(some: int, total: int, whole: str) -> str:
+    return whole if some == total else f"{some} of {whole}; the rest gave no evidence"
 
 
 def no_answers(settings: Mapping[str, str]) -> str:

@@ -78,6 +78,11 @@ class RunLog:
     def of_cell(self, cell: Cell) -> list[ProbeRun]:
         return [run for (job, _), runs in self._runs.items() if job.cell == cell for run in runs]
 
+    def has_wavered(self, cell: Cell) -> bool:
+        """Whether the same experiment in this cell has both passed and failed."""
+        own = (runs for (job, _), runs in self._runs.items() if job.cell == cell)
+        return any({"pass", "fail"} <= {run.outcome.status for run in runs} for runs in own)
+
     def without_runs(self) -> "RunLog":
         """A log that shares this one's budget and numbering of probes."""
         log = copy(self)

@@ -55,10 +55,8 @@ def _steps(steps: Sequence[CompilerStep]) -> list[Phrase]:
 def workaround_facts(finding: Finding) -> Iterator[Fact]:
     diagnosis = finding.diagnosis
     if (least := diagnosis.least_cell) and diagnosis.needed_axes:
-        needed = cell_text({axis: least[axis] for axis in diagnosis.needed_axes})
-        yield fact(
-            "least cell", Code(cell_text(least)), ", which needs ", Code(needed), topic="bug"
-        )
+        axes = ("; the axes that matter are ", *listed(map(Code, diagnosis.needed_axes)))
+        yield fact("least cell", Code(cell_text(least)), *axes, topic="bug")
     if diagnosis.workarounds:
         lines = [_workaround(each, finding) for each in diagnosis.workarounds]
         yield Fact("workaround", lines, "bug")

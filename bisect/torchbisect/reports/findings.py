@@ -287,7 +287,7 @@ def _caveats(finding: Finding) -> Iterator[Fact]:
     if finding.confidence is not None and finding.kind in LOCATED:
         # Rounding never claims more than was measured.
         yield fact("confidence", f"{int(finding.confidence * 1000 + 1e-6) / 10:g}%")
-    if finding.diagnosis.ruled_out and finding.kind not in LOCATED:
+    if finding.diagnosis.ruled_out and not (finding.kind in LOCATED or finding.is_explained):
         yield Fact("ruled out", [(what,) for what in finding.diagnosis.ruled_out], "cause")
     if finding.stop.text:
         yield fact("stopped", finding.stop.text)

@@ -22,6 +22,7 @@ def find_stage(case: Case, lab: CaseLab) -> Iterator[Result]:
     trials = CompilerTrials(case, lab)
     shows = lab.behaves_like(trials.as_it_is()) == "after"
     if not (run := trials.activity(trials.as_it_is())):
+        yield Note(messages.COMPILER_NOT_RECORDED)
         return
     earlier, first = candidates.stages_before(run)
     if not run.backends:

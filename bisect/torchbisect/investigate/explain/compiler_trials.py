@@ -13,14 +13,13 @@ from torchbisect.investigate.explain.case_lab import CaseLab
 from torchbisect.investigate.lab import Lab, Setup, Trial
 from torchbisect.investigate.run_log import rounded_limit, timed_out
 from torchbisect.lines import recordings
-from torchbisect.model.records import Outcome
 from torchbisect_workers.inside.compiler.protocol import KIND, Intervention, Stage
 from torchbisect_workers.inside.compiler_hook import INTERVENTION
 
 # A trial that takes this much longer than any run so far has hung, or has begun to tune kernels.
 PATIENCE, SPARE_SECONDS = 2, 5
 # A failure that looked steady may not be, and then one of many trials passes by chance.
-REPEATS, DOUBTING_REPEATS = 3, 15
+REPEATS, DOUBTING_REPEATS = 5, 15
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,6 @@ class CompilerTrials:
         hasty = lab.symptom.of(lab.job)
         hasty.outlasting = "after"  # so that a trial which times out is not run again alone
         self._steering = CaseLab(lab, replace(case, change=replace(case.change, symptom=hasty)))
-        self._repeats = REPEATS
 
     # The trials
 
@@ -87,7 +85,7 @@ class CompilerTrials:
         runs = [self.lab.outcomes(each) for each in plain]
         if any(timed_out(outcome) for outcomes in runs for outcome in outcomes):
             runs = runs[1:2]
-        quickest = [min(map(_seconds, outcomes)) for outcomes in runs if outcomes]
+        quickest = [min(each.seconds for each in outcomes) for outcomes in runs if outcomes]
         if not quickest:
             return trial
         *earlier, last = trial.edits
@@ -109,13 +107,7 @@ class CompilerTrials:
 
     def is_steady(self, trial: Trial) -> bool:
         """Whether a trial that has passed does so again and again."""
-        if self.lab.symptom.repeats:  # each trial has been repeated
-            return True
-        if self.lab.behaves_like(trial, runs=self._repeats) == "before":
-            return True
-        self._repeats = DOUBTING_REPEATS
-        return False
-
-
-def _seconds(outcome: Outcome) -> float:
-    return outcome.seconds
+        is_doubted = self.lab.symptom.repeats or self.lab.log.has_wavered(self.lab.job.cell)
+        # In two rounds, since one that passed by chance usually shows that at once.
+        rounds = (1 + self.width, DOUBTING_REPEATS if is_doubted else REPEATS)
+        return all(self.lab.behaves_like(trial, runs=min(n, rounds[1])) == "before" for n in rounds)
