@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-QUICK := config failures investigate reporting search store tensors
+QUICK := compiler config failures investigate reporting search store tensors
 # Without bytecode every Ray worker compiles Ray and this project again.
 unexport PYTHONDONTWRITEBYTECODE
 

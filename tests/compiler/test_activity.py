@@ -6,7 +6,6 @@ from torchbisect.compiler.activity import activity_of, shortcut
 from torchbisect.model.records import Frame, Signature
 
 REFUSED = Signature("1", "exception", "Unsupported", "side effect")
-CHECKED = Signature("2", "exception", "AssertionError", "stride", frames=(Frame("k.py", "call"),))
 
 
 def activity(text):
@@ -23,17 +22,26 @@ def activity(text):
         ("frame f broken, raised g SkipFrame", "frame f broken, raised g SkipFrame", None),
         ("frame f broken", "frame f whole", None),
         ("frame f whole", "frame f whole, raised f BackendCompilerFailed", "compiles less"),
-        ("program k.py a 2", "program k.py b 0", "compiles less"),
+        ("program 1 k.py 2 0", "program 1 k.py 0 0", "compiles less"),
     ],
 )
 def test_compiling_less(failing, passing, how):
-    assert shortcut(activity(passing), activity(failing), [REFUSED]) == how
+    assert shortcut(activity(passing), activity(failing), [REFUSED], is_own_check=False) == how
 
 
-@pytest.mark.parametrize(("digest", "how"), [("same", "drops a check"), ("other", None)])
-def test_the_same_program_without_its_check_is_no_mend(digest, how):
-    failing, passing = activity("program k.py same 1"), activity(f"program l.py {digest} 1")
-    assert shortcut(passing, failing, [CHECKED]) == how
+@pytest.mark.parametrize(
+    ("raiser", "is_own_check", "checks", "how"),
+    [
+        ("k.py", True, 2, "drops a check"),
+        ("k.py", True, 3, None),
+        ("train.py", True, 2, None),
+        ("train.py", False, 2, "drops a check"),
+    ],
+)
+def test_a_program_without_the_check_that_failed_is_no_mend(raiser, is_own_check, checks, how):
+    failure = Signature("2", "exception", "AssertionError", "", frames=(Frame(raiser, "call"),))
+    failing, passing = activity("program 1 k.py 1 3"), activity(f"program 1 l.py 1 {checks}")
+    assert shortcut(passing, failing, [failure], is_own_check=is_own_check) == how
 
 
 def test_only_a_plain_name_and_a_literal_make_a_line_to_paste():

@@ -23,6 +23,7 @@ from torchbisect_workers.inside.compiler.protocol import BACKENDS, Intervention
 from torchbisect_workers.inside.compiler_hook import INTERVENTION
 
 BUG = failure("wrong result")
+HANG = failure("no exit", kind="timeout")
 STEPS = [
     *("meta aten.a", "decomposition aten.b", "pass early", "pattern fold", "pass late"),
     *("fusion aten.a", "lowering aten.a", "fusion aten.c", "lowering aten.c", "codegen Vectors"),
@@ -142,6 +143,39 @@ def test_a_flaky_failure_gets_no_step_or_setting_by_chance(explain, seed):
     assert texts(finding) == []
 
 
+def test_a_step_without_which_the_job_falls_back_to_eager_is_not_the_cause(explain):
+    def rule(run):
+        if "pass late" in run.without:
+            run.frames.append("raised\tf\tBackendCompilerFailed")
+        return run.stage < 4 or bool(run.without & {"pass late", "decomposition aten.b"})
+
+    found = explain(rule).diagnosis.compiler
+    assert (names(found.steps), found.other_steps) == (["decomposition aten.b"], ())
+
+
+def test_a_lowering_is_not_named_unless_fusion_is_ruled_out(explain):
+    def rule(run):
+        if "fusion aten.a" in run.without:
+            return failure("cannot be stored")
+        return run.stage < 4 or "lowering aten.a" in run.without
+
+    finding = explain(rule)
+    assert not finding.diagnosis.compiler.steps
+    assert any("passes without lowering aten.a, but" in note for note in finding.notes)
+
+
+@pytest.mark.parametrize("bug", [BUG, HANG], ids=["crash", "hang"])
+def test_a_mended_job_that_runs_far_longer_gets_its_time(explain, bug):
+    def rule(run):
+        if "pass late" in run.without or 39 in run.changed:
+            return run.probe.job.timeout > 25 or HANG
+        return run.stage < 4 or bug
+
+    finding = explain(rule)
+    assert names(finding.diagnosis.compiler.steps) == ["pass late"]
+    assert texts(finding) == [f"{SETTINGS[39]} = False"]
+
+
 # Settings
 
 
@@ -229,6 +263,36 @@ def test_a_release_that_passes_is_found_before_one_that_fails_in_another_way(exp
     assert (finding.fixed_in, texts(finding)) == ("1.3.0", ["torch==1.3.0"])
 
 
+def test_a_release_that_mends_only_some_cells_is_no_fix(explain):
+    finding = explain(lambda run: run.build >= 2 and run.cell["ac"] == "a", grid(ac="a b"), size=5)
+    assert finding.fixed_in is None
+    assert {each.cells[0]["ac"] for each in finding.diagnosis.workarounds} == {"a"}
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_lucky_pass_on_a_later_release_is_no_workaround(explain, seed):
+    dice = random.Random(seed)
+    finding = explain(lambda run: dice.random() < 0.2, size=5)
+    compiler = finding.diagnosis.compiler
+    assert (texts(finding), finding.fixed_in) == ([], None)
+    assert not compiler or compiler.stage == "eager"
+
+
+def test_a_regression_names_the_later_release_that_mends_it(explain):
+    finding = explain(lambda run: not 2 <= run.build < 6, size=9, good="1.0.0", bad="1.3.0")
+    assert (finding.fixed_in, texts(finding)) == ("1.6.0", ["torch==1.1.0", "torch==1.6.0"])
+
+
+def test_a_metrics_workaround_claims_only_the_cell_whose_sizes_are_known(explain):
+    def rule(run):
+        is_good = run.build < 2 or (3 in run.changed and run.cell["ac"] == "a")
+        return {"loss": {"a": 100.0, "b": 10.0}[run.cell["ac"]] * (1 if is_good else 2)}
+
+    finding = explain(rule, grid(ac="a b"), size=4, good="1.0.0", bad="1.3.0", metric="loss")
+    assert texts(finding) == [f"{SETTINGS[3]} = False", "torch==1.1.0"]
+    assert all(each.cells == ({"ac": "a"},) for each in finding.diagnosis.workarounds)
+
+
 def test_a_regression_lists_a_setting_a_cell_and_its_good_release(explain):
     def rule(run):
         return run.build < 2 or run.cell["ac"] == "none" or 11 in run.changed
@@ -242,7 +306,7 @@ def test_a_regression_lists_a_setting_a_cell_and_its_good_release(explain):
 
 
 def test_a_budget_keeps_what_was_found(explain):
-    finding = explain(lambda run: run.stage < 4, budget=14)
+    finding = explain(lambda run: run.stage < 4, budget=22)
     assert (finding.stop.code, finding.diagnosis.compiler.stage) == ("budget", "inductor")
 
 
@@ -256,3 +320,16 @@ def test_an_earlier_commands_outcomes_decide_nothing(explain):
     finding = explain(mended_by("pass early", 20, 3), size=5, earlier=explain.prober.store)
     assert names(finding.diagnosis.compiler.steps) == ["pass early"]
     assert texts(finding) == [f"{SETTINGS[20]} = False", "torch==1.3.0"]
+
+
+def test_an_earlier_command_rules_nothing_out(explain):
+    explain(lambda run: run.stage < 4 or run.build > 0, size=2)
+    rule = lambda run: run.stage < 4 or run.build > 0 or 9 in run.changed  # noqa: E731
+    assert f"{SETTINGS[9]} = False" in texts(explain(rule, size=2, earlier=explain.prober.store))
+
+
+def test_errors_and_a_lack_of_probes_are_not_told_as_nothing_found(explain):
+    finding = explain(lambda run: "error" if INTERVENTION in run.probe.job.env else False)
+    assert (finding.stop.code, explain.exit_code) == ("errors", 3)
+    finding = explain(lambda run: run.stage < 4, torch="1.0.0", max_probes=12)
+    assert finding.stop.code == "max_probes"

@@ -9,6 +9,7 @@ from torchbisect import config
 from torchbisect.cli import options, output
 from torchbisect.cli.resume import go_back_to
 from torchbisect.cli.session import Wiring, device_builds, hide_secrets, new_id, plans_for
+from torchbisect.lines import recordings
 from torchbisect.model.builds import Build
 from torchbisect.model.errors import InfraError, UsageError
 from torchbisect.model.options import Settings
@@ -64,6 +65,8 @@ class StoredProbe:
             self.wiring.progress.close()
             if outcome.lock and lock_digest(spec) != outcome.lock:
                 output.remark("Its packages have been resolved again since it ran.")
+            if recordings.of_compiler(outcome.log) is not None:
+                output.remark("It ran with its compiler changed, and this has it as it is.")
             yield environment
 
     def variables(self, env: Environment) -> dict[str, str]:
@@ -102,5 +105,10 @@ def _job_of(run: Run, result: Result, plans: Sequence[Plan]) -> Job:
         for each in filter(None, (job, job.baseline)):
             if (each.repro.name, redact_variables(each.cell)) == wanted:
                 return each
+    for plan in (plan for plan in plans if plan.repro.name == result.repro):
+        axes = plan.repro.axes  # a search may have tried a cell that the sample left out
+        is_valid = all(result.cell.get(axis) in axes[axis] for axis in axes)
+        if is_valid and (unplanned := plan.job_in({axis: result.cell[axis] for axis in axes})):
+            return unplanned
     cell = f"{result.repro} {cell_text(result.cell)}".strip()
     raise UsageError(f"the config no longer has {cell}, which run {run.id} ran.")

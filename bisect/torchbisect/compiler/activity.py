@@ -26,8 +26,8 @@ class Setting(NamedTuple):
 
 class Program(NamedTuple):
     file: str
-    digest: str
     kernels: int
+    checks: int  # of sizes, strides, indices and other values, as it runs
 
 
 @dataclass
@@ -37,7 +37,7 @@ class Activity:
     backends: set[str] = field(default_factory=set)  # by their last stages
     compiled: dict[str, set[str]] = field(default_factory=dict)  # by frame: whole, or broken
     raised: dict[str, set[str]] = field(default_factory=dict)  # by frame: the exceptions' types
-    programs: list[Program] = field(default_factory=list)
+    programs: dict[str, Program] = field(default_factory=dict)  # by number in their process
     places: dict[str, Location | None] = field(default_factory=dict)  # of every step, by name
     parents: set[str] = field(default_factory=set)  # the passes within which other steps ran
     lines: dict[str, dict[tuple[str, int], Frame]] = field(default_factory=dict)  # by step
@@ -60,8 +60,8 @@ def activity_of(events: Iterable[Sequence[str]]) -> Activity:
                 found.compiled.setdefault(name, set()).add(how)
             case ["raised", name, error]:
                 found.raised.setdefault(name, set()).add(error)
-            case ["program", file, digest, kernels]:
-                found.programs.append(Program(file, digest, int(kernels)))
+            case ["program", number, file, kernels, checks]:
+                found.programs.setdefault(number, Program(file, int(kernels), int(checks)))
             case ["step", name, parent, file, line, function]:
                 found.places.setdefault(name, Location(file, function, int(line)) if file else None)
                 found.parents.add(parent)
@@ -87,27 +87,42 @@ def _setting(name: str, text: str, is_default: bool) -> Setting | None:
     return Setting(name, value, is_default) if is_name else None
 
 
-def shortcut(run: Activity, failing: Activity, failure: Sequence[Signature]) -> Shortcut | None:
-    """How a run that passes has got round the work of the failing run, if it has.
+# How a run that passes may have got round the failing run's work. That one may have ended early,
+# so only what it reached is compared.
 
-    The failing run may have ended early, so only what that reached is compared.
-    """
-    told = " ".join(text for each in failure for text in (each.type, *each.wrappers))
-    fatal = {frame for frame, errors in failing.raised.items() if any(e in told for e in errors)}
+
+def falls_back(run: Activity, failing: Activity, failure: Sequence[Signature]) -> bool:
+    """Whether it runs eagerly any code that the failing run compiled, or died in compiling."""
+    fatal = _fatal_frames(failing, failure)
     for frame in failing.compiled.keys() | fatal:
         was_given_up = frame in failing.raised and frame not in fatal
         if frame not in run.compiled or (frame in run.raised and not was_given_up):
-            return "compiles less"
+            return True
         if "broken" in run.compiled[frame] - failing.compiled.get(frame, set()):
-            return "compiles less"
-    if _has_kernels(failing) and not _has_kernels(run):
+            return True
+    return False
+
+
+def shortcut(
+    run: Activity, failing: Activity, failure: Sequence[Signature], *, is_own_check: bool
+) -> Shortcut | None:
+    """`is_own_check` says that the failure looks like an assertion of the job's."""
+    if falls_back(run, failing, failure) or (_has_kernels(failing) and not _has_kernels(run)):
         return "compiles less"
     raisers = {each.frames[-1].file for each in failure if each.frames}
-    digests = {program.digest for program in run.programs}
-    if any(p.file in raisers and p.digest in digests for p in failing.programs):
-        return "drops a check"
+    may_be_any = not is_own_check and not _fatal_frames(failing, failure)  # as on a device
+    for number, old in failing.programs.items():
+        has_fewer = number in run.programs and run.programs[number].checks < old.checks
+        if has_fewer and (may_be_any or old.file in raisers):
+            return "drops a check"
     return None
 
 
+def _fatal_frames(run: Activity, failure: Sequence[Signature]) -> set[str]:
+    """Dynamo also gives frames up without failing."""
+    types = " ".join(text for each in failure for text in (each.type, *each.wrappers))
+    return {frame for frame, errors in run.raised.items() if any(e in types for e in errors)}
+
+
 def _has_kernels(run: Activity) -> bool:
-    return any(program.kernels for program in run.programs)
+    return any(program.kernels for program in run.programs.values())

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 
 from torchbisect.compiler.activity import Activity, Setting
 from torchbisect.model.records import Signature
-from torchbisect_workers.inside.compiler.protocol import BACKENDS, CUSTOM, Stage
+from torchbisect_workers.inside.compiler.protocol import BACKENDS, CUSTOM, CompilerStage
 
 # A cache would answer a trial with what another had compiled, if the job names its folder.
 UNCACHED = (
@@ -15,7 +15,7 @@ UNCACHED = (
 FIRST_GROUPS, GROUP = (1, 3, 4), 8
 
 
-def stages_before(run: Activity) -> tuple[list[Stage], str]:
+def stages_before(run: Activity) -> tuple[list[CompilerStage], str]:
     """The stages at which the job's compiles can be ended early, and the one that they reach."""
     stages = list(BACKENDS)
     last = max((stage for stage in stages if stage in run.backends), key=stages.index, default=None)

@@ -2,19 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import get_args, get_type_hints
+from typing import get_args
 
 from torchbisect.investigate import messages
 from torchbisect.investigate.change import Found
-from torchbisect.investigate.explain.case import Case, Cells
+from torchbisect.investigate.explain.case import Attribution, Case, Cells
 from torchbisect.investigate.explain.loop import diagnose
 from torchbisect.investigate.lab import Lab
 from torchbisect.model.plans import Job, Plan
-from torchbisect.model.records import LOCATED, Finding, Stop, Workaround, cell_text
+from torchbisect.model.records import LOCATED, UNFINISHED, Finding, Stop, WorkaroundKind, cell_text
 from torchbisect.search import rules
 
 MOST_DIAGNOSED = 3  # findings. The rest get only the workarounds that need no search.
-_KINDS = get_args(get_type_hints(Workaround)["kind"])
 
 
 def cells_of(one: Found, plan: Plan) -> Cells:
@@ -46,37 +45,36 @@ def _diagnosed(lab: Lab, plan: Plan, one: Found, is_deep: bool) -> Finding:
     if not (one.failure and cells.failing):
         return finding
     change = replace(one.failure, symptom=one.failure.symptom.of(cells.failing[0]))
-    # Another torch is no way out if it only brought another package or variant along.
-    if finding.cause in ("package", "variant") and not lab.options.package:
-        change = replace(change, before=change.after)
-        is_deep = False
+    if finding.metric:  # each cell's has a size of its own, and only this one's is known
+        cells = cells._replace(failing=cells.failing[:1])
     depth = lab.options.depth if is_deep else "release"
-    case = diagnose(Case(change, cells), lab, depth)
+    case = diagnose(Case(change, cells, attribution=Attribution(finding.cause)), lab, depth)
     runs = lab.log.of_cell(finding.workaround) if finding.workaround else []
     if any(r.outcome.status == "fail" and r.probe.build.label == change.after.label for r in runs):
         finding = replace(finding, workaround=None)  # it passed only at first
-    return _with_diagnosis(finding, case, is_whole=depth in (None, "line"))
+    finding = _with_diagnosis(finding, case)
+    stop = next((stop for stop in case.stops.values() if stop.code in UNFINISHED), None)
+    if finding.kind == "always_failing":  # else its stop is that of the search for its cause
+        if stop and (stop.code == "budget" or lab.options.is_of_one_build):
+            return replace(finding, stop=stop)
+        where = Stop("answered") if lab.options.is_of_one_build else finding.stop
+        is_unmoved = depth in (None, "line") and not stop and not finding.is_explained
+        finding = replace(finding, stop=messages.nothing_moves_it(where) if is_unmoved else where)
+    if stop and stop.code != "budget":  # which the investigation tells of
+        return replace(finding, notes=(*finding.notes, messages.workarounds_cut_short(stop)))
+    return finding
 
 
-def _with_diagnosis(finding: Finding, case: Case, *, is_whole: bool) -> Finding:
-    diagnosis, stops = case.answer.diagnosis, list(case.stops.values())
+def _with_diagnosis(finding: Finding, case: Case) -> Finding:
+    diagnosis, kinds = case.answer.diagnosis, get_args(WorkaroundKind)
     cheapest_first = sorted(
         diagnosis.workarounds,
-        key=lambda w: (w.slowdown is not None, _KINDS.index(w.kind), -len(w.cells)),
+        key=lambda w: (w.slowdown is not None, kinds.index(w.kind), -len(w.cells)),
     )
-    finding = replace(
+    return replace(
         finding,
         diagnosis=replace(diagnosis, workarounds=tuple(cheapest_first)),
-        fixed_in=diagnosis.fixed_in or finding.fixed_in,
-        still_in=None if diagnosis.fixed_in else diagnosis.still_in or finding.still_in,
+        fixed_in=diagnosis.fixed_in,
+        still_in=None if diagnosis.fixed_in else diagnosis.still_in,
+        notes=tuple(dict.fromkeys([*finding.notes, *case.notes])),
     )
-    notes = [*finding.notes, *case.notes]
-    notes += (messages.workarounds_cut_short(stop) for stop in stops if stop.code != "budget")
-    finding = replace(finding, notes=tuple(dict.fromkeys(notes)))
-    if finding.kind != "always_failing":  # its stop is that of the search for its cause
-        return finding
-    if any(stop.code == "budget" for stop in stops):
-        return replace(finding, stop=messages.CUT_SHORT_BY_BUDGET)
-    where = finding.stop if finding.before != finding.after else Stop("answered")
-    is_unmoved = is_whole and not stops and not finding.is_explained
-    return replace(finding, stop=messages.nothing_moves_it(where) if is_unmoved else where)

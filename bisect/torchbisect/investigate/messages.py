@@ -829,7 +829,6 @@ def undo_on_far_end(far: Build, behaves_like: str | None) -> str:
 
 # A failure on one build
 
-TURN_IS_OVER = Stop("depth", "the time for it is spent; add `--depth line` to go on from here")
 COMPILER_NOT_RECORDED = "the compiler was not searched: no Python was seen to import torch"
 NEVER_COMPILES = "torch.compile, which the job does not call"
 FAILS_UNCOMPILED = "torch.compile: it fails without it too"
@@ -840,8 +839,12 @@ STAGE_UNCONFIRMED = "no stage is named, since cold launches did not confirm the 
 SETTINGS_OUT_OF_PROBES = "the probes ran out among the settings; --max-probes allows more"
 
 
+def turn_is_over(sought: str) -> str:
+    return f"the time to look for {sought} is spent; add `--depth line` to go on from here"
+
+
 def nothing_moves_it(where: Stop) -> Stop:
-    stop = Stop(where.code, "no cell, step, setting or release mends it")
+    stop = Stop(where.code, "nothing that was tried mends it")
     return stop.after(where.text, ", and ") if where.text else stop
 
 
@@ -858,7 +861,8 @@ def up_to_stage(base: Build, stage: str | None) -> str:
 
 
 def stages_told_nothing(stages: Sequence[str]) -> str:
-    return f"it may begin earlier: ended at {' or '.join(stages)}, the job fails in another way"
+    how = "the job fails in another way, or compiles less"
+    return f"it may begin earlier: ended at {' or '.join(stages)}, {how}"
 
 
 def without_steps(base: Build, steps: Sequence[str]) -> str:
@@ -867,6 +871,11 @@ def without_steps(base: Build, steps: Sequence[str]) -> str:
 
 def trying_steps(number: int) -> str:
     return f"trying the job without the {count(number, 'step')} that the compiler takes"
+
+
+def may_be_fusion(steps: Sequence[str]) -> str:
+    unknown = "a run with no fusion gave no evidence, so that may only change what is fused"
+    return f"it passes without {', '.join(steps)}, but {unknown}"
 
 
 def only_up_to(stage: str) -> str:
@@ -904,9 +913,11 @@ def not_when_pasted(line: str) -> str:
     return f"it passes if torch always reads `{line}`, but not with that line in a cold launch"
 
 
-def unlike_eager(line: str, printed: str, eager: str) -> str:
-    wrong = f"prints `{printed.strip()[:200]}`, and without the compiler `{eager.strip()[:200]}`"
-    return f"`{line}` is not offered: with it the job passes, but {wrong}"
+def unlike_eager(line: str, printed: str, eager: str, *, is_offered: bool) -> str:
+    both = f"prints `{printed.strip()[:200]}`, and without the compiler `{eager.strip()[:200]}`"
+    if is_offered:
+        return f"with `{line}` the job {both}. The failing run differs from that too"
+    return f"`{line}` is not offered: with it the job passes, but {both}"
 
 
 def trying_newest(build: Build) -> str:

@@ -74,12 +74,12 @@ def _decides(
     findings: Sequence[Finding],
 ) -> bool:
     """Whether the answer rests on it. The others only led the way there."""
-    build, is_explained = probe.build, all(finding.is_explained for finding in findings)
+    build = probe.build
     is_proven = all(f.culprit and f.culprit.proof for f in findings if f.kind in LOCATED)
     if is_proven and probe.job.record:
         return False
     if INTERVENTION in probe.job.env:  # a warm one can only rule something out
-        return probe.cold or not is_explained
+        return probe.cold or any(finding.diagnosis.ruled_out for finding in findings)
     if build.label in named or outcome.status == "skip":
         return True
     is_experiment = bool(build.overlay or build.pins or build.kind == "commit")

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from torchbisect.lines.differences import Pair
 from torchbisect.model.words import count
+from torchbisect_workers.inside.compiler.protocol import KIND as COMPILER
 from torchbisect_workers.types import RECORDING
 
 Line = tuple[str, int]
@@ -55,6 +56,15 @@ def processes(folder: Path) -> Iterator[tuple[str, str, list[list[str]]]]:
     for part in parts:
         (rank, kind), *events = (row.split("\t") for row in part.splitlines())
         yield rank, kind, events
+
+
+def of_compiler(folder: str) -> list[list[str]] | None:
+    """The events of a trial that changed the compiler. None if no Python made that change."""
+    try:
+        own = [events for _, kind, events in processes(Path(folder)) if kind == COMPILER]
+    except OSError:
+        return None
+    return [event for events in own for event in events] if folder and own else None
 
 
 def read(folder: Path) -> Recording:

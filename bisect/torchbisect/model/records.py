@@ -44,6 +44,7 @@ UNFINISHED: tuple[StopCode, ...] = ("budget", "errors", "max_probes")  # ended b
 Command = Literal["start", "run", "diverge"]
 Phase = Literal["start", "forward", "recompute", "backward", "update"]
 MAP_PHASES: tuple[Phase, ...] = ("forward", "backward", "update")  # of each step, in a map
+WorkaroundKind = Literal["setting", "cell", "release"]  # the cheapest first
 Cause = Literal["torch", "package", "variant", "project", "machine", "unknown"]
 
 
@@ -264,7 +265,7 @@ class InCompiler:
 
 @dataclass(frozen=True)
 class Workaround:
-    kind: Literal["setting", "cell", "release"]  # the cheapest first
+    kind: WorkaroundKind
     text: str  # a line of Python, the axes to change, or a requirement
     cells: tuple[Cell, ...] = ()  # the failing ones that it was seen to mend, launched cold
     replaces: str | None = None  # the job's own line, which sets the same

@@ -60,9 +60,13 @@ def workaround_facts(finding: Finding) -> Iterator[Fact]:
     if diagnosis.workarounds:
         lines = [_workaround(each, finding) for each in diagnosis.workarounds]
         yield Fact("workaround", lines, "bug")
-    elif finding.workaround:  # of an older release's run, or none was tried cold
-        change = rules.moved(finding.cell, finding.workaround) or finding.workaround
-        yield fact("workaround", "passes with ", Code(cell_text(change)), topic="bug")
+    if finding.workaround and all(each.kind != "cell" for each in diagnosis.workarounds):
+        change = Code(
+            cell_text(rules.moved(finding.cell, finding.workaround) or finding.workaround)
+        )
+        yield fact(
+            "nearest cell", "passes with ", change, topic="bug"
+        )  # no cold run vouches for it
 
 
 def _workaround(workaround: Workaround, finding: Finding) -> Phrase:

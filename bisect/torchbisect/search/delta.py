@@ -88,7 +88,7 @@ def separate_sets(
     The likeliest groups, and items, come first. Unlike in `smallest`, a group need not flip it. One
     that gives no evidence is halved, and its halves wait for the other groups.
     """
-    todo = [tuple(group) for group in groups]
+    todo = [tuple(group) for group in groups if group]
     while todo:
         batch, todo = todo[:width], todo[width:]
         for group, flips in zip(batch, ask(batch), strict=True):

@@ -20,6 +20,8 @@ from torchbisect.model.records import Outcome, Signature, Stop
 from torchbisect.plumbing.grouping import grouped
 
 CUTTING_SHORT = (OutOfBudgetError, OutOfProbesError, InfraError)
+# A failure that looked steady may not be, and then one of many trials passes by chance.
+REPEATS, DOUBTING_REPEATS = 5, 15
 
 
 class CaseLab(Lab):
@@ -49,7 +51,7 @@ class CaseLab(Lab):
         is_reused = any(
             job is not self.job or (build.overlay and build.overlay.swap) for job, build in setups
         )
-        cold = cold or not (is_reused or self.symptom.repeats)
+        cold = cold or not (is_reused or runs > 1 or self.symptom.repeats)
         tables = {
             self.symptom.of(job): Table(self, Window(tuple(setup.build for setup in own)))
             for job, own in grouped(dict.fromkeys(setups), lambda setup: setup.job).items()
@@ -64,6 +66,20 @@ class CaseLab(Lab):
             for build, end in zip(table.window.builds, symptom.ends(table, cold), strict=True)
         }
         return [seen[setup] for setup in setups]
+
+    def is_steadily_good(self, trial: Trial) -> bool:
+        """Whether a trial that has behaved like `before` does so again and again."""
+        is_doubted = self.symptom.repeats or self.log.has_wavered(self.job.cell)
+        most = DOUBTING_REPEATS if is_doubted else REPEATS
+        # In two rounds, since one that passed by chance usually shows that at once.
+        rounds = (min(1 + self.width(self.job), most), most)
+        return all(self.behaves_like(trial, runs=runs) == "before" for runs in rounds)
+
+    def require_no_error(self, trial: Trial) -> None:
+        """Raise InfraError if that is all that its runs gave."""
+        outcomes = self.outcomes(trial)
+        if outcomes and all(outcome.status == "error" for outcome in outcomes):
+            raise InfraError(messages.errors(outcomes[-1].build.name, outcomes[-1].reason).text)
 
     def outcomes(self, trial: Trial) -> list[Outcome]:
         """Of the runs that the trial has had, the first first."""

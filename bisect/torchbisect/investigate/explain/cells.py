@@ -10,7 +10,7 @@ from torchbisect.investigate.change import End
 from torchbisect.investigate.explain.case import Case
 from torchbisect.investigate.explain.case_lab import CaseLab
 from torchbisect.investigate.explain.results import LeastCell, Result, RuledOut
-from torchbisect.investigate.explain.workarounds import in_job, mends_all, where_it_holds
+from torchbisect.investigate.explain.workarounds import Proof, in_job
 from torchbisect.investigate.lab import Trial
 from torchbisect.model.plans import Job
 from torchbisect.model.records import Cell, Workaround, cell_text
@@ -89,12 +89,9 @@ def offer_other_cells(case: Case, lab: CaseLab) -> Iterator[Result]:
     for change in sorted(distinct.values(), key=order)[:MOST_TRIED]:
         if whole and (order(change)[0] or len(change) > len(whole[0])):
             return
-        found = []
-        workaround = Workaround("cell", cell_text(change))
-        for result in where_it_holds(case, lab, workaround, partial(trial_for, change)):
-            found.append(result)
-            yield result
-        if mends_all(case, found):
+        proof = Proof(case, lab, Workaround("cell", cell_text(change)))
+        yield from proof.in_each_cell(partial(trial_for, change))
+        if proof.is_whole:
             whole.append(change)
         if len(whole) == wanted:
             return

@@ -1,25 +1,28 @@
 """Runs the failing job with its compiler changed, and reads what the compiler did."""
 
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Generic, TypeVar
 
 from torchbisect.compiler.activity import Activity, Setting, activity_of
 from torchbisect.compiler.candidates import UNCACHED
 from torchbisect.investigate import messages
+from torchbisect.investigate.change import End
 from torchbisect.investigate.explain.case import Case
 from torchbisect.investigate.explain.case_lab import CaseLab
 from torchbisect.investigate.lab import Lab, Setup, Trial
 from torchbisect.investigate.run_log import rounded_limit, timed_out
 from torchbisect.lines import recordings
-from torchbisect_workers.inside.compiler.protocol import KIND, Intervention, Stage
+from torchbisect.model.plans import Job
+from torchbisect.search.delta import separate_sets
+from torchbisect_workers.inside.compiler.protocol import CompilerStage, Intervention
 from torchbisect_workers.inside.compiler_hook import INTERVENTION
 
 # A trial that takes this much longer than any run so far has hung, or has begun to tune kernels.
 PATIENCE, SPARE_SECONDS = 2, 5
-# A failure that looked steady may not be, and then one of many trials passes by chance.
-REPEATS, DOUBTING_REPEATS = 5, 15
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -30,27 +33,32 @@ class Compiling:
     limit: float | None = None
 
     def apply(self, setup: Setup, lab: Lab) -> Setup:
-        job = setup.job
+        return setup._replace(job=self._edited(setup.job))
+
+    def _edited(self, job: Job) -> Job:
+        """A user would make the change for the cell that `parity` compares with, too."""
         env = job.env | {INTERVENTION: json.dumps(self.asked._asdict())}
         timeout = min(job.timeout, self.limit or job.timeout)
-        return setup._replace(job=replace(job, env=env, timeout=timeout))
+        baseline = job.baseline and self._edited(job.baseline)
+        return replace(job, env=env, timeout=timeout, baseline=baseline)
 
 
 class CompilerTrials:
     def __init__(self, case: Case, lab: CaseLab) -> None:
-        self.lab, self.bad, self.width = lab, case.change.after.build, lab.width(lab.job)
-        hasty = lab.symptom.of(lab.job)
-        hasty.outlasting = "after"  # so that a trial which times out is not run again alone
-        self._steering = CaseLab(lab, replace(case, change=replace(case.change, symptom=hasty)))
+        self.lab, self.bad = lab, case.change.after.build
+        symptom = lab.symptom.of(lab.job)
+        symptom.outlasting = "after"  # so that a trial which times out is not run again alone
+        self._steering = CaseLab(lab, replace(case, change=replace(case.change, symptom=symptom)))
+        self._hangs = any(signature.kind == "timeout" for signature in symptom.signatures)
 
     # The trials
 
-    def as_it_is(self, stage: Stage | None = None) -> Trial:
+    def as_it_is(self, stage: CompilerStage | None = None) -> Trial:
         """Up to that stage, with its steps listed."""
         label = messages.up_to_stage(self.bad, stage)
         return self._trial(label, Intervention(stage, ()))
 
-    def without(self, steps: Sequence[str], stage: Stage | None) -> Trial:
+    def without(self, steps: Sequence[str], stage: CompilerStage | None) -> Trial:
         label = messages.without_steps(self.bad, steps)
         return self._trial(label, Intervention(stage, tuple(sorted(steps))))
 
@@ -71,43 +79,74 @@ class CompilerTrials:
 
     def activity(self, trial: Trial) -> Activity | None:
         """Of the trial's latest run. None if it had none, or no Python of it made the edit."""
-        outcomes = [outcome for outcome in self.lab.outcomes(trial) if outcome.log]
-        try:
-            processes = list(recordings.processes(Path(outcomes[-1].log))) if outcomes else []
-        except OSError:
-            return None
-        own = [events for _, kind, events in processes if kind == KIND]
-        return activity_of(event for events in own for event in events) if own else None
+        outcomes = self.lab.outcomes(trial)
+        events = recordings.of_compiler(outcomes[-1].log) if outcomes else None
+        return None if events is None else activity_of(events)
 
-    def hasty(self, trial: Trial) -> Trial:
-        """With a time limit that suits one trial of many, if any run has shown what that is."""
-        plain = (self.as_it_is(), self.as_it_is("eager"), Trial(self.bad))
-        runs = [self.lab.outcomes(each) for each in plain]
-        if any(timed_out(outcome) for outcomes in runs for outcome in outcomes):
-            runs = runs[1:2]
-        quickest = [min(each.seconds for each in outcomes) for outcomes in runs if outcomes]
-        if not quickest:
-            return trial
-        *earlier, last = trial.edits
-        assert isinstance(last, Compiling)
+    def watched(self) -> tuple[End | None, Activity | None]:
+        """How the job behaves with nothing left out, and what its compiler does."""
+        end = self.lab.behaves_like(self.as_it_is())
+        self.lab.require_no_error(self.as_it_is())
+        return end, self.activity(self.as_it_is())
+
+    def with_short_timeout(self, trial: Trial) -> Trial:
+        """With a limit that suits one trial of many. Only the job's own tells a hang."""
+        plain = (self.as_it_is(), self.as_it_is("eager"))
+        quickest = (min((o.seconds for o in self.lab.outcomes(t)), default=0) for t in plain)
         limit = rounded_limit(PATIENCE * max(quickest) + SPARE_SECONDS)
-        return replace(trial, edits=(*earlier, replace(last, limit=limit)))
+        [edit] = trial.edits
+        assert isinstance(edit, Compiling)
+        return trial if self._hangs else replace(trial, edits=(replace(edit, limit=limit),))
 
     def mend(self, trials: Sequence[Trial]) -> list[bool | None]:
-        """Whether each of these hasty trials passes. None is no evidence."""
-        hangs = any(signature.kind == "timeout" for signature in self.lab.symptom.signatures)
+        """Whether each passes. None is no evidence, as when it only ran out of time."""
         ends = self._steering.each_behaves_like(trials)
+        for trial in trials:
+            self.lab.require_no_error(trial)
         return [
-            None if self.outlasted(trial) and not hangs else end and end == "before"
+            None if end is None or self.ran_out_of_time(trial) else end == "before"
             for trial, end in zip(trials, ends, strict=True)
         ]
 
-    def outlasted(self, trial: Trial) -> bool:
-        return any(map(timed_out, self.lab.outcomes(trial)))
+    def ran_out_of_time(self, trial: Trial) -> bool:
+        return not self._hangs and any(map(timed_out, self.lab.outcomes(trial)))
 
-    def is_steady(self, trial: Trial) -> bool:
-        """Whether a trial that has passed does so again and again."""
-        is_doubted = self.lab.symptom.repeats or self.lab.log.has_wavered(self.lab.job.cell)
-        # In two rounds, since one that passed by chance usually shows that at once.
-        rounds = (1 + self.width, DOUBTING_REPEATS if is_doubted else REPEATS)
-        return all(self.lab.behaves_like(trial, runs=min(n, rounds[1])) == "before" for n in rounds)
+
+@dataclass
+class GroupSearch(Generic[T]):
+    """Finds the steps or settings that mend the job, by trying them in groups."""
+
+    trials: CompilerTrials
+    trial_of: Callable[[Sequence[T]], Trial]
+    is_fair: Callable[[Trial, Sequence[T]], bool]  # of a trial that passes: whether it did the work
+    halves: bool = True  # the groups that give no evidence
+    cleared: set[T] = field(default_factory=set)  # it fails with these changed too
+    _slow: list[T] = field(default_factory=list)
+
+    def among(self, groups: Sequence[Sequence[T]]) -> Iterator[tuple[T, ...]]:
+        """Each smallest set with which it passes again and again, if only warm."""
+        trials, lab = self.trials, self.trials.lab
+        for found in separate_sets(groups, self._mend, width=lab.width(lab.job)):
+            if lab.is_steadily_good(trials.with_short_timeout(self.trial_of(found))):
+                yield found
+        while self._slow and self.halves:  # a job that used to stop early may go on to its end
+            found = (self._slow.pop(0),)
+            trial = self.trial_of(found)
+            if (
+                trials.mend([trial])[0]
+                and self.is_fair(trial, found)
+                and lab.is_steadily_good(trial)
+            ):
+                yield found
+
+    def _mend(self, subsets: list[tuple[T, ...]]) -> list[bool | None]:
+        short = [self.trials.with_short_timeout(self.trial_of(subset)) for subset in subsets]
+        seen = self.trials.mend(short)
+        for at, (subset, trial) in enumerate(zip(subsets, short, strict=True)):
+            if seen[at] is False:
+                self.cleared.update(subset)
+            elif seen[at] and not self.is_fair(trial, subset):
+                seen[at] = None
+            elif len(subset) == 1 and self.trials.ran_out_of_time(trial):
+                self._slow += subset
+        return seen if self.halves else list(map(bool, seen))

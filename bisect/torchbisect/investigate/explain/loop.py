@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import get_args
+from typing import NamedTuple, get_args
 
 from torchbisect.investigate import messages
 from torchbisect.investigate.change import Change
@@ -33,10 +33,18 @@ from torchbisect.investigate.explain.case import Case
 from torchbisect.investigate.explain.case_lab import CUTTING_SHORT, CaseLab
 from torchbisect.investigate.explain.results import Result, SearchAgain
 from torchbisect.investigate.lab import Lab, OutOfTurnError, Trial
+from torchbisect.investigate.run_log import timed_out
 from torchbisect.model.options import Level
 from torchbisect.model.plans import Job
 
 Depth = Level | None  # what `--depth` says; None is as deep as it can go by itself
+
+
+class Share(NamedTuple):
+    """Of the time that is left, which a level may take unless it is asked for."""
+
+    size: float
+    sought: str  # as the note names it, if that was too little
 
 
 @dataclass(frozen=True)
@@ -48,7 +56,7 @@ class Stage:
     when: Callable[[Case, Depth], bool] = lambda case, depth: True
     needs: Level | None = None  # the least depth that allows it; by default what it finds
     asked_by: tuple[Depth, ...] = ()  # the depths at which it spares no effort: `lab.is_asked`
-    share: float | None = None  # of the time that is left, which it may take unless it is asked
+    share: Share | None = None
 
 
 def _has_history(case: Case, depth: Depth) -> bool:
@@ -80,6 +88,10 @@ def _only_lines_are_left(case: Case, depth: Depth) -> bool:
     return case.history is None and not case.answer.culprit and not is_native
 
 
+def _has_good_side(case: Case, depth: Depth) -> bool:
+    return case.has_good_side
+
+
 def _has_no_good_side(case: Case, depth: Depth) -> bool:
     return not case.has_good_side
 
@@ -108,20 +120,28 @@ OF_A_PACKAGE = (
 )
 
 
-_ALL: tuple[Depth, ...] = ("line",)
+def _of_failure(
+    level: Callable[[Case, CaseLab], Iterable[Result]],
+    share: Share,
+    when: Callable[[Case, Depth], bool] = lambda case, depth: True,
+    needs: Level = "line",
+) -> Stage:
+    return Stage("line", level, when, needs, asked_by=("line",), share=share)
 
-# On a build that has the failure. Cold runs of workarounds belong to an answer of any depth.
+
+# On a build that has the failure. Workarounds that need no search belong to an answer of any depth.
 OF_A_FAILURE = (
-    Stage("release", releases.offer_good_side, lambda case, _: case.has_good_side, share=0.3),
-    Stage("line", cells.find_least, _has_no_good_side, asked_by=_ALL, share=0.3),
-    Stage("release", cells.offer_other_cells, asked_by=_ALL, share=0.3),
-    Stage("line", compiler.find_stage, _has_no_good_side, asked_by=_ALL, share=0.4),
-    Stage("line", compiler.find_steps, _has_no_good_side, asked_by=_ALL, share=0.6),
-    Stage("line", settings.find_setting, asked_by=_ALL, share=0.65),
-    Stage("line", releases.find_fix, _has_no_good_side, asked_by=_ALL, share=1.0),
+    _of_failure(releases.offer_good_side, Share(0.3, "a release"), _has_good_side, "release"),
+    _of_failure(cells.find_least, Share(0.3, "the least cell"), _has_no_good_side),
+    _of_failure(cells.offer_other_cells, Share(0.3, "cells that pass"), needs="release"),
+    _of_failure(compiler.find_stage, Share(0.4, "the stage"), _has_no_good_side),
+    _of_failure(compiler.find_steps, Share(0.6, "steps"), _has_no_good_side),
+    _of_failure(settings.find_setting, Share(0.6, "settings")),
+    _of_failure(releases.find_fix, Share(1.0, "later releases")),
 )
-# For those levels together: seconds, or else so many runs' time. A regression has its cause.
-FAILURE_SECONDS, FAILURE_RUNS, SHARE_OF_A_REGRESSION = 240, 40, 0.5
+# For those levels together: seconds, or else the time of so many runs, or of so many hangs
+FAILURE_SECONDS, FAILURE_RUNS, FAILURE_HANGS = 240, 40, 12
+SHARE_OF_A_REGRESSION = 0.5  # which has its cause already
 
 
 def explain(case: Case, lab: Lab, prepare: Callable[[Change], None] | None = None) -> Case:
@@ -137,8 +157,9 @@ def explain(case: Case, lab: Lab, prepare: Callable[[Change], None] | None = Non
 
 def diagnose(case: Case, lab: Lab, depth: Depth) -> Case:
     """The case with what moves its failure, which `after` has."""
-    each = min((run.outcome.seconds for run in lab.log.of_cell(case.change.job.cell)), default=0)
-    seconds = max(FAILURE_SECONDS, FAILURE_RUNS * each)
+    outcomes = [run.outcome for run in lab.log.of_cell(case.change.job.cell)]
+    costs = (o.seconds * (FAILURE_HANGS if timed_out(o) else FAILURE_RUNS) for o in outcomes)
+    seconds = max(FAILURE_SECONDS, min(costs, default=0))
     if case.has_good_side:
         seconds *= SHARE_OF_A_REGRESSION
     return _through(OF_A_FAILURE, case, lab, depth, time.monotonic() + seconds)
@@ -155,7 +176,7 @@ def _through(
         case_lab = CaseLab(lab, case, is_asked=depth in stage.asked_by)
         share = None if case_lab.is_asked else stage.share
         try:
-            with lab.within(share * (deadline - time.monotonic())) if share else nullcontext():
+            with lab.within(share.size * (deadline - time.monotonic())) if share else nullcontext():
                 for result in stage.level(case, case_lab):
                     case = result.onto(case)
                     if result.stop:
@@ -163,7 +184,8 @@ def _through(
                     if isinstance(result, SearchAgain):
                         todo = [Stage("release", partial(restart.move_on, result)), *stages]
         except OutOfTurnError:
-            case = case.stopped(stage.finds, messages.TURN_IS_OVER)
+            assert share
+            case = case.noting(messages.turn_is_over(share.sought))
         except CUTTING_SHORT as error:
             case = case.stopped(stage.finds, case_lab.stop_for(error))
     return case

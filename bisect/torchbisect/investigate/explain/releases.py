@@ -22,7 +22,7 @@ from torchbisect.investigate.explain.results import (
     RuledOut,
     StillIn,
 )
-from torchbisect.investigate.explain.workarounds import in_job, where_it_holds
+from torchbisect.investigate.explain.workarounds import Proof, in_job
 from torchbisect.investigate.lab import Trial
 from torchbisect.investigate.locate import failures
 from torchbisect.investigate.question import Question
@@ -36,40 +36,64 @@ LINES_SECONDS = 100  # with less left, a search among lines is not begun
 
 
 def offer_good_side(case: Case, lab: CaseLab) -> Iterator[Result]:
-    """The search has run its own cell there, cold."""
-    good = case.change.before
-    if _is_published(good.build) and not good.build.package_commit:
-        package = lab.options.package
-        text = f"{package}=={good.label}" if package else f"torch=={good.build.spec}"
-        workaround = Workaround("release", text, (lab.job.cell,))
+    """The published build before a regression, or after a fix."""
+    good, package = case.change.before, lab.options.package
+    is_published = good.build.kind in ("release", "nightly") and not good.build.package_commit
+    if not is_published or not (package or _may_be_torch(case)):
+        return
+    text = f"{package}=={good.label}" if package else f"torch=={good.build.spec}"
+    # The search has run its own cell there, as often as a flaky failure needs.
+    is_proven = any(run.cold for run in lab.log.trusted(lab.job, good.build))
+    workaround = Workaround("release", text, (lab.job.cell,) if is_proven else ())
+    if is_proven:
         yield Mends(workaround)
-        yield from where_it_holds(case, lab, workaround, lambda job: in_job(job, Trial(good.build)))
+    yield from Proof(case, lab, workaround).in_each_cell(lambda job: in_job(job, Trial(good.build)))
+
+
+def _may_be_torch(case: Case) -> bool:
+    """Another torch is no way out if it only brought another package or variant along."""
+    return case.attribution.cause in ("torch", "unknown")
 
 
 def find_fix(case: Case, lab: CaseLab) -> Iterator[Result]:
     """The newest release, or else nightly. If that passes, the first that does, and its lines."""
-    bad, newest = case.change.after.build, None
-    if lab.options.package or bad.kind == "commit":
+    bad = last_bad = (case.change.later or [case.change.after.build])[-1]
+    if lab.options.package or bad.kind == "commit" or not _may_be_torch(case):
         return
     for later in _later_builds(lab, bad):
+        newest = Trial(later[-1])
         lab.say(messages.trying_newest(later[-1]))
-        seen = lab.behaves_like(Trial(later[-1]), cold=True)
+        seen = lab.behaves_like(newest, cold=True)
+        if seen == "before" and not lab.is_steadily_good(newest):
+            seen = lab.behaves_like(newest)
         if seen == "after":
-            newest = later[-1]
-            yield StillIn(newest.label)
+            last_bad = later[-1]
+            yield StillIn(last_bad.label)
             continue
-        if seen:
-            yield from _offer(case, lab, later[-1])
-        # If it fails in another way, one before it may still pass.
-        if fix := _first_fix(case, lab, [newest or bad, *later]):
-            yield FixedIn(fix.after.label)
-            yield from _offer(case, lab, fix.after.build)
+        if seen is None:  # one before it may still pass
+            yield Note(messages.newest_told_nothing(later[-1], lab.outcomes(newest)))
+        yield from _first_that_passes(case, lab, [last_bad, *later], is_mended=bool(seen))
+        return
+    if last_bad is not bad:
+        yield RuledOut(messages.later_builds(last_bad))
+
+
+def _first_that_passes(
+    case: Case, lab: CaseLab, builds: list[Build], *, is_mended: bool
+) -> Iterator[Result]:
+    """`is_mended` says that the last of the builds passes."""
+    newest = _proof(case, lab, builds[-1])
+    if is_mended:
+        yield from newest.in_each_cell(lambda job: in_job(job, Trial(builds[-1])))
+    if not (fix := _first_fix(case, lab, builds)):
+        return
+    first = _proof(case, lab, fix.after.build)
+    yield from first.in_each_cell(lambda job: in_job(job, Trial(fix.after.build)))
+    if first.is_whole:  # the fix of one cell need not be that of the others
+        yield Mends(first.workaround, instead_of=newest.workaround.text)
+        yield FixedIn(fix.after.label)
+        if not case.has_good_side:  # a regression has a diff of its own
             yield from _backport(case, lab, fix)
-        if seen or fix:
-            return
-        yield Note(messages.newest_told_nothing(later[-1], lab.outcomes(Trial(later[-1]))))
-    if newest:
-        yield RuledOut(messages.later_builds(newest))
 
 
 def _later_builds(lab: CaseLab, bad: Build) -> Iterator[list[Build]]:
@@ -84,13 +108,13 @@ def _later_builds(lab: CaseLab, bad: Build) -> Iterator[list[Build]]:
             yield later
 
 
-def _offer(case: Case, lab: CaseLab, build: Build) -> Iterator[Result]:
-    workaround = Workaround("release", f"torch=={build.spec}")
-    return where_it_holds(case, lab, workaround, lambda job: in_job(job, Trial(build)))
+def _proof(case: Case, lab: CaseLab, build: Build) -> Proof:
+    return Proof(case, lab, Workaround("release", f"torch=={build.spec}"))
 
 
 def _first_fix(case: Case, lab: CaseLab, builds: list[Build]) -> Change | None:
-    assert case.cells.plan
+    if not (case.cells.plan and lab.symptom.signatures):  # a metric's step back is not searched
+        return None
     window = Window(tuple(builds), "nightly" if builds[-1].kind == "nightly" else "release")
     target = FailureTarget(tuple(lab.symptom.signatures))
     question = Question(case.cells.plan, [lab.job], window, "fix", target, bad_end_given=False)
@@ -119,7 +143,3 @@ def _backport(case: Case, lab: CaseLab, fix: Change) -> Iterator[Result]:
 def _mends(lab: CaseLab, build: Build, culprit: Culprit) -> bool:
     patch = UserPatch(culprit.diff or "", culprit.files)
     return lab.behaves_like(Trial(build, (Patched(patch),)), cold=True) == "before"
-
-
-def _is_published(build: Build) -> bool:
-    return build.kind in ("release", "nightly")

@@ -283,22 +283,15 @@ class Compiles(Result):
 
 @dataclass(frozen=True)
 class Mends(Result):
-    """It takes the place of an earlier result for the same workaround, in fewer cells.
-
-    So does a release that mends as many as the one before it, since it is the nearer.
-    """
+    """It takes the place of an earlier result for the same workaround, in fewer cells."""
 
     workaround: Workaround
+    instead_of: str = ""  # the text of one that it makes needless
 
     def onto(self, case: Case) -> Case:
-        known, new = case.answer.diagnosis, self.workaround
-
-        def is_outdone(old: Workaround) -> bool:
-            is_alike = old.text == new.text or old.kind == new.kind == "release"
-            return is_alike and all(cell in new.cells for cell in old.cells)
-
-        kept = (old for old in known.workarounds if not is_outdone(old))
-        return case.diagnosed(replace(known, workarounds=(*kept, new)))
+        known, replaced = case.answer.diagnosis, (self.workaround.text, self.instead_of)
+        kept = (old for old in known.workarounds if old.text not in replaced)
+        return case.diagnosed(replace(known, workarounds=(*kept, self.workaround)))
 
 
 @dataclass(frozen=True)

@@ -4,17 +4,17 @@ from collections.abc import Iterator, Sequence
 
 from torchbisect.compiler import candidates
 from torchbisect.compiler.activity import Activity, Setting, Shortcut, shortcut
-from torchbisect.failures.printed import Difference, differences_between, output_of
+from torchbisect.failures.printed import differences_between, output_of
 from torchbisect.investigate import messages
 from torchbisect.investigate.explain.case import Case
 from torchbisect.investigate.explain.case_lab import CaseLab
-from torchbisect.investigate.explain.compiler_trials import CompilerTrials
+from torchbisect.investigate.explain.compiler_trials import CompilerTrials, GroupSearch
 from torchbisect.investigate.explain.results import Note, Result, RuledOut
-from torchbisect.investigate.explain.workarounds import in_job, mends_all, where_it_holds
+from torchbisect.investigate.explain.workarounds import Proof, in_job
 from torchbisect.investigate.lab import OutOfProbesError, Trial
+from torchbisect.investigate.targets import crashed
 from torchbisect.model.plans import Job
 from torchbisect.model.records import Workaround
-from torchbisect.search.delta import separate_sets
 
 PROBES_AFTER = 30  # for the search among later releases
 REFERENCE_RUNS = 3  # to learn what varies in the output
@@ -26,14 +26,12 @@ def find_setting(case: Case, lab: CaseLab) -> Iterator[Result]:
         return
     trials = CompilerTrials(case, lab)
     try:
-        with lab.holding_back(0 if case.has_good_side else PROBES_AFTER):
-            seen = lab.behaves_like(trials.as_it_is())
-            if run := trials.activity(trials.as_it_is()):
-                search = SettingSearch(case, trials, run)
-                if seen == "after":
-                    yield from search.results()
-                elif seen and run.backends:
-                    yield from search.proven(candidates.UNCACHED)
+        with lab.holding_back(PROBES_AFTER):
+            end, run = trials.watched()
+            if run and end == "after":
+                yield from SettingSearch(case, trials, run).results()
+            elif run and run.backends and end and lab.is_steadily_good(trials.as_it_is()):
+                yield from SettingSearch(case, trials, run).proven(candidates.UNCACHED)
     except OutOfProbesError:
         yield Note(messages.SETTINGS_OUT_OF_PROBES)
 
@@ -41,9 +39,7 @@ def find_setting(case: Case, lab: CaseLab) -> Iterator[Result]:
 class SettingSearch:
     def __init__(self, case: Case, trials: CompilerTrials, run: Activity) -> None:
         self._case, self._trials, self._lab, self._run = case, trials, trials.lab, run
-        self._cleared: set[Setting] = set()
-        self._shortcuts: dict[Setting, Shortcut] = {}
-        self._slow: list[Setting] = []  # by themselves, they outlasted a hasty trial
+        self._shortcuts: dict[str, Shortcut] = {}  # by the names of the settings that take one
         self._is_done = False
 
     def results(self) -> Iterator[Result]:
@@ -52,99 +48,66 @@ class SettingSearch:
         files = {step.place.file for step in steps if step.place}
         if not (groups := candidates.setting_groups(self._run, lab.symptom.signatures, files)):
             return
-        lab.say(messages.trying_settings(sum(map(len, groups))))
-        for settings in self._sets(groups):
+        total = sum(map(len, groups))
+        lab.say(messages.trying_settings(total))
+        search = GroupSearch[Setting](self._trials, self._trials.forcing, self._is_fair)
+        for settings in search.among(groups):
             yield from self.proven(settings)
             if self._is_done:
                 return
-        yield RuledOut(messages.settings_ruled_out(len(self._cleared), sum(map(len, groups))))
+        yield RuledOut(messages.settings_ruled_out(len(search.cleared), total))
         if self._shortcuts:
-            yield Note(messages.no_answers({s.name: how for s, how in self._shortcuts.items()}))
+            yield Note(messages.no_answers(self._shortcuts))
 
     def proven(self, settings: Sequence[Setting]) -> Iterator[Result]:
         """The line that sets these, with the cells that it mends."""
-        trials, lab = self._trials, self._lab
-        spelled = ((line, trials.pasting(line)) for line in candidates.spellings(settings))
-        # A line that cannot run gives no evidence, and then the other spelling is tried.
-        told = ((line, t, end) for line, t in spelled if (end := lab.behaves_like(t, cold=True)))
-        line, trial, end = next(told, (candidates.spellings(settings)[0], None, None))
-        if not trial or end != "before":
+        for line in candidates.spellings(settings):
+            trial = self._trials.pasting(line)
+            if end := self._lab.behaves_like(trial, cold=True):  # else the line may not have run
+                break
+        if end != "before":
             yield Note(messages.not_when_pasted(line))
-        elif wrong := self._unlike_eager(settings):
-            assert wrong.old and wrong.new
-            yield Note(messages.unlike_eager(line, wrong.new.line.text, wrong.old.line.text))
-        else:
-            yield from self._in_every_cell(line, trial, settings)
-
-    def _in_every_cell(
-        self, line: str, trial: Trial, settings: Sequence[Setting]
-    ) -> Iterator[Result]:
-        def in_cell(job: Job, trial: Trial) -> Trial:
-            return trial if job is self._lab.job else in_job(job, trial)
-
-        def is_fair(job: Job, mended: Trial) -> bool:
-            failing = in_cell(job, self._trials.as_it_is())
-            self._lab.behaves_like(failing)
-            runs = self._trials.activity(mended), self._trials.activity(failing)
-            signatures = self._lab.symptom.signatures
-            return bool(runs[0] and runs[1] and not shortcut(runs[0], runs[1], signatures))
-
+            return
+        if printed := self._unlike_eager(trial):
+            # Dropout and half precision give other numbers than eager does, with or without it.
+            is_new = not self._unlike_eager(self._trials.as_it_is())
+            yield Note(messages.unlike_eager(line, *printed, is_offered=not is_new))
+            if is_new:
+                return
         own = next(filter(None, (self._run.assigned.get(each.name) for each in settings)), None)
-        workaround, found = Workaround("setting", line, replaces=own), []
-        for result in where_it_holds(
-            self._case, self._lab, workaround, lambda job: in_cell(job, trial), is_fair
-        ):
-            found.append(result)
-            yield result
-        self._is_done = mends_all(self._case, found)
-
-    def _sets(self, groups: Sequence[Sequence[Setting]]) -> Iterator[Sequence[Setting]]:
-        trials = self._trials
-        for settings in separate_sets(groups, self._mend, width=trials.width):
-            if trials.is_steady(trials.hasty(trials.forcing(settings))):
-                yield settings
-        # A job that used to stop early may only have gone on to its end.
-        for setting in self._slow:
-            trial = trials.forcing([setting])
-            is_good = self._lab.behaves_like(trial) == "before"
-            if is_good and self._is_fair(trial, [setting]) and trials.is_steady(trial):
-                yield [setting]
-
-    def _mend(self, subsets: list[tuple[Setting, ...]]) -> list[bool | None]:
-        hasty = [self._trials.hasty(self._trials.forcing(settings)) for settings in subsets]
-        seen = self._trials.mend(hasty)
-        for at, (settings, trial) in enumerate(zip(subsets, hasty, strict=True)):
-            if seen[at] is False:
-                self._cleared.update(settings)
-            elif seen[at] and not self._is_fair(trial, settings):
-                seen[at] = None
-            elif len(settings) == 1 and self._trials.outlasted(trial):
-                self._slow += settings
-        return seen
+        proof = Proof(self._case, self._lab, Workaround("setting", line, replaces=own))
+        yield from proof.in_each_cell(lambda job: in_job(job, trial), self._is_fair_in)
+        self._is_done = proof.is_whole
 
     def _is_fair(self, trial: Trial, settings: Sequence[Setting]) -> bool:
-        run = self._trials.activity(trial)
-        how = shortcut(run, self._run, self._lab.symptom.signatures) if run else "compiles less"
+        how = self._shortcut(trial, self._trials.as_it_is())
         if how and len(settings) == 1:
-            self._shortcuts[settings[0]] = how
+            self._shortcuts[settings[0].name] = how
         return not how
 
-    def _unlike_eager(self, settings: Sequence[Setting]) -> Difference | None:
-        """The first line that it prints otherwise than without the compiler.
+    def _is_fair_in(self, job: Job, trial: Trial) -> bool:
+        failing = in_job(job, self._trials.as_it_is())
+        self._lab.behaves_like(failing)
+        return not self._shortcut(trial, failing)
 
-        That is no reference if the failing run differed from it too, as dropout makes it.
-        """
-        trials, lab = self._trials, self._lab
-        eager, mended = trials.as_it_is("eager"), trials.hasty(trials.forcing(settings))
+    def _shortcut(self, trial: Trial, failing: Trial) -> Shortcut | None:
+        run, reference = map(self._trials.activity, (trial, failing))
+        if run is None or reference is None:
+            return "compiles less"
+        is_own_check = not any(map(crashed, self._lab.outcomes(failing)))
+        return shortcut(run, reference, self._lab.symptom.signatures, is_own_check=is_own_check)
 
-        def first_changed(trial: Trial) -> Difference | None:
+    def _unlike_eager(self, trial: Trial) -> tuple[str, str] | None:
+        """The first line that it prints otherwise than without the compiler, and that one."""
+        lab, eager = self._lab, self._trials.as_it_is("eager")
+        for runs in (1, REFERENCE_RUNS):
+            if lab.each_behaves_like([eager, trial], runs=runs)[0] != "before":
+                return None
             old, new = ([output_of(o) for o in lab.outcomes(t) if o.log] for t in (eager, trial))
             found = differences_between(old, new) if old and new else []
-            return next((d for d in found if d.size == "real" and d.old and d.new), None)
-
-        for runs in (1, REFERENCE_RUNS):
-            if lab.each_behaves_like([eager, mended], runs=runs) != ["before", "before"]:
+            real = (each for each in found if each.size == "real")
+            if not (
+                changed := [(d.new.line.text, d.old.line.text) for d in real if d.old and d.new]
+            ):
                 return None
-            if not first_changed(mended):
-                return None
-        return None if first_changed(Trial(trials.bad)) else first_changed(mended)
+        return changed[0]

@@ -1,6 +1,6 @@
 """The proof of a workaround: a cold run, in each failing cell that it is to mend."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from torchbisect.investigate.explain.case import Case
@@ -28,29 +28,41 @@ def in_job(job: Job, trial: Trial) -> Trial:
     return replace(trial, edits=(AsJob(job), *trial.edits))
 
 
-def where_it_holds(
-    case: Case,
-    lab: CaseLab,
-    workaround: Workaround,
-    trial_for: Callable[[Job], Trial | None],
-    is_fair: Callable[[Job, Trial], bool] = lambda job, trial: True,
-) -> Iterator[Mends]:
-    """The workaround with ever more cells, so that it has some if the time runs out."""
-    jobs = [job for job in case.cells.failing if job.cell not in workaround.cells]
-    trials = [(job, trial) for job in jobs if (trial := trial_for(job))]
-    width = lab.width(lab.job)
-    for batch in (trials[at : at + width] for at in range(0, len(trials), width)):
-        ends = lab.each_behaves_like([trial for _, trial in batch], cold=True)
-        for (job, trial), end in zip(batch, ends, strict=True):
-            if end == "before" and is_fair(job, trial):
-                slowdown = workaround.slowdown or _slowdown(case, lab, job, trial)
-                cells = (*workaround.cells, job.cell)
-                workaround = replace(workaround, cells=cells, slowdown=slowdown)
-                yield Mends(workaround)
+@dataclass
+class Proof:
+    case: Case
+    lab: CaseLab
+    workaround: Workaround
 
+    @property
+    def is_whole(self) -> bool:
+        return len(self.workaround.cells) == len(self.case.cells.failing)
 
-def mends_all(case: Case, found: Sequence[Mends]) -> bool:
-    return bool(found) and len(found[-1].workaround.cells) == len(case.cells.failing)
+    def in_each_cell(
+        self,
+        trial_for: Callable[[Job], Trial | None],
+        is_fair: Callable[[Job, Trial], bool] = lambda job, trial: True,
+    ) -> Iterator[Mends]:
+        """The workaround with ever more cells, so that it has some if the time runs out."""
+        lab, width = self.lab, self.lab.width(self.lab.job)
+        jobs = [job for job in self.case.cells.failing if job.cell not in self.workaround.cells]
+        trials = [(job, trial) for job in jobs if (trial := trial_for(job))]
+        for batch in (trials[at : at + width] for at in range(0, len(trials), width)):
+            ends = lab.each_behaves_like([trial for _, trial in batch], cold=True)
+            for (job, trial), end in zip(batch, ends, strict=True):
+                if end == "before" and is_fair(job, trial) and self._is_no_luck(trial):
+                    known = self.workaround
+                    slowdown = known.slowdown or _slowdown(self.case, lab, job, trial)
+                    self.workaround = replace(
+                        known, cells=(*known.cells, job.cell), slowdown=slowdown
+                    )
+                    yield Mends(self.workaround)
+
+    def _is_no_luck(self, trial: Trial) -> bool:
+        """A search between two sides has shown how flaky it is. Else the first cell is repeated."""
+        if self.case.has_good_side or self.workaround.cells:
+            return True
+        return self.lab.is_steadily_good(trial)
 
 
 def _slowdown(case: Case, lab: CaseLab, job: Job, trial: Trial) -> float | None:

@@ -193,16 +193,18 @@ def _failure(table: Table, result: SearchResult) -> Change | None:
     to_a_pass = replace(result, span=sorted(result.span), good=None, rival=None)
     symptom = FailureSymptom(to_a_pass, tuple(filter(None, [_signature(table, result, [bad])])))
     good = bad if good is None or result.rival else good
-    builds = {index: _verdict(table, job, index).build for index in (good, bad)}
-    before, after = (Side(table.labels[i], builds[i], builds[i]) for i in (good, bad))
-    return Change(symptom, before, after, table.window.level, {})
+    before, after = (
+        Side(table.labels[i], table.build(i), _verdict(table, job, i).build) for i in (good, bad)
+    )
+    later = _later(table, result) if result.good is not None and result.good < bad else ()
+    return Change(symptom, before, after, table.window.level, {}, later=later)
 
 
 def steady_failure(table: Table, job: Job, signature: Signature, at: int, build: Build) -> Change:
     """The same for a failure that every build has shown, and that no search has followed."""
     target = FailureTarget((signature,))
     result = SearchResult(job, target, [at], None, at, 1.0, True, NOTHING_KNOWN, None)
-    side = Side(table.labels[at], build, build)
+    side = Side(table.labels[at], table.build(at), build)
     return Change(FailureSymptom(result, (signature,)), side, side, table.window.level, {})
 
 

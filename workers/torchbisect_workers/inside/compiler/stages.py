@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import re
 from typing import Any
@@ -12,13 +11,14 @@ from .protocol import BACKENDS, CUSTOM, Intervention
 from .settings import Settings
 
 _STAGES = list(BACKENDS)
-_CHECK_OR_COMMENT = re.compile(r"\s*(assert|#)")
+_CHECK = re.compile(r"^\s*(assert|raise |\w*TORCH_CHECK|tl\.device_assert)", re.MULTILINE)
 
 
 class Stages:
     def __init__(self, asked: Intervention, journal: Journal, settings: Settings) -> None:
         self.last, self.journal, self.settings = asked.stage, journal, settings
         self.frames: list[str] = []  # that Dynamo is working on
+        self.programs = 0
 
     def adopt(self, name: str, module: Any) -> None:
         if name == "torch._dynamo":
@@ -68,8 +68,8 @@ class Stages:
         module = original(lowering)
         if path := getattr(module, "__file__", None):
             with open(path, encoding="utf-8", errors="replace") as file:
-                work = "".join(line for line in file if not _CHECK_OR_COMMENT.match(line))
-            digest = hashlib.sha256(work.encode()).hexdigest()[:12]
-            kernels = work.count(" = async_compile.")
-            self.journal.tell("program", os.path.basename(path), digest, kernels)
+                text = file.read()
+            self.programs += 1
+            sizes = text.count(" = async_compile."), len(_CHECK.findall(text))
+            self.journal.tell("program", self.programs, os.path.basename(path), *sizes)
         return module

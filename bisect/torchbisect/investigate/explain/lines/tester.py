@@ -9,7 +9,7 @@ from functools import cached_property
 from torchbisect.investigate import messages
 from torchbisect.investigate.change import ENDS, End
 from torchbisect.investigate.edits import Files
-from torchbisect.investigate.explain.case_lab import CaseLab
+from torchbisect.investigate.explain.case_lab import DOUBTING_REPEATS, REPEATS, CaseLab
 from torchbisect.investigate.explain.lines.edit_search import Result, Verdict
 from torchbisect.investigate.explain.lines.study import Study, built_in_control, record
 from torchbisect.investigate.lab import Trial
@@ -26,10 +26,6 @@ from torchbisect.model.words import count
 
 # Python ends with the name that is missing, as in "'A' object has no attribute 'b'".
 _QUOTED = re.compile(r"'(\w+)'")
-
-
-# A failure that looked steady may not be, and then some edit passes by chance.
-REPEATS, DOUBTING_REPEATS = 5, 15
 
 
 @dataclass

@@ -77,7 +77,7 @@ def test_a_failure_that_nothing_moves_lists_what_was_ruled_out(world):
     world.write("bug.py", "import torch\nassert torch.compile(lambda x: x)(1) == 5, 'own bug'\n")
     [finding] = world.json("start", "bug.py", "--torch", "2.3.0", code=1)["findings"]
     assert (finding["compiler"]["stage"], finding["workarounds"]) == ("eager", [])
-    assert finding["stopped_because"].endswith("no cell, step, setting or release mends it")
+    assert finding["stopped_because"] == "nothing that was tried mends it"
     assert finding["ruled_out"][-1] == "the newest release, 2.4.0"
     assert finding["next"][-1] == "bisect diverge bug.py --torch 2.3.0"
 
