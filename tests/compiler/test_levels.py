@@ -279,7 +279,10 @@ def test_a_lucky_pass_on_a_later_release_is_no_workaround(explain, seed):
 
 
 def test_a_regression_names_the_later_release_that_mends_it(explain):
-    finding = explain(lambda run: not 2 <= run.build < 6, size=9, good="1.0.0", bad="1.3.0")
+    ends = {"size": 9, "good": "1.0.0", "bad": "1.3.0"}
+    finding = explain(lambda run: not 2 <= run.build < 6, **ends)
+    assert (finding.fixed_in, texts(finding)) == (None, ["torch==1.1.0", "torch==1.8.0"])
+    finding = explain(lambda run: not 2 <= run.build < 6, **ends, depth="line")
     assert (finding.fixed_in, texts(finding)) == ("1.6.0", ["torch==1.1.0", "torch==1.6.0"])
 
 

@@ -924,6 +924,10 @@ def trying_newest(build: Build) -> str:
     return f"trying the newest {build.kind}, {build.name}"
 
 
+def fixed_by(newest: Build) -> str:
+    return f"it is fixed by {newest.name}; `--depth line` finds the first {newest.kind} that passes"
+
+
 def newest_told_nothing(build: Build, outcomes: Iterable[Outcome]) -> str:
     return gave_no_evidence(build.name, None, outcomes)
 

@@ -37,7 +37,7 @@ def place_facts(finding: Finding) -> Iterator[Fact]:
         if lines:
             yield Fact("its line", capped(list(lines.values()), MOST_STEPS))
     if compiler.other_steps:
-        yield Fact("also needs", _steps(compiler.other_steps))
+        yield Fact("or without", _steps(compiler.other_steps))
     if compiler.by_fusion:
         names = listed(Code(step.name) for step in compiler.by_fusion)
         why = ", but only because that changes what is fused"

@@ -85,6 +85,11 @@ def _first_that_passes(
     newest = _proof(case, lab, builds[-1])
     if is_mended:
         yield from newest.in_each_cell(lambda job: in_job(job, Trial(builds[-1])))
+    # Beside a regression's own answer, that is not worth several more installs.
+    if case.has_good_side and not lab.is_asked:
+        if newest.is_whole:
+            yield Note(messages.fixed_by(builds[-1]))
+        return
     if not (fix := _first_fix(case, lab, builds)):
         return
     first = _proof(case, lab, fix.after.build)

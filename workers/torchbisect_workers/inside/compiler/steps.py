@@ -47,8 +47,7 @@ class Steps:
         elif name == "torch.fx.experimental.proxy_tensor":
             wrap(module, "maybe_handle_decomp", self.decompose)
         elif name == "torch._inductor.pattern_matcher":
-            for kind in module.PatternEntry.__subclasses__():
-                wrap(kind, "apply", self.replace_match)
+            module.PatternEntry.extra_check = property(self.check_of, _keep_check)
         elif name == "torch._inductor.graph":
             wrap(module.GraphLowering, "call_function", self.lower)
         elif name == "torch._inductor.scheduler":
@@ -87,15 +86,18 @@ class Steps:
     # While a graph is traced
 
     def infer(self, original: Any, mode: Any, op: Any, types: Any, *rest: Any, **named: Any) -> Any:
-        fake = original(mode, op, types, *rest, **named)
         if op not in self.metas:
             self.metas[op] = _python_meta(op)
-        if not self.metas[op]:
-            return fake
-        if f"meta {op}" in self.without:
-            return _as_really_laid_out(mode, op, fake, *rest, **named)
-        self.note(f"meta {op}", self.metas[op], [_current_trace()])
-        return fake
+        if self.metas[op]:
+            self.note(f"meta {op}", self.metas[op], [_current_trace()])
+        real = _run_on_zeros(op, *rest, **named) if f"meta {op}" in self.without else None
+        try:
+            fake = original(mode, op, types, *rest, **named)
+        except Exception:
+            if real is None:
+                raise
+            fake = None
+        return fake if real is None else _laid_out_like(real, fake, mode)
 
     def decompose(self, original: Any, mode: Any, op: Any, *rest: Any) -> Any:
         name = f"decomposition {op}"
@@ -105,10 +107,13 @@ class Steps:
         if name in self.without:
             of_inductor.pop(op, None)  # Inductor refuses to call one that it could decompose
             return NotImplemented
-        result = original(mode, op, *rest)
-        if result is not NotImplemented:
-            table = getattr(mode, "decomposition_table", None) or of_inductor
-            self.note(name, table.get(op), [_current_trace()])
+        result = None  # so that one which raises is listed too
+        try:
+            result = original(mode, op, *rest)
+        finally:
+            if result is not NotImplemented:
+                table = getattr(mode, "decomposition_table", None) or of_inductor
+                self.note(name, table.get(op), [_current_trace()])
         return result
 
     # On the graph
@@ -132,12 +137,24 @@ class Steps:
                 self.note(name, original, _traces(erased))
         return result
 
-    def replace_match(self, original: Any, entry: Any, match: Any, graph: Any, node: Any) -> None:
-        function = getattr(entry, "handler", None) or _search_function(entry)
-        name = f"pattern {getattr(function, '__name__', node.target)}"
-        if name not in self.without:
-            self.note(name, function, _traces([node]))
-            original(entry, match, graph, node)
+    def check_of(self, entry: Any) -> Any:
+        """Each match is put to its pattern's check, and is replaced only if that agrees."""
+        check = vars(entry)["extra_check"]
+
+        def checked(match: Any) -> Any:
+            function = getattr(entry, "handler", None) or _search_function(check)
+            name = f"pattern {getattr(function, '__name__', match.nodes[-1].target)}"
+            if name in self.without:
+                return False
+            agrees = True  # so that one which raises is listed too
+            try:
+                agrees = check(match)
+            finally:
+                if agrees is not False:
+                    self.note(name, function, _traces(match.nodes[-1:]))
+            return agrees
+
+        return checked
 
     # From the graph to kernels
 
@@ -181,11 +198,16 @@ def _takes_graph(function: Any) -> bool:
     return is_graph and function.__module__.startswith(("torch._inductor.", "torch._functorch."))
 
 
-def _search_function(entry: Any) -> Any:
+def _keep_check(entry: Any, check: Any) -> None:
+    vars(entry)["extra_check"] = check
+
+
+def _search_function(check: Any) -> Any:
     """Of a pattern that was traced from Python. Only its check still refers to that."""
-    check = entry.extra_check
-    is_plain = isinstance(check, FunctionType)
-    return inspect.getclosurevars(check).nonlocals.get("search_fn") if is_plain else None
+    names = getattr(getattr(check, "__code__", None), "co_freevars", ())
+    return (
+        check.__closure__[names.index("search_fn")].cell_contents if "search_fn" in names else None
+    )
 
 
 def _traces(nodes: Iterable[Any]) -> list[str | None]:
@@ -215,40 +237,37 @@ def _python_meta(op: Any) -> Any:
     return op.py_kernels.get(torch._C.DispatchKey.Meta)
 
 
-def _as_really_laid_out(mode: Any, op: Any, fake: Any, args: Any = (), kwargs: Any = None) -> Any:
-    """The fake result, with the shapes, strides and types that the kernel gives for zeros."""
+def _run_on_zeros(op: Any, args: Any = (), kwargs: Any = None) -> Any:
+    """What the kernel gives for inputs that are laid out like these fake ones, if it can be run."""
     tree = torch.utils._pytree
     given = tree.tree_leaves((args, kwargs))
     tensors = [each for each in given if isinstance(each, torch.Tensor)]
-    sizes = [*given, *(size for each in tensors for size in (*each.shape, *each.stride()))]
-    if any(isinstance(each, torch.SymInt) for each in sizes):
-        return fake
 
     def zeros(like: Any) -> Any:
         span = 1 + sum(max(n - 1, 0) * step for n, step in zip(like.shape, like.stride()))
-        device = getattr(like, "fake_device", like.device)
-        return torch.zeros(span, dtype=like.dtype, device=device).as_strided(
-            like.shape, like.stride()
-        )
-
-    def corrected(guess: Any, real: Any) -> Any:
-        if not (isinstance(guess, torch.Tensor) and isinstance(real, torch.Tensor)):
-            return guess
-        if (guess.shape, guess.stride(), guess.dtype) == (real.shape, real.stride(), real.dtype):
-            return guess
-        with mode:
-            return torch.empty_strided(
-                real.shape, real.stride(), dtype=real.dtype, device=real.device
-            )
+        flat = torch.zeros(span, dtype=like.dtype, device=getattr(like, "fake_device", like.device))
+        return flat.as_strided(like.shape, like.stride())
 
     try:
+        sizes = [*given, *(size for each in tensors for size in (*each.shape, *each.stride()))]
+        if any(isinstance(each, torch.SymInt) for each in sizes):
+            return None
         with torch.utils._python_dispatch._disable_current_modes(), torch.no_grad():
             args, kwargs = tree.tree_map_only(torch.Tensor, zeros, (args, kwargs or {}))
-            result = op(*args, **kwargs)
-    except RuntimeError:  # not every operator takes zeros
+            return op(*args, **kwargs)
+    except (RuntimeError, IndexError):  # not every operator takes zeros
+        return None
+
+
+def _laid_out_like(real: Any, fake: Any, mode: Any) -> Any:
+    """The fake result with the real one's shapes, strides and types. It is None if it raised."""
+    if isinstance(real, (tuple, list)):
+        guesses = fake or [None] * len(real)
+        return type(real)(_laid_out_like(one, guess, mode) for one, guess in zip(real, guesses))
+    if not isinstance(real, torch.Tensor):
         return fake
-    return (
-        tree.tree_map(corrected, fake, result)
-        if isinstance(fake, tuple)
-        else corrected(fake, result)
-    )
+    layout = real.shape, real.stride(), real.dtype
+    if fake is not None and (fake.shape, fake.stride(), fake.dtype) == layout:
+        return fake
+    with mode:
+        return torch.empty_strided(real.shape, real.stride(), dtype=real.dtype, device=real.device)
