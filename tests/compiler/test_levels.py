@@ -38,7 +38,7 @@ class Run:
         asked = Intervention(**json.loads(probe.job.env.get(INTERVENTION, "{}")))
         self.probe, self.cell, self.build = probe, probe.job.cell, number(probe.build)
         self.stage = list(BACKENDS).index(asked.stage or "inductor")
-        self.without = set(asked.without or ())
+        self.without, self.lists = set(asked.without or ()), asked.without is not None
         names = [name for name, _ in asked.forced] + asked.pasted.split(" = ")[:1]
         self.changed = {int(name.rpartition(".s")[2]) for name in names if name in SETTINGS}
         self.prints, self.frames = "", ["frame\tf\twhole"]
@@ -127,6 +127,12 @@ def test_a_lowering_that_only_changes_the_fusion_is_not_the_cause(explain):
     mending = {"lowering aten.a", "fusion aten.a"}
     found = explain(lambda run: run.stage < 4 or bool(run.without & mending)).diagnosis.compiler
     assert (names(found.steps), names(found.by_fusion)) == ([], ["lowering aten.a"])
+
+
+def test_a_release_whose_steps_cannot_be_listed_still_gets_its_stage_and_setting(explain):
+    finding = explain(lambda r: failure("no way in") if r.lists else r.stage < 4 or 3 in r.changed)
+    assert (finding.diagnosis.compiler.stage, len(texts(finding))) == ("inductor", 1)
+    assert any(note.startswith("no step is named") for note in finding.notes)
 
 
 def test_a_step_that_mends_only_a_warm_launch_is_not_named(explain):

@@ -12,6 +12,8 @@ from pathlib import Path
 import pytest
 import uv
 
+from release import compiler_hooks
+
 ROOT = Path(__file__).resolve().parents[2]
 
 
@@ -182,3 +184,10 @@ def test_a_search_follows_a_divergence_that_the_loss_hides(tool, tmp_path):
     failure = finding["signature"] or finding["signature_before"]
     assert failure["message"].startswith("at step 1, in every gradient, it differs from the base")
     assert failure["message"].endswith("(dp_shard=1) by a factor of 2")
+
+
+# The compiler's levels
+
+
+def test_every_stage_and_kind_of_step_can_be_left_out(tool, tmp_path):
+    compiler_hooks.check(tool, tmp_path, "2.9.0")

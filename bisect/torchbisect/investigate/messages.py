@@ -832,9 +832,8 @@ def undo_on_far_end(far: Build, behaves_like: str | None) -> str:
 COMPILER_NOT_RECORDED = "the compiler was not searched: no Python was seen to import torch"
 NEVER_COMPILES = "torch.compile, which the job does not call"
 FAILS_UNCOMPILED = "torch.compile: it fails without it too"
-NOT_WHILE_WATCHED = (
-    "no stage is named, since it does not show with the compiler's caches off and its steps listed"
-)
+NOT_WHILE_WATCHED = "no stage is named, since it does not show with the compiler's caches off"
+NOT_WHILE_LISTED = "no step is named, since it does not show while the compiler's steps are listed"
 STAGE_UNCONFIRMED = "no stage is named, since cold launches did not confirm the first that fails"
 SETTINGS_OUT_OF_PROBES = "the probes ran out among the settings; --max-probes allows more"
 
@@ -866,6 +865,8 @@ def stages_told_nothing(stages: Sequence[str]) -> str:
 
 
 def without_steps(base: Build, steps: Sequence[str]) -> str:
+    if not steps:
+        return with_(base, "its steps listed")
     return without(base, steps[0] if len(steps) == 1 else count(len(steps), "step"))
 
 

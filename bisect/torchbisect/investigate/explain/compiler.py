@@ -71,11 +71,15 @@ def find_steps(case: Case, lab: CaseLab) -> Iterator[Result]:
     """The least set of steps without which it passes, and then a second such set."""
     trials, found = CompilerTrials(case, lab), case.answer.diagnosis.compiler
     whole = trials.activity(trials.as_it_is())
-    if found and whole and found.stage != "eager":
-        stage = _early(found.stage, whole)
-        run = trials.activity(trials.as_it_is(stage))
-        if run and run.places:
-            yield from StepSearch(trials, stage, run, found).results()
+    if not (found and whole) or found.stage == "eager":
+        return
+    stage = _early(found.stage, whole)
+    listing = trials.without((), stage)
+    if lab.behaves_like(listing) != "after":  # a new release may have changed a way in
+        lab.require_no_error(listing)
+        yield Note(messages.NOT_WHILE_LISTED)
+    elif (run := trials.activity(listing)) and run.places:
+        yield from StepSearch(trials, stage, run, found).results()
 
 
 class StepSearch:

@@ -54,11 +54,11 @@ class CompilerTrials:
     # The trials
 
     def as_it_is(self, stage: CompilerStage | None = None) -> Trial:
-        """Up to that stage, with its steps listed."""
-        label = messages.up_to_stage(self.bad, stage)
-        return self._trial(label, Intervention(stage, ()))
+        """Up to that stage."""
+        return self._trial(messages.up_to_stage(self.bad, stage), Intervention(stage))
 
     def without(self, steps: Sequence[str], stage: CompilerStage | None) -> Trial:
+        """With none, it only lists them."""
         label = messages.without_steps(self.bad, steps)
         return self._trial(label, Intervention(stage, tuple(sorted(steps))))
 

@@ -25,11 +25,13 @@ class Journal:
         """As a traceback's frames are named: from its package on, or else without its folder."""
         return path[len(self.site) :] if path.startswith(self.site) else os.path.basename(path)
 
-    def caller(self, *passed_over: str) -> Any:
-        """The innermost frame that is not of this package, or in a file with one of these ends."""
+    def caller(self, *files: str, function: str = "") -> Any:
+        """The innermost frame outside this package, that function, and files that end so."""
         frame: Any = sys._getframe()
-        own = frame.f_code.co_filename
-        while frame.f_back and frame.f_code.co_filename.endswith((own, *passed_over)):
+        files = (frame.f_code.co_filename, *files)
+        while frame.f_code.co_filename.endswith(files) or frame.f_code.co_name == function:
+            if frame.f_back is None:
+                break
             frame = frame.f_back
         return frame
 

@@ -23,18 +23,18 @@ class Settings:
 
     def adopt(self, name: str, module: Any) -> None:
         if name == "torch.utils._config_module":
-            wrap(module.ConfigModule, "__getattr__", self.get)
-            wrap(module.ConfigModule, "__setattr__", self.set)
+            for kind in (module.ConfigModule, *module.ConfigModule.__subclasses__()):
+                for method, around in (("__getattr__", self.get), ("__setattr__", self.set)):
+                    if method in vars(kind):
+                        wrap(kind, method, around)
 
     def paste(self) -> None:
         exec(compile(self.pasted, _PASTED, "exec"), {"torch": sys.modules["torch"]})
 
     def get(self, original: Any, config: Any, key: str) -> Any:
         value, name = original(config, key), f"{config.__name__}.{key}"
-        reader = self.journal.caller()
-        if reader.f_code.co_name == "__getattr__":  # of a group, such as `config.cpp`
-            reader = reader.f_back
-        path = reader.f_code.co_filename
+        # A group such as `config.cpp` asks its module in turn.
+        path = self.journal.caller(function="__getattr__").f_code.co_filename
         # Saving and patching a config read its settings too, and decide nothing by them.
         if (name, path) not in self.read and not path.endswith(_PLUMBING):
             self.read.add((name, path))

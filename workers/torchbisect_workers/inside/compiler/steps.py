@@ -101,19 +101,14 @@ class Steps:
 
     def decompose(self, original: Any, mode: Any, op: Any, *rest: Any) -> Any:
         name = f"decomposition {op}"
-        of_inductor = getattr(
-            sys.modules.get("torch._inductor.decomposition"), "decompositions", {}
-        )
         if name in self.without:
-            of_inductor.pop(op, None)  # Inductor refuses to call one that it could decompose
             return NotImplemented
         result = None  # so that one which raises is listed too
         try:
             result = original(mode, op, *rest)
         finally:
             if result is not NotImplemented:
-                table = getattr(mode, "decomposition_table", None) or of_inductor
-                self.note(name, table.get(op), [_current_trace()])
+                self.note(name, _decompositions(mode).get(op), [_current_trace()])
         return result
 
     # On the graph
@@ -166,7 +161,8 @@ class Steps:
         self.note(f"fusion {op}", None, traces)
         if op in lowering.lowerings and op not in lowering.fallbacks and op.namespace in _BUILT_IN:
             self.note(f"lowering {op}", lowering.lowerings[op], traces)
-        if f"lowering {op}" in self.without:
+        is_whole = f"decomposition {op}" in self.without and op not in lowering.lowerings
+        if is_whole or f"lowering {op}" in self.without:
             return lowering.fallback_handler(op, add_to_fallback_set=False)(*arguments, **options)
         if f"fusion {op}" not in self.without:
             return original(graph, op, arguments, options)
@@ -181,12 +177,12 @@ class Steps:
         return original(scheduler, *nodes, **options)
 
     def tile(self, original: Any, *arguments: Any, **options: Any) -> Any:
-        factors, loops = original(*arguments, **options)
+        factors, loops, *rest = original(*arguments, **options)
         while loops and f"codegen {_C_KERNELS[len(loops) - 1]}" in self.without:
             factors, loops = factors[1:], loops[1:]
         for kernel in _C_KERNELS[: len(loops)]:
             self.note(f"codegen {kernel}", getattr(sys.modules[original.__module__], kernel))
-        return factors, loops
+        return factors, loops, *rest
 
 
 def _takes_graph(function: Any) -> bool:
@@ -196,6 +192,12 @@ def _takes_graph(function: Any) -> bool:
     first = code.co_varnames[0] if code.co_argcount else ""
     is_graph = first in ("graph", "gm") or "Graph" in str(function.__annotations__.get(first))
     return is_graph and function.__module__.startswith(("torch._inductor.", "torch._functorch."))
+
+
+def _decompositions(mode: Any) -> Any:
+    older = sys.modules["torch.fx.experimental.proxy_tensor"]
+    own = getattr(mode, "decomposition_table", None)
+    return own or getattr(older, "CURRENT_DECOMPOSITION_TABLE", {})
 
 
 def _keep_check(entry: Any, check: Any) -> None:
