@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import get_args
 
 from torchbisect.investigate import messages
@@ -30,7 +31,7 @@ def diagnosed(lab: Lab, plan: Plan, found: Sequence[Found]) -> list[Finding]:
     """Their findings. Beside a change that was located, an old failure is not what was asked."""
     is_located = any(one.finding.kind in LOCATED for one in found)
     asked = (one for one in found if one.failure and _is_asked(one.finding, is_located))
-    deep = [one for one, _ in zip(asked, range(MOST_DIAGNOSED), strict=False)]
+    deep = list(islice(asked, MOST_DIAGNOSED))
     return [_diagnosed(lab, plan, one, any(one is each for each in deep)) for one in found]
 
 

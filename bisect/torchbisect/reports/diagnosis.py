@@ -74,8 +74,10 @@ def _workaround(workaround: Workaround, finding: Finding) -> Phrase:
     if workaround.replaces:
         phrase += (", in place of what ", Code(workaround.replaces), " sets")
     if len(workaround.cells) < len(finding.cells):
-        cells = listed((Code(cell_text(cell)) for cell in workaround.cells), 2)
-        phrase += (f", in {len(workaround.cells)} of {len(finding.cells)} cells: ", *cells)
+        rest = [cell for cell in finding.cells if cell not in workaround.cells]
+        phrase += (f", in {len(workaround.cells)} of {len(finding.cells)} cells",)
+        if rule := rules.fails_when(workaround.cells, rest):
+            phrase += (": ", Code(rule))
     if workaround.slowdown:
         phrase += (f", and takes {workaround.slowdown:g} times as long",)
     return phrase

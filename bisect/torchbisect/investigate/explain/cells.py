@@ -78,9 +78,9 @@ def offer_other_cells(case: Case, lab: CaseLab) -> Iterator[Result]:
     def trial_for(change: Cell, job: Job) -> Trial | None:
         return None if cell_text(job.cell | change) in failing else cells.changed(change, job)
 
-    def order(change: Cell) -> tuple[int, tuple[int, int]]:
+    def order(change: Cell) -> tuple[int, tuple[int, int], bool]:
         unmended = sum(trial_for(change, job) is None for job in case.cells.failing)
-        return unmended, rules.distance(own, own | change)
+        return unmended, rules.distance(own, own | change), "compile" in change  # which costs most
 
     own, wanted = lab.job.cell, 1 if case.has_good_side else MOST_WHOLE
     changes = (rules.moved(own, job.cell) for job in case.cells.passing)

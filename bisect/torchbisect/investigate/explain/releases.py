@@ -43,7 +43,9 @@ def offer_good_side(case: Case, lab: CaseLab) -> Iterator[Result]:
         return
     text = f"{package}=={good.label}" if package else f"torch=={good.build.spec}"
     # The search has run its own cell there, as often as a flaky failure needs.
-    is_proven = any(run.cold for run in lab.log.trusted(lab.job, good.build))
+    is_proven = any(
+        o.launcher == "cold" and o.status != "error" for o in lab.outcomes(Trial(good.build))
+    )
     workaround = Workaround("release", text, (lab.job.cell,) if is_proven else ())
     if is_proven:
         yield Mends(workaround)
