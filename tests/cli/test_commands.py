@@ -156,7 +156,7 @@ def test_quick_commands_import_nothing_heavy(site):
         ("start repro_sac_cp --expect=", "--expect is empty"),
         ("start repro_sac_cp --metric=", "--metric is empty"),
         ("start repro_sac_cp --package-repo .", "needs --package"),
-        ("start repro_sac_cp --torch 2.1", "--good and --bad"),
+        ("start repro_sac_cp --torch 2.1 --good 2.0", "--good is for a search of several"),
         ("run repro_sac_cp --budget soon", "--budget 'soon'"),
         ("run repro_sac_cp --timeout 0", "--timeout '0'"),
         ("run repro_sac_cp --set cp=0", "cp"),

@@ -294,7 +294,8 @@ def test_unasked_it_stops_when_its_turn_is_over_and_goes_on_when_asked(tmp_path)
     result = world.start()
     assert (result.out_of_budget, result.exit_code) == (False, 0)
     assert LEAST_SECONDS <= world.prober.clock < 2 * LEAST_SECONDS
-    assert world.prober.ran[-1] in world.prober.cancelled and not world.prober.pending()
+    edited = [probe for probe in world.prober.ran if probe.build.overlay]
+    assert edited[-1] in world.prober.cancelled and not world.prober.pending()
     (finding,) = result.findings
     assert (finding.culprit, finding.stop.code) == (None, "depth")
     assert "--depth line" in finding.stop.text

@@ -29,7 +29,7 @@ def test_a_regression_reads_as_a_bug_report():
         f"last good 2.8.0+cu128, commit {sha('2.8.0')[:12]}",
         f"first bad 2.9.0+cu128, commit {sha('2.9.0')[:12]}",
         f"fails when {finding.fails_when}",
-        "workaround passes with dispatch=patch",
+        "nearest cell passes with dispatch=patch",
         f"Offer operators to modes PR 1234 {CULPRIT.url} files {CULPRIT.files[0]} evidence overlay",
         "untested 2.8.1 also seen 2.8.1: ImportError",
         "triton 3.4.0 -> 3.5.0, 15 nvidia packages",

@@ -29,7 +29,7 @@ from torchbisect.investigate.question import Question
 from torchbisect.investigate.table import Table
 from torchbisect.investigate.targets import FailureTarget
 from torchbisect.model.builds import Build, Window
-from torchbisect.model.errors import InfraError
+from torchbisect.model.errors import InfraError, UsageError
 from torchbisect.model.records import Culprit, Workaround
 
 LINES_SECONDS = 100  # with less left, a search among lines is not begun
@@ -108,7 +108,7 @@ def _later_builds(lab: CaseLab, bad: Build) -> Iterator[list[Build]]:
     last = bad
     for listed in (lab.catalog.releases, lab.catalog.nightlies):
         later = []
-        with suppress(InfraError):  # there may be no nightly index
+        with suppress(InfraError, UsageError):  # there may be no such index, or an empty one
             later = [b for b in listed() if age(b) > age(last) and not b.unavailable]
         if later:
             last = later[-1]
