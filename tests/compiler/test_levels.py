@@ -100,6 +100,12 @@ def test_a_stage_that_fails_in_another_way_is_no_pass(explain):
     assert any("may begin earlier: ended at decompositions" in note for note in finding.notes)
 
 
+def test_an_error_that_the_compiler_only_words_anew_gets_no_stage(explain):
+    finding = explain(lambda run: failure("index 9", "IndexError") if run.stage < 4 else False)
+    assert finding.diagnosis.compiler is None
+    assert any(note.endswith("either: IndexError: index 9") for note in finding.notes)
+
+
 def test_of_two_steps_that_mend_the_later_is_the_cause(explain):
     mending = {"pattern fold", "decomposition aten.b"}
     found = explain(lambda run: run.stage < 4 or bool(run.without & mending)).diagnosis.compiler

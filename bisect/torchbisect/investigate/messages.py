@@ -859,6 +859,11 @@ def up_to_stage(base: Build, stage: str | None) -> str:
     return f"{base.name} up to {stage}" if stage else with_(base, "its compiler watched")
 
 
+def no_stage_passes(uncompiled: Iterable[Outcome]) -> str:
+    why = next(filter(None, map(why_no_evidence, uncompiled)), "no reason given")
+    return f"no stage is named, since the job does not pass without torch.compile either: {why}"
+
+
 def stages_told_nothing(stages: Sequence[str]) -> str:
     how = "the job fails in another way, or compiles less"
     return f"it may begin earlier: ended at {' or '.join(stages)}, {how}"

@@ -42,6 +42,9 @@ def _first_stage(trials: CompilerTrials, run: Activity) -> Iterator[Result]:
         for stage, end in zip(earlier, ends, strict=True)
         if end == "before" and (stage == "eager" or _compiles(trials, trials.as_it_is(stage), run))
     ]
+    if earlier and not passing:  # so the compiler may only word the job's own error anew
+        yield Note(messages.no_stage_passes(lab.outcomes(trials.as_it_is("eager"))))
+        return
     proof = {trials.as_it_is(stage): "before" for stage in passing[-1:]}
     is_steady = all(map(lab.is_steadily_good, proof))
     if stage := _early(first, run):
@@ -50,7 +53,7 @@ def _first_stage(trials: CompilerTrials, run: Activity) -> Iterator[Result]:
         yield Note(messages.STAGE_UNCONFIRMED)
         return
     yield Compiles(InCompiler(first))
-    if unclear := earlier[earlier.index(passing[-1]) + 1 :] if passing else earlier:
+    if unclear := earlier[earlier.index(passing[-1]) + 1 :] if passing else []:
         yield Note(messages.stages_told_nothing(unclear))
     if first == "eager":
         yield RuledOut(messages.FAILS_UNCOMPILED)
