@@ -243,6 +243,11 @@ def test_the_least_cell_and_its_axes_are_found_outside_a_sample(explain):
     assert finding.diagnosis.workarounds[0].cells == (plan.jobs[-1].cell,)
 
 
+def test_an_axis_whose_other_value_is_skipped_is_not_ruled_out(explain):
+    finding = explain(lambda run: run.cell["tp"] == "2" and "skip", grid(tp="1 2", ac="none full"))
+    assert finding.diagnosis.ruled_out[0] == "every other value of ac"
+
+
 def test_no_change_of_cell_is_offered_that_another_cell_disproves(explain):
     def rule(run):
         cell = run.cell

@@ -62,10 +62,14 @@ def find_least(case: Case, lab: CaseLab) -> Iterator[Result]:
             seen = cells.around(job, [{axis: first}])
             job = next((other for other, end in seen.items() if end == "after"), job)
     changes = [{axis: v} for axis, values in axes.items() for v in values if v != job.cell[axis]]
-    passing = [other for other, end in cells.around(job, changes).items() if end == "before"]
-    needed = dict.fromkeys(axis for other in passing for axis in rules.moved(job.cell, other.cell))
-    yield LeastCell(job, tuple(needed), tuple(passing))
-    if idle := [axis for axis in axes if axis not in needed]:
+    seen = cells.around(job, changes)
+    ends: dict[str, set[End | None]] = {axis: set() for axis in axes}
+    for other, end in seen.items():
+        for axis in rules.moved(job.cell, other.cell):
+            ends[axis].add(end)
+    passing = tuple(other for other, end in seen.items() if end == "before")
+    yield LeastCell(job, tuple(axis for axis in axes if "before" in ends[axis]), passing)
+    if idle := [axis for axis in axes if ends[axis] == {"after"}]:
         yield RuledOut(messages.other_values_of(idle))
 
 
