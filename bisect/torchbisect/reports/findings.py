@@ -89,6 +89,8 @@ def brief_entry(finding: Finding) -> Entry:
         said.append(fact("failure", Code(headline(finding.signature, 100))))
     if finding.tests:
         said.append(fact("tests", *listed(map(Code, finding.tests), 2)))
+    if finding.diagnosis.workarounds:
+        said += diagnosis.workaround_facts(finding)
     return Entry(
         title=(Code(finding.repro), ": ", *claim(finding), *when),
         facts=[*said, *_in_the_job(finding)],
