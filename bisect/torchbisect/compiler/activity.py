@@ -21,7 +21,7 @@ class Setting(NamedTuple):
 
     name: str
     value: Value
-    is_default: bool = False  # so the job, or its variables, had changed it
+    is_default: bool = False  # whether `value` is torch's default, which the job had changed
 
 
 class Program(NamedTuple):

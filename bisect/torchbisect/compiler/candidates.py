@@ -35,8 +35,7 @@ def step_groups(run: Activity) -> list[list[str]]:
     """
     names = [name for name in reversed(run.places) if name not in run.parents]
     kinds = (["meta"], ["codegen"], ["lowering"], ["pattern", "pass"], ["decomposition"])
-    groups = ([name for name in names if kind_of(name) in some] for some in kinds)
-    return list(filter(None, groups))
+    return [[name for name in names if kind_of(name) in some] for some in kinds]
 
 
 def outer_passes(run: Activity) -> list[str]:

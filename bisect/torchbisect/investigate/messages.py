@@ -251,8 +251,11 @@ def why_no_evidence(outcome: Outcome) -> str:
 
 
 def gave_no_evidence(label: str, unavailable: str | None, outcomes: Iterable[Outcome]) -> str:
-    why = unavailable or next(filter(None, map(why_no_evidence, outcomes)), "no reason given")
-    return f"{label} gave no evidence ({why})"
+    return f"{label} gave no evidence ({unavailable or _first_reason(outcomes)})"
+
+
+def _first_reason(outcomes: Iterable[Outcome]) -> str:
+    return next(filter(None, map(why_no_evidence, outcomes)), "no reason given")
 
 
 def bad_end_passes(label: str) -> Stop:
@@ -860,7 +863,7 @@ def up_to_stage(base: Build, stage: str | None) -> str:
 
 
 def no_stage_passes(uncompiled: Iterable[Outcome]) -> str:
-    why = next(filter(None, map(why_no_evidence, uncompiled)), "no reason given")
+    why = _first_reason(uncompiled)
     return f"no stage is named, since the job does not pass without torch.compile either: {why}"
 
 

@@ -222,6 +222,13 @@ class Table:
         """Have at least one run of every job on every one of these builds."""
         self.ensure((job, index, False) for index in indices for job in jobs)
 
+    def repeat(self, job: Job, runs: int, *indices: int) -> None:
+        """Have so many runs of the job on each of these builds, as far as the budgets allow."""
+        for index in indices:
+            for _ in range(runs - len(self.runs(job, index))):
+                self.start(job, index)
+        self.finish()
+
     def _submit(self, probe: Probe) -> bool:
         try:
             self._queue.submit(probe)

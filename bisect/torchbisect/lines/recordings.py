@@ -60,11 +60,13 @@ def processes(folder: Path) -> Iterator[tuple[str, str, list[list[str]]]]:
 
 def of_compiler(folder: str) -> list[list[str]] | None:
     """The events of a trial that changed the compiler. None if no Python made that change."""
+    if not folder:
+        return None
     try:
         own = [events for _, kind, events in processes(Path(folder)) if kind == COMPILER]
     except OSError:
         return None
-    return [event for events in own for event in events] if folder and own else None
+    return [event for events in own for event in events] if own else None
 
 
 def read(folder: Path) -> Recording:

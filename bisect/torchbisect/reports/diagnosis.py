@@ -60,13 +60,10 @@ def workaround_facts(finding: Finding) -> Iterator[Fact]:
     if diagnosis.workarounds:
         lines = [_workaround(each, finding) for each in diagnosis.workarounds]
         yield Fact("workaround", lines, "bug")
+    # No cold run vouches for this one.
     if finding.workaround and all(each.kind != "cell" for each in diagnosis.workarounds):
-        change = Code(
-            cell_text(rules.moved(finding.cell, finding.workaround) or finding.workaround)
-        )
-        yield fact(
-            "nearest cell", "passes with ", change, topic="bug"
-        )  # no cold run vouches for it
+        change = rules.moved(finding.cell, finding.workaround) or finding.workaround
+        yield fact("nearest cell", "passes with ", Code(cell_text(change)), topic="bug")
 
 
 def _workaround(workaround: Workaround, finding: Finding) -> Phrase:

@@ -79,7 +79,7 @@ class CaseLab(Lab):
         """Raise InfraError if that is all that its runs gave."""
         outcomes = self.outcomes(trial)
         if outcomes and all(outcome.status == "error" for outcome in outcomes):
-            raise InfraError(messages.errors(outcomes[-1].build.name, outcomes[-1].reason).text)
+            raise_if_error(outcomes[-1])
 
     def outcomes(self, trial: Trial) -> list[Outcome]:
         """Of the runs that the trial has had, the first first."""
@@ -157,6 +157,11 @@ class CaseLab(Lab):
         if not all(self.imports_torch(self.job, end) for end in ends):
             return setup
         return setup._replace(build=replace(build, unavailable=messages.DOES_NOT_IMPORT))
+
+
+def raise_if_error(outcome: Outcome) -> None:
+    if outcome.status == "error":
+        raise InfraError(messages.errors(outcome.build.name, outcome.reason).text)
 
 
 def present(repository: Repository, undone: Iterable[Undone], sha: str) -> list[Commit]:

@@ -99,10 +99,7 @@ def _after_another_subject(table: Table, result: SearchResult) -> SearchResult |
     job, target, first, end = result.job, result.target, result.bad, result.span[-1]
     if first is None or result.is_flaky or keeps_subject(table, job, target, first, end):
         return None
-    for index in (first, end):
-        for _ in range(STEADY_RUNS - len(table.runs(job, index))):
-            table.start(job, index)
-    table.finish()
+    table.repeat(job, STEADY_RUNS, first, end)
     if any(_wavers(table, job, target, index) for index in result.span):
         return None
     own = FailureTarget(tuple(_subjects(table, job, target, end)), one_subject=True)

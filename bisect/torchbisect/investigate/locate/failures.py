@@ -251,9 +251,7 @@ class Failures(Observable[FailureTurn, Searched]):
         if turn.is_from_end and self.table.window.old_end_given:
             self.table.ensure([(turn.subjects[0], turn.span[0], True)])
         if self.table.size == 1:  # no other build will show whether it is flaky
-            for _ in range(STEADY_RUNS - len(self.table.runs(turn.subjects[0], 0))):
-                self.table.start(turn.subjects[0], 0)
-            self.table.finish()
+            self.table.repeat(turn.subjects[0], STEADY_RUNS, 0)
         result = self._bisection(turn).run()
         if result.kind == "no_failure":  # it was the launch or the load that failed
             return []

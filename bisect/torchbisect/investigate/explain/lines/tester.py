@@ -9,7 +9,12 @@ from functools import cached_property
 from torchbisect.investigate import messages
 from torchbisect.investigate.change import ENDS, End
 from torchbisect.investigate.edits import Files
-from torchbisect.investigate.explain.case_lab import DOUBTING_REPEATS, REPEATS, CaseLab
+from torchbisect.investigate.explain.case_lab import (
+    DOUBTING_REPEATS,
+    REPEATS,
+    CaseLab,
+    raise_if_error,
+)
 from torchbisect.investigate.explain.lines.edit_search import Result, Verdict
 from torchbisect.investigate.explain.lines.study import Study, built_in_control, record
 from torchbisect.investigate.lab import Trial
@@ -20,8 +25,6 @@ from torchbisect.lines.editing import Editor
 from torchbisect.lines.recordings import avoidance
 from torchbisect.lines.sources import Source
 from torchbisect.model.builds import Build, Window
-from torchbisect.model.errors import InfraError
-from torchbisect.model.records import Outcome
 from torchbisect.model.words import count
 
 # Python ends with the name that is missing, as in "'A' object has no attribute 'b'".
@@ -68,7 +71,7 @@ class LineTester:
                 return Result("flips" if seen[build] == self.wanted else "stays")
             runs = table.log.every(symptom.job, build) if build else []
             if runs:
-                _require_no_error(runs[-1].outcome)
+                raise_if_error(runs[-1].outcome)
             if not (runs and runs[-1].outcome.signatures):
                 return Result("breaks")
             failure = runs[-1].outcome.signatures[0]
@@ -123,7 +126,7 @@ class LineTester:
         assert build
         job = study.recorded_jobs[self.editor.donor]
         [run] = record(self.lab, [(job, build)])
-        _require_no_error(run.outcome)
+        raise_if_error(run.outcome)
         if run.recording is None:
             return messages.EDIT_NOT_RECORDED
         return avoidance(run.recording, study.evidence.runs, lambda: self._ordinary_errors)
@@ -155,8 +158,3 @@ class LineTester:
     def original(self, path: str) -> Source | None:
         """The base build's file."""
         return self.editor.comparison.sources[self.editor.base](path)
-
-
-def _require_no_error(outcome: Outcome) -> None:
-    if outcome.status == "error":
-        raise InfraError(messages.errors(outcome.build.name, outcome.reason).text)
