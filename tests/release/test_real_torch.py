@@ -133,8 +133,9 @@ def test_jobs_without_a_seed_an_optimizer_or_an_end(tool):
     # The backend prints each graph's size, so another graph would be told of in a note.
     assert place_of(miscompiled, "step", "name", "operator") == [1, "1", None]
     assert [note[:22] for note in miscompiled["notes"]] == ["it needs torch.compile"]
-    logs = Path(tool("logs --all", 0)["probes"][0]["log"]).parent
-    assert not any("step 40 " in log.read_text() for log in logs.glob("*by_hand*/*.log"))
+    # That job never ends by itself, so each of its runs was stopped.
+    endless = [p for p in tool("logs --all", 0)["probes"] if p["cell"]["job"] == "by_hand"]
+    assert {probe["status"] for probe in endless} == {"pass"}
 
 
 def test_jobs_as_people_write_them_get_their_place_and_no_false_alarm(tool):

@@ -1,5 +1,6 @@
 """A small trainer that only prints its loss. BISECT_JOB picks a way for the bad side to differ."""
 
+import itertools
 import os
 
 import torch
@@ -49,7 +50,7 @@ optimizer = None if JOB == "by_hand" else torch.optim.AdamW(model.parameters(), 
 batches = torch.randn(40, 8, 16)
 if JOB == "masks":
     torch.manual_seed(IS_BAD)
-for step, batch in enumerate(batches[: 40 if JOB == "by_hand" else 3], 1):
+for step, batch in enumerate(itertools.cycle(batches) if JOB == "by_hand" else batches[:3], 1):
     if JOB == "crash" and IS_BAD and step == 3:
         os.abort()
     loss = forward(batch).square().mean()
