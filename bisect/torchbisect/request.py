@@ -19,7 +19,7 @@ from typer.core import TyperCommand
 from torchbisect.model.errors import UsageError
 from torchbisect.model.options import Find, Level
 from torchbisect.model.records import Command
-from torchbisect.model.sides import parse_sides
+from torchbisect.model.sides import Side, parse_sides, project_sides
 from torchbisect_workers.types import Installer
 
 
@@ -190,6 +190,11 @@ class Request(CellFlags, ParityFlags, DepthFlags, ProbeFlags, LockFlags, BuildFl
         """The builds and ranges that it names."""
         return []
 
+    @property
+    def project_sides(self) -> tuple[Side, Side] | None:
+        """The good and the bad side, if they are revisions or locks."""
+        return None
+
     @staticmethod
     def from_argv(argv: Sequence[str]) -> "Request":
         """Raises UsageError, as typing it would. `argv` starts with the command's name."""
@@ -231,10 +236,14 @@ class StartRequest(Request):
     name = "start"
 
     repro: OneRepro = None
-    good: Annotated[str | None, flag("BUILD", "Where it worked. Default: step back."), SEARCH] = (
-        None
-    )
-    bad: Annotated[str | None, flag("BUILD", "Where it fails. Default: latest."), SEARCH] = None
+    good: Annotated[
+        str | None,
+        flag("SIDE", "Where it worked: a build, rev:REF or a lock. Default: step back."),
+        SEARCH,
+    ] = None
+    bad: Annotated[
+        str | None, flag("SIDE", "Where it fails. Default: latest, or the working tree."), SEARCH
+    ] = None
     find: Annotated[Find | None, flag(None, "What to look for. Default: regression."), SEARCH] = (
         None
     )
@@ -247,7 +256,7 @@ class StartRequest(Request):
     ] = None
     torch: Annotated[
         str | None,
-        flag("BUILD", "Explain the failure on this build, or run --package on it."),
+        flag("BUILD", "Explain the failure on this build, or search other sides on it."),
         SEARCH,
     ] = None
 
@@ -257,7 +266,13 @@ class StartRequest(Request):
 
     @property
     def builds(self) -> list[str]:
-        return [end for end in (self.good, self.bad, self.torch) if end]
+        sides = self.project_sides
+        ends = [side.build for side in sides] if sides else [self.good, self.bad]
+        return [end for end in (*ends, self.torch) if end]
+
+    @property
+    def project_sides(self) -> tuple[Side, Side] | None:
+        return project_sides(self.good, self.bad, self.torch)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -287,7 +302,9 @@ class DivergeRequest(Request):
     unused = ("tests", "parity", "depth", "confidence", "max_probes")
 
     repro: OneRepro = None
-    good: Annotated[str | None, flag("SIDE", "A build, a cell such as tp=1, or both.")] = None
+    good: Annotated[
+        str | None, flag("SIDE", "A build, a cell such as tp=1, rev:REF, a lock, or one of each.")
+    ] = None
     bad: Annotated[str | None, flag("SIDE", "The other. With neither, one run checks itself.")] = (
         None
     )
@@ -304,6 +321,11 @@ class DivergeRequest(Request):
     def builds(self) -> list[str]:
         sides = parse_sides(self.good, self.bad, self.torch)
         return [spec for spec in (*(side.build for side in sides), self.torch) if spec]
+
+    @property
+    def project_sides(self) -> tuple[Side, Side] | None:
+        sides = parse_sides(self.good, self.bad, self.torch)
+        return sides if any(side.is_of_project for side in sides) else None
 
 
 def split_at_dashes(argv: Sequence[str]) -> tuple[list[str], list[str]]:

@@ -2,7 +2,6 @@ import pytest
 
 from standins import wheels
 from standins.index import USUAL, Index
-from torchbisect import builds
 from torchbisect.model.errors import UntestableError, UsageError
 from torchbisect.model.plans import Requirement
 
@@ -83,8 +82,7 @@ def test_another_packages_releases(world):
     for version in ("0.10.0", "0.2.0", "0.11.0rc1"):
         world.package("torch-titan", version)
     world.package("torch-titan", "0.3.0", yanked="")
-    settings = world.settings()
-    assert builds.package_releases("Torch_Titan", settings, world.target) == ["0.2.0", "0.10.0"]
+    assert world.catalog().releases_of("Torch_Titan") == ["0.2.0", "0.10.0"]
     for name in ("absent", "../x"):
         with pytest.raises(UsageError, match="--package"):
-            builds.package_releases(name, settings, world.target)
+            world.catalog().releases_of(name)

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from torchbisect.builds.patching import RefusedError, UserPatch
-from torchbisect.git.repository import Repositories
+from torchbisect.git.opening import Repositories
 from torchbisect.model.builds import Build
 from torchbisect.model.errors import UsageError
 from torchbisect.model.options import SearchOptions, Settings

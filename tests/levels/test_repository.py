@@ -11,6 +11,7 @@ from torchbisect.git import repository as repository_module
 from torchbisect.git.repository import Clone
 from torchbisect.investigate.windows import first_window
 from torchbisect.model.errors import InfraError, UsageError
+from torchbisect.model.plans import Plan
 from torchbisect_workers.git import Remote
 
 LOGIN = ("me", "p@ss/word-123")
@@ -141,7 +142,7 @@ def test_only_a_commit_is_taken_for_one(world, ref):
 @pytest.mark.parametrize("repo", ["no/such/folder", "--depth=1", "htps://me:secret@host/x", "/"])
 def test_a_wrong_path_is_reported_before_the_search(world, repo):
     with pytest.raises(UsageError, match="--torch-repo") as caught:
-        first_window(world.context(repo), world.job.repro, None, None)
+        first_window(world.context(repo), Plan(world.job.repro, (world.job,)), None, None)
     assert "secret" not in str(caught.value)
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from torchbisect.builds.from_source import SourceBuilds
-from torchbisect.git.repository import Repositories
+from torchbisect.git.opening import Repositories
 from torchbisect.investigate.context import Context
 from torchbisect.model.builds import Build, Window
 from torchbisect.model.errors import OutOfBudgetError, UsageError
@@ -167,6 +167,9 @@ class SimulatedProber:
 
     def packages(self, outcome):
         return {"torch": outcome.build.version, "numpy": "2.0", "triton": outcome.build.label}
+
+    def lock(self, outcome):
+        return "".join(f"{name}=={version}\n" for name, version in self.packages(outcome).items())
 
     def requirements(self, repro):
         return []

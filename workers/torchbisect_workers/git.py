@@ -92,6 +92,10 @@ class GitDir:
     """One repository, named by its `.git` folder."""
 
     path: Path
+    settings: Mapping[str, str] = field(default_factory=dict)  # more variables for each command
+
+    def having(self, **settings: str) -> "GitDir":
+        return GitDir(self.path, {**self.settings, **settings})
 
     def run(
         self,
@@ -100,7 +104,8 @@ class GitDir:
         timeout: float | None = None,
         variables: Mapping[str, str] = _READ_ONLY,
     ) -> bytes:
-        return _output(args, {**variables, "GIT_DIR": str(self.path)}, None, stdin, timeout)
+        own = {**variables, **self.settings, "GIT_DIR": str(self.path)}
+        return _output(args, own, None, stdin, timeout)
 
     def text(self, *args: str, stdin: str = "") -> str:
         return self.run(*args, stdin=stdin).decode(errors="replace").strip()

@@ -120,6 +120,7 @@ class ProbeOrder:
     pass_env: tuple[str, ...] = ()  # those of `passed` that the config asked for
     private: tuple[Path, ...] = ()  # in place: folders of its own, beside the working folder...
     shared: tuple[Path, ...] = ()  # ...and what may lie inside those without being its own
+    import_folders: tuple[str, ...] = ()  # for PYTHONPATH, from the working folder
 
     @property
     def call(self) -> PythonCall | None:
@@ -136,7 +137,7 @@ class ProbeOrder:
 
     @property
     def blobs(self) -> tuple[str, ...]:
-        return (*self.env.blobs, self.bundle) if self.bundle else self.env.blobs
+        return (*self.env.all_blobs, self.bundle) if self.bundle else self.env.all_blobs
 
 
 @dataclass(frozen=True)

@@ -17,11 +17,11 @@ from torchbisect_workers import cuda, git, machine, temporary
 from torchbisect_workers.blobs import Blobs
 from torchbisect_workers.envs import Environment
 from torchbisect_workers.envs.commands import WATCHER, Completed, check_disk, finish, run
-from torchbisect_workers.envs.files import remove
 from torchbisect_workers.envs.installers import NETWORK, workbench
 from torchbisect_workers.envs.project import build_requirements
 from torchbisect_workers.envs.pythons import find_python, lend_pip, site_packages, uv
 from torchbisect_workers.errors import InfraError, SetupError, UntestableError
+from torchbisect_workers.files import remove
 from torchbisect_workers.inside.processes import memory
 from torchbisect_workers.locking import locked
 from torchbisect_workers.redact import redact

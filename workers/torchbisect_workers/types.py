@@ -52,8 +52,21 @@ class Swap:
 
 @dataclass(frozen=True)
 class ProjectSpec:
-    digest: str  # of the checkout's content
+    digest: str  # of the checkout's content, or of as much as its install depends on
     install: Literal["editable", "wheel", "none"]
+    folders: tuple[str, ...] = (".",)  # what is installed, from the working folder
+    is_optional: bool = False  # it runs without, so a build that fails is only logged
+    needs_torch: bool | None = None  # to be built. None: the working folder's files tell
+
+
+@dataclass(frozen=True)
+class RevisionFiles:
+    """What turns the files of the user's checkout into those of one revision."""
+
+    tree: str  # git's name for the result
+    top: str  # of the checkout, from the working folder
+    laid: tuple[tuple[str, str, str], ...]  # a path in it, git's mode, and the blob
+    hidden: tuple[str, ...]  # files and folders that the revision lacks
 
 
 @dataclass(frozen=True)
@@ -73,6 +86,12 @@ class EnvSpec:
     blobs: tuple[str, ...] = ()  # wheels and overlay files that must be on the node first
     size: int | None = None  # of torch's wheel, to judge the room that is needed
     indexes: tuple[str, ...] = field(default=(), repr=False)  # may hold credentials: never stored
+    revision: RevisionFiles | None = None  # in which the project is installed, set up and run
+
+    @property
+    def all_blobs(self) -> tuple[str, ...]:
+        laid = self.revision.laid if self.revision else ()
+        return (*self.blobs, *(blob for _, _, blob in laid))
 
     @cached_property
     def key(self) -> str:

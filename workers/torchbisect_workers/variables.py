@@ -67,6 +67,12 @@ def base_variables(
     return variables
 
 
+def with_import_folders(variables: Mapping[str, str], folders: Iterable[str]) -> dict[str, str]:
+    """PYTHONPATH with these at its end, if there are any."""
+    path = os.pathsep.join(filter(None, dict.fromkeys([variables.get("PYTHONPATH"), *folders])))
+    return {"PYTHONPATH": path} if path else {}
+
+
 def in_order(ids: Iterable[object]) -> list[str]:
     """Accelerators' IDs, lowest first. Ray's order varies, and would move ranks among them."""
     return sorted(map(str, ids), key=lambda id: (len(id), id))

@@ -2,14 +2,12 @@
 
 from torchbisect.builds.catalog import IndexCatalog, wanted_device
 from torchbisect.builds.checks import check_indexes
-from torchbisect.builds.companions import package_releases
 from torchbisect.builds.local import target_of
 from torchbisect.builds.reader import usual_index
 
 __all__ = [
     "IndexCatalog",
     "check_indexes",
-    "package_releases",
     "target_of",
     "usual_index",
     "wanted_device",

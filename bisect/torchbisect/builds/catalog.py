@@ -4,6 +4,7 @@ import contextlib
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from datetime import date
 
 from packaging.version import Version
 
@@ -58,6 +59,9 @@ class IndexCatalog:
 
     def nightlies(self) -> list[Build]:
         return self._nightlies.listed()
+
+    def releases_of(self, package: str, as_of: date | None = None) -> list[str]:
+        return companions.package_releases(package, self._reader, self.target, as_of)
 
     def resolve(self, spec: str) -> Build:
         with self._suggesting():
@@ -131,6 +135,13 @@ class IndexCatalog:
     def for_installers(self, index: str, project: str) -> str:
         index = self._reader.credentials.take(index, f"The index of {project}", project)
         return self.with_credentials(index)
+
+    def is_another_index(self, url: str) -> bool:
+        from pypi_simple import PYPI_SIMPLE_ENDPOINT  # slow to import
+
+        url = urls.file_url(url).rstrip("/")
+        usual = (PYPI_SIMPLE_ENDPOINT.rstrip("/"), self._reader.usual.rstrip("/"))
+        return url not in usual and not url.startswith(urls.PYTORCH)
 
     def usual_for_installers(self) -> str | None:
         named = urls.named_index(self._reader.settings.installer)

@@ -16,7 +16,7 @@ from torchbisect.builds.specs import day_of, shown, version_of
 from torchbisect.builds.wheels import File, best_wheel
 from torchbisect.model.builds import Build
 from torchbisect.model.errors import UntestableError, UsageError
-from torchbisect.model.options import Settings, Target
+from torchbisect.model.options import Target
 from torchbisect.model.plans import Requirement
 from torchbisect.plumbing.grouping import grouped
 from torchbisect_workers.types import Wheel
@@ -26,7 +26,7 @@ LATER = (0, 1, 2)
 
 
 def package_releases(
-    name: str, settings: Settings, target: Target, as_of: date | None = None
+    name: str, reader: Reader, target: Target, as_of: date | None = None
 ) -> list[str]:
     """The versions on the usual index that have a wheel for this machine, oldest first.
 
@@ -34,7 +34,6 @@ def package_releases(
     """
     if not re.fullmatch(r"[A-Za-z0-9](?:[\w.-]*[A-Za-z0-9])?", name, re.ASCII):
         raise UsageError(f"--package takes a name such as torchtitan, not {shown(name)}.")
-    reader = Reader(settings)
     listed = reader.listing(reader.usual, canonicalize_name(name), fresh=True)
     if listed is None:
         raise UsageError(

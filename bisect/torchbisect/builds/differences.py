@@ -4,6 +4,7 @@ import filecmp
 import os
 from pathlib import Path
 
+from torchbisect.builds.moves import distributions_in
 from torchbisect.git import paths
 from torchbisect.git.patches import FileDiff
 
@@ -13,7 +14,22 @@ _COMPILED = (".so", ".pyd", ".dll", ".dylib", ".a", ".pyc", ".pyi")
 
 def python_differences(old: Path, new: Path) -> list[FileDiff]:
     """Between two site-packages folders, by path. Data files count as Python."""
-    olds, news = _sources(old), _sources(new)
+    return _differing(old, _sources(old), new, _sources(new))
+
+
+def package_differences(old: Path, new: Path, name: str) -> list[FileDiff]:
+    """The same, among the files that one package has installed."""
+    return _differing(old, _files_of(old, name), new, _files_of(new, name))
+
+
+def _files_of(site: Path, name: str) -> set[str]:
+    package = distributions_in(site).get(name)
+    files = map(str, package.files or ()) if package else ()
+    own = (file for file in files if not file.startswith("..") and ".dist-info/" not in file)
+    return {file for file in own if not _is_compiled(file)}
+
+
+def _differing(old: Path, olds: set[str], new: Path, news: set[str]) -> list[FileDiff]:
     same = {path for path in olds & news if filecmp.cmp(old / path, new / path, shallow=False)}
     return [
         FileDiff(

@@ -1,6 +1,5 @@
 """Wheels built from source on a worker, and kept."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -9,6 +8,7 @@ from types import MappingProxyType
 import msgspec
 
 from torchbisect.git.repository import Repository
+from torchbisect.git.trees import Checkout, Files
 from torchbisect.model.builds import Build
 from torchbisect.model.errors import UntestableError
 from torchbisect.model.options import SearchOptions
@@ -19,8 +19,6 @@ from torchbisect_workers.blobs import Blobs
 from torchbisect_workers.errors import SetupError
 from torchbisect_workers.types import Wheel, digest_of, public_version
 
-# In place of a commit's own: a file's content, a submodule's commit, or None to delete
-Files = Mapping[str, bytes | str | None]
 UNCHANGED: Files = MappingProxyType({})
 
 
@@ -50,6 +48,7 @@ class SourceBuilder:
     package: str = "torch"
     repro: Repro | None = None  # for another package, which is built against this repro's torch
     may_build: bool = True  # if not, only kept wheels are used
+    checkout: Checkout | None = None  # if it holds the repro too, so each commit runs its own files
 
     @property
     def _command(self) -> str | None:
@@ -159,6 +158,9 @@ class SourceBuilder:
 
         build = self.unbuilt(sha)
         try:
+            if self.checkout and self.like.revision:
+                revision = self.checkout.revision(self.like.revision, sha, files)
+                build = replace(build, revision=revision)
             wheel = self.wheel(sha, files)
         except UntestableError as error:
             return replace(build, unavailable=str(error))
@@ -170,6 +172,7 @@ class SourceBuilder:
         """`like`, standing for this commit, and without what a build of it would replace."""
         if self.package != "torch":
             pins = tuple(pin for pin in self.like.pins if not pin.startswith(f"{self.package}=="))
-            return replace(self.like, label=sha, package_commit=sha, pins=pins, extra_wheels=())
+            build = replace(self.like, label=sha, package_commit=sha, revision=None)
+            return replace(build, pins=pins, extra_wheels=())
         build = replace(self.like, kind="commit", label=sha, commit=sha, variant=None)
         return replace(build, wheel=None, overlay=None, interpreter=None, unavailable=None)

@@ -14,7 +14,7 @@ from pathlib import Path
 from torchbisect.git.paths import PACKAGES
 from torchbisect.model.errors import InfraError
 from torchbisect_workers import temporary
-from torchbisect_workers.envs.files import walk
+from torchbisect_workers.files import walk
 from torchbisect_workers.git import started
 from torchbisect_workers.types import digest_of
 

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from torchbisect.builds.overlays import with_files
 from torchbisect.git import paths
+from torchbisect.git.opening import Repositories
 from torchbisect.git.patches import FileDiff
-from torchbisect.git.repository import Repositories
 from torchbisect.model.builds import Build
 from torchbisect.model.errors import InfraError, UsageError
 from torchbisect.plumbing.decoding import decode

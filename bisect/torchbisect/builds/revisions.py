@@ -8,7 +8,8 @@ from torchbisect.builds.from_source import SourceBuilder, SourceBuilds
 from torchbisect.builds.nightlies import nightly_day
 from torchbisect.builds.overlays import with_python_of
 from torchbisect.git.commits import Route, is_sha
-from torchbisect.git.repository import Repositories, Repository
+from torchbisect.git.opening import Repositories
+from torchbisect.git.repository import Repository
 from torchbisect.model.builds import Build
 from torchbisect.model.errors import InfraError, SwitchedOffError, UsageError
 from torchbisect.model.protocols import Catalog

@@ -15,6 +15,7 @@ def diverge(request: DivergeRequest, argv: Sequence[str], resumed: Run | None = 
     from torchbisect.investigate.diverge import Pair
     from torchbisect.investigate.diverge import diverge as compare_pair
     from torchbisect.investigate.lab import Lab, Setup
+    from torchbisect.investigate.project_sides import ProjectSides
 
     if request.repro is None and not request.command:
         raise UsageError(
@@ -27,10 +28,17 @@ def diverge(request: DivergeRequest, argv: Sequence[str], resumed: Run | None = 
 
     def compare() -> None:
         context = session.wiring.context(plans[1].repro)
-        default = request.torch or session.config.torch[-1]
-        good_build, bad_build = (
-            context.runnable(context.catalog.expand([side.build or default])[-1]) for side in sides
-        )
+        default, told = request.torch or session.config.torch[-1], tuple[str, ...]()
+        if request.project_sides:
+            made = ProjectSides(context, plans[1], sides)
+            good_build, bad_build, told = made.good, made.bad, made.notes
+        else:
+            specs = (side.build or default for side in sides)
+            good_build, bad_build = (
+                context.runnable(context.catalog.expand([s])[-1]) for s in specs
+            )
+        if replace(good_build, label=bad_build.label) == bad_build and request.project_sides:
+            good_build = bad_build
         if request.good and good_build == bad_build and plans[0] is plans[1]:
             raise UsageError("--good and --bad are the same. With neither, one run checks itself.")
         findings: list[Finding] = []
@@ -44,7 +52,7 @@ def diverge(request: DivergeRequest, argv: Sequence[str], resumed: Run | None = 
                 pair = pair._replace(names=(good, _name(builds[1], bad_job.cell, good_job.cell)))
             findings.append(compare_pair(Lab(context), pair, request.steps))
             session.run = replace(session.run, findings=session.completed(findings))
-        notes = tuple(session.origin_notes())
+        notes = (*session.origin_notes(), *told)
         session.run = replace(session.run, notes=notes, state="finished", exit_code=_code(findings))
 
     return session.conduct(compare)

@@ -19,7 +19,7 @@ from torchbisect.request import Request
 from torchbisect.store import Store
 from torchbisect_workers import toolchain
 from torchbisect_workers.envs import Cache
-from torchbisect_workers.envs.files import readable
+from torchbisect_workers.files import readable
 from torchbisect_workers.git import GitError, require_version
 from torchbisect_workers.machine import Node, require_linux
 

@@ -12,7 +12,7 @@ from torchbisect.model.errors import UsageError
 from torchbisect.model.words import count, short
 from torchbisect.request import RunRequest
 from torchbisect_workers.envs import Cache, CachedEnvironment
-from torchbisect_workers.envs.files import readable
+from torchbisect_workers.files import readable
 from torchbisect_workers.locking import require_shared_locks
 
 

@@ -23,6 +23,7 @@ from torchbisect.reports import repeat
 from torchbisect.reports.issue import Material, render_issue
 from torchbisect.reports.scrubbing import Scrubber
 from torchbisect.reports.sides import Sides
+from torchbisect_workers.envs import lockfile
 from torchbisect_workers.envs.commands import run
 from torchbisect_workers.redact import placeholder, redact_variables, redact_words, secrets_of
 
@@ -35,6 +36,12 @@ def print_issue(sides: Sides) -> int:
     bad = sides.of("bad")
     if sides.finding and sides.finding.kind in ("no_failure", "inconclusive"):
         raise UsageError(f"run {sides.run.id} found nothing to report. See `bisect show`.")
+
+    if sides.finding and sides.finding.evidence == "revision":
+        raise UsageError(
+            f"that finding of run {sides.run.id} is a commit of your own project. Choose torch's"
+            " or a package's with --finding, or see `bisect show --format markdown`."
+        )
 
     with revisit(sides.run, bad, with_secrets=False) as stored:
         if stored.has_changed:
@@ -75,8 +82,8 @@ def _files(stored: StoredProbe, test: str) -> tuple[dict[str, str], list[str]]:
         paths |= {repro.inputs.root / name for name in repro.inputs.files}
     for path in sorted(paths):
         name = os.path.relpath(path, _base(repro))
-        if path in scripts[:1] and path.stat().st_size <= LARGEST:
-            files[name] = decode(path.read_bytes()).strip("\n")
+        if path in scripts[:1] and len(content := stored.read(path)) <= LARGEST:
+            files[name] = decode(content).strip("\n")
         else:
             left_out.append(path.name if name.startswith("..") else name)
     return files, list(dict.fromkeys(left_out))
@@ -88,6 +95,8 @@ def _commands(
     job, build = stored.job, stored.build
     repro = job.repro
     names = dict.fromkeys([*(need.name for need in repro.requires), *_WITH_TORCH])
+    if build.packages:  # a lock does not say which of them the repro needs
+        names = dict.fromkeys(n for n in packages if n != "torch" and not lockfile.is_runtime(n))
     pins = [f"{name}=={packages[name]}" for name in names if name in packages]
     yield f"python{build.python} -m venv venv && . venv/bin/activate"
     yield shlex.join(["pip", "install", *_torch(build), *pins, *build.pins])

@@ -13,8 +13,7 @@ from torchbisect.probes import overlay_archive
 from torchbisect.reports import sides
 from torchbisect.reports.text import excerpt, plain
 from torchbisect.store import Store
-from torchbisect_workers import temporary
-from torchbisect_workers.envs import files
+from torchbisect_workers import files, temporary
 
 LINES_EACH = 60
 _JSON_KEYS = ("id", "repro", "torch", "cell", "status", "reason", "log")

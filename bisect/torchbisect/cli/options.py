@@ -8,7 +8,7 @@ from dataclasses import replace
 from torchbisect.model.errors import UsageError
 from torchbisect.model.options import SearchOptions, Selection, Settings, Target
 from torchbisect.plumbing import durations
-from torchbisect.request import BuildFlags, Request, StartRequest
+from torchbisect.request import BuildFlags, DivergeRequest, Request, StartRequest
 from torchbisect_workers import machine
 from torchbisect_workers.redact import without_credentials
 
@@ -92,6 +92,7 @@ def selection(request: Request) -> Selection:
         blocks=() if request.blocks is None else _numbers(request.blocks),
         on_cpu=request.on_cpu,
         parity=() if request.parity is None else _names(request.parity),
+        by_revision=any(side.revision for side in request.project_sides or ()),
     )
 
 
@@ -122,10 +123,17 @@ def search_options(request: Request) -> SearchOptions:
         source_command=request.source_command,
         source_timeout=seconds(request.source_timeout, "--source-timeout"),
     )
+    if isinstance(request, DivergeRequest):
+        return replace(options, torch=request.torch)
     if not isinstance(request, StartRequest):
         return options
     _check_target(request)
-    if request.package is None and request.torch is not None:
+    if request.package is not None and request.project_sides:
+        raise UsageError(
+            "--package searches one package's releases or commits, and a revision or a lock finds"
+            " the package by itself. Keep one."
+        )
+    if request.package is None and request.torch is not None and not request.project_sides:
         _check_one_build(request)
     if request.package is None and request.package_repo is not None:
         raise UsageError("--package-repo needs --package NAME.")
@@ -148,7 +156,7 @@ def _check_one_build(request: StartRequest) -> None:
         if getattr(request, name) is not None:
             raise UsageError(
                 f"--torch explains a failure on one build, and --{name} is for a search of several."
-                " Keep one, or give --package to search that."
+                " Keep one, or search revisions, locks or a --package on it."
             )
 
 

@@ -24,7 +24,7 @@ from torchbisect.cli import (
 )
 from torchbisect.cli.output import StderrProgress
 from torchbisect.config.sides import side_plans
-from torchbisect.git.repository import Repositories
+from torchbisect.git.opening import Repositories
 from torchbisect.investigate.context import Context
 from torchbisect.model.errors import InfraError, OutOfBudgetError, UsageError
 from torchbisect.model.options import SearchOptions, Settings, Target
@@ -107,8 +107,9 @@ class Wiring:
         self._settings, self._options, self._store, self._builds = settings, options, store, builds
         temporary.sweep(settings.cache)
         self.progress = StderrProgress()
-        self.prober = PoolProber(settings, store, id, self._catalog, self.progress, options.package)
         self._repositories = Repositories(settings, options, self.progress)
+        of_repro = (self._catalog, self._repositories.project)
+        self.prober = PoolProber(settings, store, id, *of_repro, self.progress, options.package)
         self._source_builds = SourceBuilds(settings.cache, options, self.prober, self.progress)
         self._catalogs: dict[Target, IndexCatalog] = {}
         self._lock = threading.Lock()
@@ -185,7 +186,7 @@ class Session:
                 finding = replace(
                     finding,
                     run=run.id,
-                    torch_is_held=self._torch_is_held,
+                    torch_is_held=finding.torch_is_held or self._torch_is_held,
                     repeat=repeat.one_finding(finding, self._request),
                     next=tuple(repeat.next_steps(finding, self._request, run, number)),
                     notes=(*finding.notes, *cpu_caveat(repros[finding.repro])),

@@ -1,7 +1,6 @@
 """`bisect shell`: a shell or one command in a probe's setting."""
 
 import os
-import shlex
 import shutil
 import signal
 import subprocess
@@ -15,13 +14,15 @@ from pathlib import Path
 from torchbisect.builds.hand_edits import diff_of_edits, with_breakpoint
 from torchbisect.cli import options, output
 from torchbisect.cli.stored_probe import StoredProbe, revisit
+from torchbisect.model.builds import Build
 from torchbisect.model.errors import InfraError, UsageError
-from torchbisect.model.records import Culprit, Location, cell_text
+from torchbisect.model.records import Culprit, Finding, Location, cell_text
 from torchbisect.probes.commands import launch_steps, script_from_workdir, shell_line
 from torchbisect.reports import sides
 from torchbisect.store import Store
+from torchbisect_workers import files
 from torchbisect_workers import variables as rules
-from torchbisect_workers.envs import Environment, files
+from torchbisect_workers.envs import Environment
 from torchbisect_workers.envs.copies import private_copy
 from torchbisect_workers.inside import debugger
 from torchbisect_workers.launch.cold import free_port
@@ -31,6 +32,8 @@ from torchbisect_workers.types import OUT_MARK
 # A start-up file could put another Python first.
 _WITHOUT_START_UP = {"bash": "--norc", "zsh": "--no-rcs", "fish": "--no-config"}
 NOT_FOUND, NOT_RUNNABLE = 127, 126
+_OF_A_REVISION = "the revision's, in place of yours. What you write there goes to $BISECT_OUT"
+_WORKDIR = "BISECT_WORKDIR"  # a variable, since a copy may stand for that folder
 _LOCK = "shell.lock"
 _OUT = "out"
 _UNKEPT = "unkept"  # a link to the copy's site-packages, for as long as that may hold edits
@@ -57,13 +60,21 @@ def shell(id: str | None, asked: ShellOptions) -> int:
         both = sides.sides(store, run, asked.finding)
         default_side = "good" if both.good and not both.bad else "bad"
         result, test = both.of(asked.side or default_side), both.test
-        if (finding := both.finding) and finding.located_in == result.outcome.build.label:
+        finding = both.finding
+        if finding and _has_lines_of(finding, result.outcome.build):
             places = list((finding.culprit or Culprit()).locations or finding.suspects[:1])
     places = [place for place in places if place.line]
     if asked.stops and not places:
         raise UsageError("--break: no lines are known in this build. Put breakpoint() in by hand.")
     with revisit(run, result) as stored:
         return _enter(stored, asked, test, places)
+
+
+def _has_lines_of(finding: Finding, build: Build) -> bool:
+    """Whether the finding's places are lines in this build's site-packages."""
+    if finding.torch_is_held:
+        return finding.evidence != "revision" and sides.is_same(finding.after_build, build)
+    return finding.located_in == build.torch.label
 
 
 def _enter(stored: StoredProbe, asked: ShellOptions, test: str, places: Sequence[Location]) -> int:
@@ -88,6 +99,7 @@ def _enter(stored: StoredProbe, asked: ShellOptions, test: str, places: Sequence
             ("probe", f"{job.repro.name} {cell_text(job.cell)} on {stored.build.name}"),
             ("torch", f"{env.site_packages}/torch, " + ("a copy" if is_copy else "your own")),
             *(("place", f"{env.site_packages / p.file}:{p.line}") for p in places[:1]),
+            *([("files", _OF_A_REVISION)] if stored.build.revision else []),
             ("launch", launch),
             ("", f"`repro` runs that line, and breakpoint() stops rank {asked.rank}"),
         ]
@@ -99,7 +111,10 @@ def _enter(stored: StoredProbe, asked: ShellOptions, test: str, places: Sequence
             (folder / _UNKEPT).symlink_to(env.site_packages)
         try:
             variables = _variables(stored, env, folder, launch, asked.rank)
-            return _run(asked.command or _shell(), variables, job.repro.workdir)
+            with stored.folders(folder / _OUT) as view:
+                variables = {name: view.inward(text) for name, text in variables.items()}
+                workdir = Path(view.inward(str(job.repro.workdir)))
+                return _run(view.command(asked.command or _shell()), variables, workdir)
         finally:
             _keep_output(folder, settings.home)
             if kept := _keep_edits(folder, cached.site_packages, settings.home):
@@ -143,9 +158,7 @@ def _variables(
     out, tools = folder / _OUT, folder / "tools"
     for each in (out, tools):
         each.mkdir()
-    (tools / "repro").write_text(
-        f'#!/bin/sh\ncd {shlex.quote(str(stored.repro.workdir))} && {launch} "$@"\n'
-    )
+    (tools / "repro").write_text(f'#!/bin/sh\ncd "${_WORKDIR}" && {launch} "$@"\n')
     (tools / "repro").chmod(0o755)
     shutil.copyfile(debugger.__file__, tools / f"{debugger.MODULE}.py")
     variables = {
@@ -153,6 +166,7 @@ def _variables(
         **rules.cache_variables(folder),
         **{name: text.replace(OUT_MARK, str(out)) for name, text in stored.job.env.items()},
         "BISECT_OUT": str(out),
+        _WORKDIR: str(stored.repro.workdir),
         "PYTHONBREAKPOINT": f"{debugger.MODULE}.stop",
         debugger.RANK: str(rank),
         "PS1": f"(torch {stored.build.name}) $ ",
@@ -160,6 +174,9 @@ def _variables(
     }
     for name in ("PATH", "PYTHONPATH"):
         variables[name] = os.pathsep.join(filter(None, (str(tools), variables.get(name))))
+    if packages := stored.build.packages:
+        folders = (os.path.normpath(stored.repro.workdir / own) for own in packages.import_folders)
+        variables |= rules.with_import_folders(variables, folders)
     if os.isatty(0):
         variables[debugger.TERMINAL] = os.ttyname(0)
     return variables

@@ -4,11 +4,13 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from torchbisect import config
 from torchbisect.cli import options, output
 from torchbisect.cli.resume import go_back_to
 from torchbisect.cli.session import Wiring, device_builds, hide_secrets, new_id, plans_for
+from torchbisect.config.project_files import ProjectFiles
 from torchbisect.lines import recordings
 from torchbisect.model.builds import Build
 from torchbisect.model.errors import InfraError, UsageError
@@ -18,8 +20,10 @@ from torchbisect.model.records import Outcome, Result, Run, cell_text
 from torchbisect.probes import overlay_archive
 from torchbisect.probes.locks import lock_digest
 from torchbisect.store import Store
+from torchbisect_workers import revisions
 from torchbisect_workers import variables as rules
-from torchbisect_workers.envs import Environment
+from torchbisect_workers.envs import Cache, Environment
+from torchbisect_workers.folders import Folders, View
 from torchbisect_workers.machine import require_linux, this_node
 from torchbisect_workers.redact import redact_variables
 
@@ -42,6 +46,12 @@ class StoredProbe:
     def packages(self) -> dict[str, str]:
         """The version of each package that the probe had."""
         return self.wiring.prober.packages(self.outcome)
+
+    def read(self, path: Path) -> bytes:
+        """One of the repro's files, as the probe had it."""
+        checkout = self.wiring.prober.environments.checkout(self.repro, self.build)
+        tree = self.build.revision.tree if self.build.revision else ""
+        return ProjectFiles(self.repro, checkout, tree).read(path) or b""
 
     @property
     def has_changed(self) -> bool:
@@ -68,6 +78,20 @@ class StoredProbe:
             if recordings.of_compiler(outcome.log) is not None:
                 output.remark("It ran with its compiler changed, and this has it as it is.")
             yield environment
+
+    @contextmanager
+    def folders(self, written: Path) -> Iterator[View]:
+        """Its revision's files, if it ran one. What is written among those ends in `written`."""
+        environments, workdir = self.wiring.prober.environments, self.repro.workdir
+        if not (revision := environments.revision_files(self.repro, self.build)):
+            yield View(Folders((), (), ()), written)
+            return
+        settings, spec = self.settings, environments.spec(self.repro, self.build)
+        built = Cache(settings.cache, settings.cache_size).setup_outputs(spec, workdir)
+        with revisions.entered(
+            revision, workdir, settings.cache, os.environ, built, written
+        ) as view:
+            yield view
 
     def variables(self, env: Environment) -> dict[str, str]:
         """A probe's, apart from those that name its own folders."""

@@ -115,10 +115,14 @@ def digest(files: Iterable[str], anchor: Path) -> str:
     return digest_of(sorted((ascii(_relative(file, anchor)), file_hash(file)) for file in files))
 
 
-def collected(files: Collection[str], workdir: Path, anchor: Path) -> Inputs:
+def collected(
+    files: Collection[str], workdir: Path, anchor: Path, of_revisions: Collection[str] = ()
+) -> Inputs:
     root = Path(os.path.commonpath({str(workdir), *map(os.path.dirname, files)}))
     names = tuple(sorted(_relative(file, root) for file in files))
-    return Inputs(root, names, digest(files, anchor))
+    theirs = frozenset(_relative(file, root) for file in files if file in of_revisions)
+    own = (file for file in files if file not in of_revisions)
+    return Inputs(root, names, digest(own, anchor), theirs)
 
 
 def _relative(file: str, folder: Path) -> str:

@@ -95,7 +95,7 @@ def _checked(selection: Selection) -> Selection:
 
 def _plan(matrix: Matrix, selection: Selection, home: Path | None) -> Plan:
     cells, left_out = matrix.expand()
-    located = locate(matrix.entry, home)
+    located = locate(matrix.entry, home, by_revision=selection.by_revision)
     repro = _repro(matrix, located, selection)
     jobs = _Jobs(matrix, repro, located.launcher, selection)
     return Plan(repro, tuple(map(jobs.job, cells)), tuple(left_out), jobs.if_allowed)
@@ -129,6 +129,7 @@ def _repro(matrix: Matrix, located: ReproPaths, selection: Selection) -> Repro:
             for axis, labels in matrix.axes.items()
         },
         project=located.project,
+        checkout=located.checkout,
         project_commit=located.project_commit,
         setup=entry.setup,
         requires=_requirements(entry, located, selection),

@@ -28,12 +28,13 @@ class ReproPaths:
     script: Path | None  # only a Python one
     launcher: Words  # runs a script in another language, as a command
     project: ProjectSpec | None
+    checkout: Path | None
     project_commit: str | None
 
 
-def locate(entry: ReproEntry, home: Path | None) -> ReproPaths:
+def locate(entry: ReproEntry, home: Path | None, *, by_revision: bool = False) -> ReproPaths:
     try:
-        return _locate(entry, home)
+        return _locate(entry, home, by_revision)
     except OSError as error:
         raise entry.place.error(f"cannot read {error.filename}: {error.strerror}.") from None
 
@@ -58,7 +59,7 @@ def runnable(entry: ReproEntry, selection: Selection, home: Path) -> ReproEntry:
         raise entry.place.error(f"cannot use {error.filename}: {error.strerror}.") from None
 
 
-def _locate(entry: ReproEntry, home: Path | None) -> ReproPaths:
+def _locate(entry: ReproEntry, home: Path | None, by_revision: bool) -> ReproPaths:
     section = entry.section
     workdir, project, files = (
         _project(entry, home) if section.project else (entry.folder, None, set())
@@ -79,13 +80,17 @@ def _locate(entry: ReproEntry, home: Path | None) -> ReproPaths:
     files -= _reports(entry, workdir)
     plain = script if not launcher else None
     anchor = script.parent if script else workdir
+    original = entry.origin.path if entry.origin else script
+    top = checkout.holding(*([original.parent] if original and not project else []), workdir)
+    tracked = {str(top / name) for name in checkout.tracked(top)} if top and by_revision else ()
     return ReproPaths(
         workdir,
-        inputs.collected(files, workdir, anchor),
+        inputs.collected(files, workdir, anchor, tracked),
         plain,
         launcher,
         project,
-        checkout.commit(workdir) if project else None,
+        top,
+        checkout.commit(top) if top else None,
     )
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from torchbisect.config.document import Place, decode, shown
@@ -29,6 +30,13 @@ def parse(text: str, place: Place, index: str | None = None, follow: bool = Fals
     )
 
 
+def name_in(line: str) -> str:
+    """The normalised name that a requirement begins with."""
+    from packaging.utils import canonicalize_name
+
+    return canonicalize_name(re.split(r"[^\w.-]", line, maxsplit=1)[0])
+
+
 def named(text: str, place: Place, index: str | None = None, follow: bool = False) -> Requirement:
     """A requirement from the config or `--with`.
 
@@ -42,8 +50,9 @@ def named(text: str, place: Place, index: str | None = None, follow: bool = Fals
     return requirement
 
 
-def of_script(script: Path) -> list[Requirement]:
-    source = decode(script.read_bytes())
+def of_script(script: Path, content: bytes | None = None) -> list[Requirement]:
+    """Those of its PEP 723 block. `content` stands for the file's own."""
+    source = decode(script.read_bytes() if content is None else content)
     block = _BLOCK.search(source)
     if not block:
         return []
@@ -57,7 +66,7 @@ def of_script(script: Path) -> list[Requirement]:
     texts = table.get("dependencies", [])
     if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
         raise place.error('`dependencies` must be a list of strings, such as ["numpy"].')
-    return [parse(text, place) for text in texts]
+    return [replace(parse(text, place), of_script=True) for text in texts]
 
 
 def merged(*layers: Iterable[Requirement]) -> tuple[Requirement, ...]:

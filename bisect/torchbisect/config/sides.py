@@ -35,7 +35,7 @@ def side_plans(
     if not (shared := [key for key in good if key in bad]):
         raise UsageError("the two sides have no cell of --set in common that can run.")
     if all(good[key].cell == bad[key].cell for key in shared):
-        if sides[0].build == sides[1].build:
+        if sides[0]._replace(cell={}) == sides[1]._replace(cell={}):
             same = cell_text(good[shared[0]].cell)
             raise UsageError(f"both sides are {same}. With no sides, one run checks itself.")
         return plans[:1]

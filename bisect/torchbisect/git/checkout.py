@@ -1,5 +1,6 @@
 """What git knows about a folder."""
 
+import os
 import re
 from pathlib import Path
 
@@ -10,6 +11,17 @@ def top(folder: Path) -> str | None:
     return git.ask(folder, "rev-parse", "--show-toplevel")
 
 
+def holding(*folders: Path) -> Path | None:
+    """The top of the checkout in which the first of these lies that lies in any."""
+    above = (up for folder in map(Path.resolve, folders) for up in (folder, *folder.parents))
+    return next((up for up in above if os.path.exists(up / ".git")), None)
+
+
+def tracked(folder: Path) -> list[str]:
+    listing = git.ask(folder, "ls-files", "-z", "--recurse-submodules") or ""
+    return list(filter(None, listing.split("\0")))
+
+
 def commit(folder: Path) -> str | None:
     return git.ask(folder, "rev-parse", "--verify", "--quiet", "HEAD")
 
@@ -18,8 +30,8 @@ def listed(folder: Path) -> tuple[list[str], list[str]]:
     """The tracked files, and the untracked ones that git does not ignore."""
     listing = git.ask(folder, "ls-files", "-z", "-t", "--cached", "--others", "--exclude-standard")
     entries = [(entry[0], entry[2:]) for entry in (listing or "").split("\0") if entry]
-    tracked = [name for tag, name in entries if tag != "?"]
-    return tracked, [name for tag, name in entries if tag == "?"]
+    cached = [name for tag, name in entries if tag != "?"]
+    return cached, [name for tag, name in entries if tag == "?"]
 
 
 def identity(path: Path) -> str:

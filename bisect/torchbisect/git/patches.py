@@ -45,6 +45,13 @@ class FileDiff:
         """The indices of the hunks. A file that is binary, added or deleted has one hunk."""
         return range(max(len(self._groups), 1))
 
+    def line_of(self, hunk: int) -> int | None:
+        """Where the hunk's first change lies in the new file, if that has lines."""
+        if not self._groups or not self._lines[1]:
+            return None
+        first = next(edit for edit in self._groups[hunk] if edit[0] != "equal")
+        return min(first[3] + 1, len(self._lines[1]))
+
     def with_hunks(self, chosen: Collection[int]) -> bytes | None:
         """The old file with only these hunks applied."""
         if not chosen:

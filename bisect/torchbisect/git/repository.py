@@ -1,17 +1,17 @@
-"""The repositories that `--torch-repo` and `--package-repo` name, and their histories."""
+"""A git repository's history, and the clone that stands for a remote one."""
 
 import contextlib
 import os
 import re
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date
 from functools import cached_property
 from pathlib import Path
 
-from torchbisect.git.commits import PYTORCH, Commit, FileChange, Route, is_sha, nightly_of
-from torchbisect.model.errors import InfraError, SwitchedOffError, UsageError
-from torchbisect.model.options import SearchOptions, Settings
+from torchbisect.git.commits import Commit, FileChange, Route, is_sha, nightly_of
+from torchbisect.model.errors import InfraError, UsageError
 from torchbisect.model.protocols import Progress
 from torchbisect_workers.git import GitDir, GitError, Remote, require_version
 from torchbisect_workers.locking import locked
@@ -51,13 +51,15 @@ class Clone:
             if self.trouble:
                 raise GitError(self.trouble)
 
-    def borrow(self, objects: Path) -> None:
+    def borrow(self, *objects: Path) -> None:
         """Read objects from a user's partial clone too.
 
         The files that it lacks are then fetched into this clone, so that theirs stays as it is.
         """
         with self._locked():
-            (self.git.path / "objects/info/alternates").write_text(f"{objects}\n")
+            (self.git.path / "objects/info/alternates").write_text(
+                "".join(f"{folder}\n" for folder in objects)
+            )
 
     def update(self) -> None:
         """Fetch the branches and tags, at most once a command. A failure goes in `trouble`."""
@@ -217,6 +219,19 @@ class Repository:
         until = f"--until={day}T23:59:59Z"
         return self.git.text("rev-list", "--first-parent", "--max-count=1", until, tip) or None
 
+    def oldest(self, tip: str, most: int) -> str:
+        """The commit that lies so far back on the tip's own line, or else the first."""
+        return self.git.text("rev-list", "--first-parent", f"--max-count={most}", tip).split()[-1]
+
+    def day(self, sha: str) -> str:
+        """When it was committed, as YYYY-MM-DD in UTC."""
+        seconds = int(self.git.text("rev-list", "--max-count=1", "--timestamp", sha).split()[0])
+        return time.strftime("%Y-%m-%d", time.gmtime(seconds))
+
+    @property
+    def is_shallow(self) -> bool:
+        return self.git.text("rev-parse", "--is-shallow-repository") == "true"
+
     def root(self, sha: str) -> str:
         return self.git.text("rev-list", "--first-parent", "--max-parents=0", sha)
 
@@ -251,6 +266,18 @@ class Repository:
             commits = self._with_changes([*dropped, *reversed(forward)])
             self._routes[start, end] = Route(start, end, commits)
         return self._routes[start, end]
+
+    def merged_by(self, sha: str) -> tuple[Commit, ...]:
+        """The own line of the branch that the commit merges, oldest first, if it is a merge."""
+        if not (tip := self.held(f"{sha}^2")):
+            return ()
+        commits = self._log("--first-parent", "--reverse", tip, f"^{sha}^1")
+        return self._with_changes([commit for commit in commits if commit.parent])
+
+    def line(self, start: str, end: str) -> list[str]:
+        """The sources at each position of that route, without reading what its commits change."""
+        back, forward = self._arms(start, end)
+        return [start, *(commit.parent for commit in back), *(c.sha for c in reversed(forward))]
 
     def _arms(self, start: str, end: str) -> tuple[list[Commit], list[Commit]]:
         """The first-parent commits of `start` and of `end`, newest first, to where they meet."""
@@ -338,93 +365,3 @@ def _changes(output: bytes) -> dict[str, list[FileChange]]:
         else:
             next(fields)
     return found
-
-
-# From `--torch-repo` and `--package-repo` to a repository.
-
-_URL = re.compile(r"(?:https?|ssh|git|file)://[^-\s]\S*|[\w.]+@\w[\w.-]*:\S+")
-_GITHUB = re.compile(r"github\.com[:/]([\w.-]+/[\w.-]+?)(?:\.git)?/?$")
-
-
-class Repositories:
-    """Opens each once for a command. One that did not answer is not waited for again."""
-
-    def __init__(self, settings: Settings, options: SearchOptions, progress: Progress) -> None:
-        self._cache, self._progress = settings.cache, progress
-        self._torch, self._package = settings.torch_repo, options.package_repo
-        self._opened: dict[str, Repository | InfraError] = {}
-
-    def torch(self) -> Repository:
-        """PyTorch's repository. Raises InfraError, with the reason, when there is none."""
-        if self._torch == "none":
-            raise SwitchedOffError("--torch-repo is none")
-        spec = f"{PYTORCH}.git" if self._torch == "auto" else self._torch
-        repository = self._open(spec, "--torch-repo")
-        repository.web = PYTORCH  # a fork's PR numbers are still those of PyTorch
-        return repository
-
-    def package(self) -> Repository:
-        """The repository of `--package`. Raises InfraError when there is none."""
-        if not self._package:
-            raise InfraError("there is no --package-repo")
-        return self._open(self._package, "--package-repo")
-
-    def check_paths(self) -> None:
-        """Raise UsageError for a mistyped path, so that it is reported before the search."""
-        for flag, spec in {"--torch-repo": self._torch, "--package-repo": self._package}.items():
-            if spec and spec not in ("none", "auto") and not _URL.fullmatch(spec):
-                _local_folder(spec, flag)
-
-    def _open(self, spec: str, flag: str) -> Repository:
-        if flag not in self._opened:
-            try:
-                is_url = _URL.fullmatch(spec)
-                self._opened[flag] = self._cloned(spec) if is_url else self._checkout(spec, flag)
-            except InfraError as error:
-                self._opened[flag] = error
-        opened = self._opened[flag]
-        if isinstance(opened, InfraError):
-            raise opened
-        return opened
-
-    def _cloned(self, url: str) -> Repository:
-        remote = Remote(url)
-        clone = Clone(self._cache, remote, self._progress)
-        clone.open()
-        return Repository(clone.git, remote.url, remote, _web(remote.url), clone)
-
-    def _checkout(self, spec: str, flag: str) -> Repository:
-        folder = _local_folder(spec, flag)
-        GitDir(folder).run("--version")  # so that a missing git is not taken for a wrong path
-        found = (GitDir(at).maybe("rev-parse", "--absolute-git-dir") for at in _git_dirs(folder))
-        if not (path := next(filter(None, found), None)):
-            raise UsageError(
-                f"{flag}: git cannot read {folder}. Give the top folder of a checkout."
-            )
-        git = GitDir(Path(path))
-        origin = git.maybe("config", "remote.origin.url") or ""
-        source, clone = Remote(str(folder)), None
-        if git.maybe("config", "--bool", "remote.origin.promisor") == "true":
-            source = Remote(origin)
-            clone = Clone(self._cache, source, self._progress)
-            clone.borrow(Path(git.text("rev-parse", "--git-path", "objects")).resolve())
-        return Repository(git, str(folder), source, _web(origin), clone)
-
-
-def _git_dirs(folder: Path) -> list[Path]:
-    return [place for place in (folder / ".git", folder) if place.exists()]
-
-
-def _local_folder(spec: str, flag: str) -> Path:
-    folder = Path(spec).expanduser().resolve()
-    if not ((folder / ".git").exists() or (folder / "HEAD").is_file()):
-        problem = "is no git repository" if folder.exists() else "does not exist"
-        raise UsageError(
-            f"{flag}: {Remote(spec).url} {problem}. Give the top folder of a checkout, or a URL."
-        )
-    return folder
-
-
-def _web(url: str) -> str | None:
-    match = _GITHUB.search(url)
-    return f"https://github.com/{match[1]}" if match else None

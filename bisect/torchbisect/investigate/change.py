@@ -114,6 +114,7 @@ class Change:
     untested: tuple[str, ...] = ()
     gap: Stop | None = None  # why the builds between them told nothing
     later: tuple[Build, ...] = ()  # after `after`, up to the far end, which a culprit must explain
+    first: Build | None = None  # the window's oldest, if a partner of the culprit may lie after it
 
     @property
     def job(self) -> Job:

@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass, field
 
 from torchbisect.builds.from_source import SourceBuilds
-from torchbisect.git.repository import Repositories
+from torchbisect.git.opening import Repositories
 from torchbisect.model.builds import Build
 from torchbisect.model.options import SearchOptions, Settings
 from torchbisect.model.protocols import Catalog, Prober, Progress

@@ -49,7 +49,8 @@ def _diagnosed(lab: Lab, plan: Plan, one: Found, is_deep: bool) -> Finding:
     if finding.metric:  # each cell's has a size of its own, and only this one's is known
         cells = cells._replace(failing=cells.failing[:1])
     depth = lab.options.depth if is_deep else "release"
-    case = diagnose(Case(change, cells, attribution=Attribution(finding.cause)), lab, depth)
+    case = Case(change, cells, attribution=Attribution(finding.cause)).diagnosed(finding.diagnosis)
+    case = diagnose(case, lab, depth)
     runs = lab.log.of_cell(finding.workaround) if finding.workaround else []
     if any(r.outcome.status == "fail" and r.probe.build.label == change.after.label for r in runs):
         finding = replace(finding, workaround=None)  # it passed only at first

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 from torchbisect.failures import suites
 from torchbisect.failures.changes import age
-from torchbisect.investigate import carry_over, diagnosis, messages, steering, tensor_search
+from torchbisect.investigate import carry_over, diagnosis, leads, messages, steering, tensor_search
 from torchbisect.investigate.change import Found
 from torchbisect.investigate.context import Context
 from torchbisect.investigate.explain.case import Case
@@ -27,7 +28,8 @@ from torchbisect.investigate.windows import first_window, window_between
 from torchbisect.model.builds import Build, Window
 from torchbisect.model.errors import OutOfBudgetError, UsageError
 from torchbisect.model.plans import Job, Plan
-from torchbisect.model.records import LOCATED, Finding, Signature, Stop
+from torchbisect.model.records import LOCATED, UNFINISHED, Finding, Signature, Stop
+from torchbisect.model.sides import Side
 
 
 @dataclass(frozen=True)
@@ -52,10 +54,11 @@ def investigate(context: Context, plan: Plan) -> Investigation:
         context = with_ends(context, origin)
         hint = hinted_failure(context, origin)
 
+    if sides := flags.project_sides:
+        return _of_project(context, plan, sides, hint)
+
     def search(lab: Lab) -> Investigation:
-        preflight = _ask(lab, plan, hint)
-        found = observables.changes(preflight.question, preflight.table)
-        return _explained(plan, preflight.table, list(map(preflight.advised, found)))
+        return _searched(plan, _ask(lab, plan, hint))
 
     result = _conducted(context, plan, search)
     while wider := without_wrong_ends(context, flags, result.findings):
@@ -64,12 +67,57 @@ def investigate(context: Context, plan: Plan) -> Investigation:
     return result
 
 
+def _of_project(
+    context: Context, plan: Plan, sides: tuple[Side, Side], hint: FailureTarget | None
+) -> Investigation:
+    """Between revisions or locks. A good side that does not pass is given what it may lack."""
+    # Most searches have no such sides.
+    from torchbisect.investigate.project_sides import as_of_its_day, project_window
+
+    def among(window: Window) -> Investigation:
+        def search(lab: Lab) -> Investigation:
+            question = asked(lab.options, plan, window, hint)
+            return _searched(plan, Preflight(question, Table(lab, window)))
+
+        return _conducted(context, plan, search)
+
+    result = among(window := project_window(context, plan, sides))
+    tests = [
+        test for finding in filter(_lacks_good_side, result.findings) for test in finding.tests
+    ]
+    if (
+        tests
+        and (with_tests := project_window(context, plan, sides, tests)).builds != window.builds
+    ):
+        result = among(window := with_tests)
+    if not all(map(_lacks_good_side, result.findings)):
+        return result
+    if not (older := as_of_its_day(context, plan, window)):
+        return result
+    context.progress.say(older.notes[-1])
+    again = among(older)
+    return result if all(map(_lacks_good_side, again.findings)) else again
+
+
+def _lacks_good_side(finding: Finding) -> bool:
+    if finding.kind == "changed":
+        return finding.signature_before is not None
+    return (
+        finding.kind in ("always_failing", "inconclusive") and finding.stop.code not in UNFINISHED
+    )
+
+
+def _searched(plan: Plan, preflight: Preflight) -> Investigation:
+    found = observables.changes(preflight.question, preflight.table)
+    return _explained(plan, preflight.table, list(map(preflight.advised, found)))
+
+
 def _ask(lab: Lab, plan: Plan, hint: FailureTarget | None) -> Preflight:
     """The question and its table, under the watch of a preflight."""
     options = lab.options
 
     def between(good: str | None, bad: str | None) -> Preflight:
-        window = first_window(lab.context, plan.repro, good, bad)
+        window = first_window(lab.context, plan, good, bad)
         return Preflight(asked(options, plan, window, hint), Table(lab, window))
 
     given = [spec for spec in (options.good, options.bad) if spec is not None]
@@ -112,7 +160,8 @@ def _explained(plan: Plan, table: Table, found: Sequence[Found]) -> Investigatio
     for change in filter(None, (one.change for one in found)):
         with suppress(OutOfBudgetError, OutOfProbesError):  # its own runs stand
             carry_over.check(change, table.lab)
-    told = [part for one in found if one.change for part in _explain(table.lab, plan, one)]
+    changes = (_from_the_start(one, table.window) for one in found if one.change)
+    told = [part for one in changes for part in _explain(table.lab, plan, one)]
     for one in (one for one in found if not one.change):
         finding = steering.noted(carry_over.noted(one.finding, table.log), table)
         told.append(replace(one, finding=findings.with_beyond(finding, table.window.beyond)))
@@ -121,12 +170,30 @@ def _explained(plan: Plan, table: Table, found: Sequence[Found]) -> Investigatio
         steering.confirm(table, result)
     except OutOfBudgetError:
         result = [replace(finding, stop=messages.OUT_OF_TIME) for finding in located]
+    result = [_with_sides_told(finding, table, plan) for finding in result]
     cut_short = any(finding.stop.code == "budget" for finding in result)
     if table.out_of_time and not cut_short:
         result[-1] = replace(result[-1], notes=(*result[-1].notes, messages.RESUME_MAY_FIND_MORE))
     return Investigation(
         tuple(result), table.out_of_time or cut_short, table.options.is_of_one_build
     )
+
+
+def _from_the_start(one: Found, window: Window) -> Found:
+    assert one.change
+    first = window.builds[0] if window.old_end_given else one.change.before.build
+    return replace(one, change=replace(one.change, first=first))
+
+
+def _with_sides_told(finding: Finding, table: Table, plan: Plan) -> Finding:
+    window = table.window
+    if window.builds[-1].revision:
+        checkout = table.lab.context.repositories.project(plan.repro)
+        finding = leads.without_made_commits(finding, checkout.uncommitted)
+    is_held = finding.torch_is_held or (
+        window.builds[-1].is_of_project and finding.kind not in LOCATED
+    )
+    return replace(finding, notes=(*finding.notes, *window.notes), torch_is_held=is_held)
 
 
 def _explain(lab: Lab, plan: Plan, one: Found) -> list[Found]:
@@ -137,8 +204,9 @@ def _explain(lab: Lab, plan: Plan, one: Found) -> list[Found]:
     leaving = unexplained_subjects(case, lab, one.jobs)
     own, theirs = one.parted(leaving) if leaving else (one, None)
     trail = (*own.finding.trail, *lab.log.trail[earlier:])
-    own = replace(own, finding=replace(case.placed(own.finding), trail=trail))
-    return [own, *_explain(lab, plan, theirs)] if theirs else [own]
+    placed = replace(own, finding=replace(case.placed(own.finding), trail=trail))
+    found = leads.followed(own, placed, case.attribution.leads, partial(_explain, lab, plan))
+    return [*found, *_explain(lab, plan, theirs)] if theirs else found
 
 
 # For `bisect run`, which has seen both ends already
@@ -159,7 +227,7 @@ def investigate_failure(
     """
 
     def search(lab: Lab) -> Investigation:
-        table = Table(lab, window_between(context, plan.repro, good, bad))
+        table = Table(lab, window_between(context, plan, good, bad))
         question = Question(plan, jobs, table.window)
         return _explained(plan, table, observables.known_failure(question, table, signature, tests))
 
@@ -172,7 +240,7 @@ def investigate_metric(
     """Where the metric of `jobs` got worse between the two."""
 
     def search(lab: Lab) -> Investigation:
-        table = Table(lab, window_between(context, plan.repro, good, bad))
+        table = Table(lab, window_between(context, plan, good, bad))
         question = Question(plan, jobs, table.window, metric=name)
         return _explained(plan, table, metrics.steps(question, table))
 

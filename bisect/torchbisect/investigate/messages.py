@@ -6,7 +6,7 @@ Nothing else words these, and nothing reads them. A decision reads a stop's code
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from torchbisect.model.builds import Build
+from torchbisect.model.builds import Build, Packages
 from torchbisect.model.plans import Job
 from torchbisect.model.records import (
     Cell,
@@ -18,9 +18,11 @@ from torchbisect.model.records import (
     cell_text,
 )
 from torchbisect.model.words import count
+from torchbisect_workers.redact import redact
 
 if TYPE_CHECKING:
     from torchbisect.git.commits import Commit
+    from torchbisect.model.protocols import Unmet
     from torchbisect.tensors.comparison import Comparison
 
 MOST_OFFERED = 3  # releases
@@ -485,6 +487,154 @@ def no_package_repo(package: str) -> Stop:
 
 def no_tag(repository: str, package: str, build: Build) -> Stop:
     return Stop("unavailable", f"{repository} has no tag for {package} {build.label}")
+
+
+# Revisions and locks as sides
+
+WORKING_TREE, AS_IT_WAS, ITS_PARENT = "working-tree", "then", "its parent"
+ONE_LOCK = "a lock is compared with another, or with a revision. Give both --good and --bad."
+NO_LOCK_ON_INTERPRETER = (
+    "an interpreter is used as it is, so a lock cannot be installed in it. Give a version of torch"
+    " or a wheel's path, or leave that to the lock."
+)
+INTERPRETER_KEEPS_ITS_PACKAGES = (
+    "an interpreter is used as it is, so the revisions' requirements were not installed"
+)
+
+
+def same_sides(are_locks: bool) -> str:
+    if are_locks:
+        return "--good and --bad ask for the same packages. Give two locks that differ."
+    return "--good and --bad are the same revision. Give two that differ."
+
+
+def no_such_revision(spec: str, repository: str, is_shallow: bool) -> str:
+    advice = "`git log` lists its commits, and a date is written YYYY-MM-DD"
+    if is_shallow:
+        advice = "It is a shallow clone: run `git fetch --unshallow` there"
+    return f"{repository} has no commit for rev:{spec}. {advice}."
+
+
+def no_such_torch(requirement: str, why: str) -> str:
+    return f"{requirement} cannot be had: {why}. Give --python, or hold torch with --torch."
+
+
+def empty_lock(path: str, unmet: Sequence["Unmet"]) -> str:
+    first = "".join(f" Its first line is {each.line[:80]!r}." for each in unmet[:1])
+    return f"{path} names no package to install.{first} Give the output of `pip freeze`, or a lock."
+
+
+def took_side(name: str, packages: Packages, torch: Build, has_hashes: bool) -> str:
+    lines = (
+        f"{count(len(packages.pins), 'pin')}, {count(len(packages.requires), 'open requirement')}"
+    )
+    hashes = "; hashes are not checked" if has_hashes else ""
+    return f"took     {name}: {lines}, torch {torch.name}{hashes}"
+
+
+def not_honoured(side: str, unmet: "Unmet") -> str:
+    fate = f"{unmet.instead} took its place" if unmet.instead else "it was left out"
+    return f"{side}: `{redact(unmet.line)[:200]}` cannot be honoured, as {unmet.why}; {fate}"
+
+
+def another_torch(side: str, pinned: str, torch: Build, freed: Sequence[str]) -> str:
+    names = [pin.partition("==")[0].partition(" @ ")[0] for pin in freed]
+    more = f", which has the last word on {', '.join(names)}" if names else ""
+    return f"{side}: in place of `torch=={pinned}` it ran with torch {torch.spec}{more}"
+
+
+def laid_over(names: Sequence[str]) -> str:
+    return f"today's {', '.join(names)} was laid over every revision, as not all of them have it"
+
+
+def left_empty(submodules: Sequence[str]) -> str:
+    return f"never cloned here, and so left empty: the submodule {', '.join(submodules)}"
+
+
+def as_of(day: str) -> str:
+    return f"as-of-{day}"
+
+
+def took_packages_of(day: str) -> str:
+    return f"the good revision fails with today's packages, so it also ran with those of {day}"
+
+
+# The project's commits
+
+CROSSING_FILES_AND_PACKAGES = "the commit changes packages too: crossing its files with them"
+FILES_AND_PACKAGES_DO_NOT_MIX = (
+    "the commit changes files and packages, and neither runs without the other"
+)
+NOT_IN_CONTENT = Stop("no_evidence", "it does not follow the content of its files")
+
+
+def inside_merge(sha: str, commits: int) -> str:
+    return f"{sha[:12]} is a merge: searching the {count(commits, 'commit')} of its branch"
+
+
+def merged_by(sha: str, merge: "Commit") -> str:
+    return f"{sha[:12]} came with the merge {_titled(merge)}"
+
+
+def revert(shas: Sequence[str], *, has_merge: bool, with_stash: bool) -> str:
+    steps = ["git stash"] if with_stash else []
+    if shas:
+        parent = "-m 1 " if has_merge else ""
+        steps.append(f"git revert {parent}{' '.join(sha[:12] for sha in shas)}")
+    return " && ".join(steps)
+
+
+def packages_break_it_too(old: Build) -> str:
+    return f"{old.name} fails with the newer packages too, but the older ones mend nothing now"
+
+
+def packages_not_tried_on(far: Build) -> str:
+    return f"the packages were searched on the good revision, as {far.name} needs the newer ones"
+
+
+# Two locks
+
+SAME_PACKAGES = Stop("no_evidence", "the two sides have the same packages")
+NOT_IN_PACKAGES_PYTHON = (
+    "undoing all its Python does not give the old result, so no lines are named"
+)
+
+
+def differ_in_folders(folders: Sequence[str]) -> Stop:
+    return Stop("no_evidence", f"it follows the local project in {', '.join(folders)}, not a pin")
+
+
+def packages_differ(number: int, old: Build, new: Build) -> str:
+    return f"{count(number, 'package')} moved from {old.name} to {new.name}"
+
+
+def mix(old: Build, new: Build, moved: Sequence[str], kept: Sequence[str]) -> str:
+    base, age, names = (old, "newer", moved) if len(moved) <= len(kept) else (new, "older", kept)
+    more = f" and {len(names) - 2} more" if len(names) > 2 else ""
+    return with_(base, f"the {age} {', '.join(names[:2])}{more}") if names else base.name
+
+
+def version_label(version: str | None) -> str:
+    """A pin by URL has that for a version, and often a commit at its end."""
+    return (version or "absent").partition("#")[0].rpartition("@")[2]
+
+
+def moving_back_told_nothing(names: Sequence[str], new: Build) -> str:
+    return f"moving {', '.join(names)} back in {new.name} did not give the old result"
+
+
+def releases_between(name: str, number: int, old: str, new: str) -> str:
+    return f"{count(number, 'release')} of {name} between {old} and {new}"
+
+
+def has_no_releases_between(name: str, old: str | None, new: str | None) -> Stop:
+    if old and new:
+        return no_package_repo(name)
+    return Stop("answered", f"{name} is {'removed' if old else 'added'}, which is all it takes")
+
+
+def releases_unavailable(name: str, error: Exception) -> Stop:
+    return Stop("unavailable", f"the releases of {name} were not searched: {error}")
 
 
 # Commits: why these are the suspects

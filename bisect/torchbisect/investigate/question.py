@@ -85,7 +85,7 @@ def named_failure(options: SearchOptions) -> FailureTarget | None:
 def with_ends(context: Context, origin: Origin) -> Context:
     """The context with the issue's versions, where they can be had and agree with the flags."""
     options, say = context.options, context.progress.say
-    if options.torch or (options.good and options.bad):
+    if options.torch or options.project_sides or (options.good and options.bad):
         return context
     ends: dict[str, Build] = {}
     for name, text in (("good", origin.good), ("bad", origin.bad)):

@@ -82,7 +82,7 @@ def _decides(
         return probe.cold or any(finding.diagnosis.ruled_out for finding in findings)
     if build.label in named or outcome.status == "skip":
         return True
-    is_experiment = bool(build.overlay or build.pins or build.kind == "commit")
+    is_experiment = bool(build.overlay or build.pins or build.packages or build.kind == "commit")
     if build.label in window:
         return False
     if not is_experiment:  # of a later release, which a finding may offer

@@ -1,16 +1,14 @@
 """The builds that a search starts with: published ones, torch's commits, or another package's."""
 
 import difflib
-import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from datetime import date
 from functools import partial
 
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
-from torchbisect.builds import package_releases
 from torchbisect.builds.from_source import SourceBuilder
 from torchbisect.builds.revisions import (
     git_version,
@@ -22,31 +20,35 @@ from torchbisect.builds.revisions import (
 )
 from torchbisect.git.commits import Route
 from torchbisect.git.repository import Repository
+from torchbisect.git.trees import Checkout
+from torchbisect.investigate import messages
 from torchbisect.investigate.context import Context
-from torchbisect.model.builds import Build, Window
+from torchbisect.investigate.project_sides import laid_over
+from torchbisect.model.builds import Build, Revision, Window
 from torchbisect.model.errors import InfraError, UsageError
-from torchbisect.model.plans import Repro
+from torchbisect.model.plans import Plan, Repro
+from torchbisect.model.sides import day_in
 
 
-def first_window(context: Context, repro: Repro, good: str | None, bad: str | None) -> Window:
+def first_window(context: Context, plan: Plan, good: str | None, bad: str | None) -> Window:
     """The builds from one end to the other. An end that is None is left open."""
     context.repositories.check_paths()
     if context.options.package:
-        return _package_window(context, repro, good, bad)
+        return _package_window(context, plan, good, bad)
     if context.options.torch:
         build = _held_torch(context)
         return Window((build,), build.kind if build.kind in ("nightly", "commit") else "release")
-    listed = context.catalog.window(good, bad, repro.good)
+    listed = context.catalog.window(good, bad, plan.repro.good)
     has_commits = any(build.kind == "commit" for build in listed.builds)
     return _commit_window(context, listed) if has_commits else listed
 
 
-def window_between(context: Context, repro: Repro, good: Build, bad: Build) -> Window:
+def window_between(context: Context, plan: Plan, good: Build, bad: Build) -> Window:
     """The published builds between the two. A wheel or an interpreter has none next to it."""
     if {good.kind, bad.kind} <= {"release", "nightly"} and good.label != bad.label:
         context.repositories.check_paths()
         with suppress(UsageError):  # the index may have dropped the older
-            window = first_window(context, repro, good.spec, bad.spec)
+            window = first_window(context, plan, good.spec, bad.spec)
             if not window.reversed:
                 return window
     return Window((good, bad), "nightly" if bad.kind == "nightly" else "release")
@@ -134,24 +136,24 @@ def _pinned(repository: Repository, build: Build) -> Build:
 # Another package
 
 
-def _package_window(context: Context, repro: Repro, good: str | None, bad: str | None) -> Window:
+def _package_window(context: Context, plan: Plan, good: str | None, bad: str | None) -> Window:
     """The package's releases if the ends are among them, else its commits."""
     options, torch = context.options, _held_torch(context)
     package = canonicalize_name(options.package or "")
     try:
-        versions = package_releases(package, context.settings, repro.target)
+        versions = context.catalog.releases_of(package)
     except (InfraError, UsageError):
         if not options.package_repo or not package.replace("-", "").isalnum():
             raise
         versions = []
     if not options.package_repo:
-        good, bad = (_release_by(context, repro, end) for end in (good, bad))
+        good, bad = (_release_by(context, end) for end in (good, bad))
     given = [end for end in (good, bad) if end]
     unknown = [end for end in given if _position(versions, end) is None]
     if options.package_repo and (unknown or len(versions) < 2):
-        repository = context.repositories.package()
-        builder = SourceBuilder(context.source_builds, repository, torch, package, repro)
-        return _package_commits(builder, versions, good, bad)
+        return _package_commits(
+            package_builder(context, plan.repro, torch), plan, versions, good, bad
+        )
     if unknown or not versions:
         near = difflib.get_close_matches(unknown[0], versions) if unknown else []
         hint = f" Near it: {', '.join(near)}." if near else ""
@@ -169,7 +171,38 @@ def _package_window(context: Context, repro: Repro, good: str | None, bad: str |
         replace(torch, label=version, pins=(*torch.pins, f"{package}=={version}"))
         for version in versions[min(first, last) : max(first, last) + 1]
     ]
-    return Window(tuple(builds), "release", bool(good), bool(bad), first > last)
+    window = Window(tuple(builds), "release", bool(good), bool(bad), first > last)
+    if not context.repositories.holds_package(plan.repro):
+        return window
+    return _with_tagged_files(package_builder(context, plan.repro, torch), plan, window)
+
+
+def package_builder(context: Context, repro: Repro, like: Build) -> SourceBuilder:
+    """Builds the commits of `--package`, which run their own files if the repro is among them."""
+    repositories, package = context.repositories, canonicalize_name(context.options.package or "")
+    checkout = repositories.project(repro) if repositories.holds_package(repro) else None
+    shared, repository = context.source_builds, repositories.package()
+    return SourceBuilder(shared, repository, like, package, repro, checkout=checkout)
+
+
+def _with_tagged_files(builder: SourceBuilder, plan: Plan, window: Window) -> Window:
+    """Each release with the files of its tag, if all have one."""
+    checkout, labels = builder.checkout, [build.label for build in window.builds]
+    tags = [tagged(builder.repository, builder.package, label) for label in labels]
+    if not (checkout and all(tags)):
+        return window
+    like, notes = _like_every_revision(checkout, plan, [tags[0], tags[-1]])
+    revisions = (checkout.revision(like, tag or "", {}) for tag in tags)
+    builds = (replace(b, revision=r) for b, r in zip(window.builds, revisions, strict=True))
+    return replace(window, builds=tuple(builds), notes=notes)
+
+
+def _like_every_revision(
+    checkout: Checkout, plan: Plan, ends: Sequence[str | None]
+) -> tuple[Revision, tuple[str, ...]]:
+    laid = laid_over(checkout, plan.jobs, ends)
+    notes = (messages.laid_over([name for name, _ in laid]),) if laid else ()
+    return Revision("", laid=laid), notes
 
 
 def _held_torch(context: Context) -> Build:
@@ -189,21 +222,12 @@ def _held_torch(context: Context) -> Build:
     return torch
 
 
-def _day(spec: str | None) -> date | None:
-    if not spec or not re.fullmatch(r"\d{4}-\d\d-\d\d", spec):
-        return None
-    try:
-        return date.fromisoformat(spec)
-    except ValueError as error:
-        raise UsageError(f"{spec} is not a date: {error}.") from None
-
-
-def _release_by(context: Context, repro: Repro, spec: str | None) -> str | None:
+def _release_by(context: Context, spec: str | None) -> str | None:
     """The spec, or for a date the newest release that was out by the end of that day."""
-    if not (day := _day(spec)):
+    if not (day := day_in(spec)):
         return spec
     package = canonicalize_name(context.options.package or "")
-    if not (versions := package_releases(package, context.settings, repro.target, day)):
+    if not (versions := context.catalog.releases_of(package, day)):
         raise UsageError(
             f"The index lists no release of {package} as uploaded by {day}. Give a later date or a"
             " version, or search its commits with --package-repo."
@@ -221,12 +245,12 @@ def _position(versions: list[str], spec: str) -> int | None:
 
 
 def _package_commits(
-    builder: SourceBuilder, versions: list[str], good: str | None, bad: str | None
+    builder: SourceBuilder, plan: Plan, versions: list[str], good: str | None, bad: str | None
 ) -> Window:
     repository = builder.repository
 
     def commit_of(spec: str) -> str:
-        if day := _day(spec):
+        if day := day_in(spec):
             if sha := repository.as_of(day, repository.main() or "HEAD"):
                 return sha
             raise UsageError(f"{repository.name} has no commit by {day}. Give a later date.")
@@ -241,6 +265,10 @@ def _package_commits(
     backwards = repository.descends(first, last)
     route = repository.route(*((last, first) if backwards else (first, last)))
     shas = [route.start, *(commit.result for commit in route.commits)]
+    notes: tuple[str, ...] = ()
+    if builder.checkout:
+        revision, notes = _like_every_revision(builder.checkout, plan, [first, last])
+        builder = replace(builder, like=replace(builder.like, revision=revision))
     return Window(
         # A wheel that is kept costs nothing to prepare, and may have stored outcomes.
         tuple(builder.at(sha) if builder.kept(sha) else builder.unbuilt(sha) for sha in shas),
@@ -250,4 +278,5 @@ def _package_commits(
         backwards,
         lambda build: builder.at(build.package_commit or ""),
         lambda build: bool(build.extra_wheels),
+        notes=notes,
     )

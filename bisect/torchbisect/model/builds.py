@@ -1,12 +1,47 @@
-"""One torch, and the run of them that a search starts with."""
+"""One torch with what runs beside it, and the run of them that a search starts with."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from torchbisect.model.options import Level
 from torchbisect.model.words import short
-from torchbisect_workers.types import Overlay, Wheel
+from torchbisect_workers.types import Overlay, ProjectSpec, Wheel, public_version
+
+Entry = tuple[str, str]  # of a git tree: a file's mode, and its object's ID
+
+
+@dataclass(frozen=True)
+class Revision:
+    """The project's tracked files at one commit, perhaps with some of them changed."""
+
+    commit: str
+    tree: str = ""  # git's name for all those files, submodules included, once it is known
+    laid: tuple[tuple[str, Entry], ...] = ()  # the repro's own, which lie over every revision
+    # What else is the revision's own. Each takes in the one before.
+    brings: Literal["files", "dependencies", "packages", "torch"] = "files"
+    install: ProjectSpec | None = None
+    # Lines of requirements that cannot be had, each with what takes its place, or with ""
+    instead: tuple[tuple[str, str], ...] = ()
+
+
+@dataclass(frozen=True)
+class Packages:
+    """What a lock or a revision asks for. No line has a marker or a password."""
+
+    pins: tuple[str, ...] = ()  # by version or URL. They hold even if other packages object
+    requires: tuple[str, ...] = ()  # left to the resolver, within...
+    constraints: tuple[str, ...] = ()
+    preferred: tuple[str, ...] = ()  # ...and at these versions where it can
+    folders: tuple[str, ...] = ()  # local projects, from the working folder
+    indexes: tuple[str, ...] = ()
+    as_of: str | None = None
+    is_whole: bool = False  # the pins are all there is, so nothing is resolved
+    lock: str = field(default="", compare=False)  # the digest of what they came to, once it ran
+
+    @property
+    def import_folders(self) -> tuple[str, ...]:
+        return tuple(root for folder in self.folders for root in (f"{folder}/src", folder))
 
 
 @dataclass(frozen=True)
@@ -30,6 +65,8 @@ class Build:
     patch: str | None = None  # what ends its label, if the user's own edits are in it
     is_patched: bool = False  # by `--patch`; edits by hand are an interpreter's own
     package_commit: str | None = None  # of the package that `--package` searches
+    revision: Revision | None = None  # in place of the checkout's files
+    packages: Packages | None = None  # in place of the project's dependencies
 
     def __hash__(self) -> int:
         return hash(self.label)  # a search looks builds up all the time, and overlays are large
@@ -40,8 +77,27 @@ class Build:
         return short(self.label)
 
     @property
+    def is_of_project(self) -> bool:
+        """Whether it stands for a revision or a lock, and not for its torch."""
+        return self.packages is not None
+
+    @property
+    def torch(self) -> "Build":
+        """Its torch by itself, under that one's own label."""
+        if not self.is_of_project:
+            return self
+        label = self.commit if self.kind == "commit" and self.commit else self.version
+        label = public_version(label) if self.kind in ("release", "nightly") else label
+        return replace(self, label=label, revision=None, packages=None)
+
+    @property
     def plain_label(self) -> str:
         return self.label.removesuffix(f"+{self.patch}") if self.patch else self.label
+
+    def with_lock(self, digest: str) -> "Build":
+        return (
+            replace(self, packages=replace(self.packages, lock=digest)) if self.packages else self
+        )
 
     def with_patch(self, patch: str) -> "Build":
         return replace(self, label=f"{self.label}+{patch}", patch=patch)
@@ -74,3 +130,4 @@ class Window:
     prepare: Prepare | None = None
     is_ready: Callable[[Build], bool] = lambda build: False  # whether `prepare` has nothing to do
     beyond: tuple[Build, ...] = ()  # later releases, which cannot be tested here
+    notes: tuple[str, ...] = ()  # on how its sides were made, for every finding

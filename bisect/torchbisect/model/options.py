@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from torchbisect.model.sides import Side, project_sides
 from torchbisect_workers.cuda import Gpu
 from torchbisect_workers.types import Installer
 
@@ -60,6 +61,7 @@ class Selection:
     blocks: tuple[int, ...] = ()  # of an issue's text
     on_cpu: bool = False
     parity: tuple[str, ...] = ()  # names of metrics, or `tensors`
+    by_revision: bool = False  # each side has its own of the files that git tracks
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,11 @@ class SearchOptions:
     torch: str | None = None  # held still
 
     @property
+    def project_sides(self) -> tuple[Side, Side] | None:
+        """The good and the bad side, if they are revisions or locks."""
+        return project_sides(self.good, self.bad, self.torch)
+
+    @property
     def is_of_one_build(self) -> bool:
         """Whether there is no range to search, and only a failure to explain."""
-        return self.torch is not None and self.package is None
+        return self.torch is not None and not (self.package or self.good or self.bad)

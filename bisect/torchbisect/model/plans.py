@@ -1,11 +1,11 @@
 """A config, made concrete: what each cell of each repro runs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
-from torchbisect.model.builds import Build
+from torchbisect.model.builds import Build, Packages, Revision
 from torchbisect.model.options import Target
 from torchbisect.model.records import Cell, Outcome, Signature
 from torchbisect_workers.types import ProjectSpec, Recorded, Words
@@ -23,6 +23,7 @@ class Requirement:
     spec: str  # PEP 508, name included
     index: str | None = field(default=None, repr=False)
     follows_torch: bool = False
+    of_script: bool = False  # from its PEP 723 block, which each revision has for itself
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,7 @@ class Inputs:
     root: Path  # holds the working folder, the script and every file
     files: tuple[str, ...]  # relative to root
     digest: str  # of names and content; the same wherever the files lie
+    of_revisions: frozenset[str] = frozenset()  # those that each side has its own of; not hashed
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,8 @@ class Repro:
     script: Path | None = None
     axes: dict[str, tuple[str, ...]] = field(default_factory=dict)
     project: ProjectSpec | None = None  # its folder is `workdir`
-    project_commit: str | None = None
+    checkout: Path | None = None  # the top of the git repository that holds it
+    project_commit: str | None = None  # its HEAD
     setup: tuple[Words, ...] = ()
     requires: tuple[Requirement, ...] = ()
     as_of: str | None = None  # YYYY-MM-DD
@@ -104,6 +107,22 @@ class Repro:
     good: str | None = None
     origin: Origin | None = None
     reuse: bool = False  # outcomes of earlier commands count
+    # For the builds that have none of their own, as when a search of a project goes on in torch
+    revision: Revision | None = None
+    packages: Packages | None = None
+
+    @property
+    def place(self) -> Path:
+        """The folder in which the user keeps it."""
+        script = self.origin.path if self.origin else self.script
+        return script.parent if script and not self.project else self.workdir
+
+    def beside(self, build: Build) -> Build:
+        """The build with the revision and the packages that it runs with."""
+        if not (self.revision or self.packages):
+            return build
+        revision, packages = build.revision or self.revision, build.packages or self.packages
+        return replace(build, revision=revision, packages=packages)
 
 
 @dataclass(frozen=True, eq=False)

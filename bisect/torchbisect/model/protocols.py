@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
+from datetime import date
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 from torchbisect.model.builds import Build, Window
 from torchbisect.model.options import Target
@@ -13,6 +14,22 @@ from torchbisect_workers.cuda import Gpu
 from torchbisect_workers.types import Wheel
 
 T = TypeVar("T")
+
+
+class Unmet(NamedTuple):
+    """A line of requirements that cannot be honoured."""
+
+    line: str
+    why: str
+    instead: str = ""
+
+
+class LocalProject(NamedTuple):
+    """A folder with packaging, which may exist only in a revision."""
+
+    digest: str  # of what its dependencies may be read from
+    opened: Callable[[], AbstractContextManager[Path]]
+    extras: tuple[str, ...] = ()
 
 
 class Progress(Protocol):
@@ -90,6 +107,15 @@ class Prober(Protocol):
     def packages(self, outcome: Outcome) -> dict[str, str]:
         """The version of each package in the environment that it ran in."""
 
+    def lock(self, outcome: Outcome) -> str:
+        """The pinned requirements of that environment. Empty if they are not known."""
+
+    def unmet(self, repro: Repro, build: Build) -> list[Unmet]:
+        """The lines and indexes of the build's `packages` that cannot be had here, even alone."""
+
+    def dependencies(self, repro: Repro, project: LocalProject) -> list[str]:
+        """What its packaging asks for. Raises UsageError if that cannot be read."""
+
     def requirements(self, repro: Repro) -> list[str]:
         """What the repro and its project ask for, as they wrote it."""
 
@@ -125,6 +151,9 @@ class Catalog(Protocol):
     def nightlies(self) -> list[Build]:
         """The listed nightlies, oldest first. Raises InfraError if there is no nightly index."""
 
+    def releases_of(self, package: str, as_of: date | None = None) -> list[str]:
+        """A package's versions on the usual index that have a wheel to run here, oldest first."""
+
     def resolve(self, spec: str) -> Build:
         """The build that one BUILD names. A SHA or ref gives a `commit` build with no wheel yet."""
 
@@ -157,6 +186,9 @@ class Catalog(Protocol):
 
     def for_installers(self, index: str, project: str) -> str:
         """An index as typed or stored, without that project's page and with its credentials."""
+
+    def is_another_index(self, url: str) -> bool:
+        """Whether it is neither the usual index nor PyTorch's, for which the settings speak."""
 
     def usual_for_installers(self) -> str | None:
         """The user's usual index, with its credentials, if their settings name a server."""

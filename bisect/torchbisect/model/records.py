@@ -21,7 +21,7 @@ FindingKind = Literal[
 PackageChanges = dict[str, tuple[str | None, str | None]]  # None: the package is absent
 LOCATED: tuple[FindingKind, ...] = ("regression", "fix", "changed")
 MOST_SUSPECTS = 10
-EvidenceKind = Literal["published wheel", "overlay", "build"]
+EvidenceKind = Literal["published wheel", "overlay", "build", "revision"]
 Proof = Literal[
     "build",  # real builds of it and its parent differ
     "undo",  # undoing it alone restores the old result
@@ -44,7 +44,7 @@ UNFINISHED: tuple[StopCode, ...] = ("budget", "errors", "max_probes")  # ended b
 Command = Literal["start", "run", "diverge"]
 Phase = Literal["start", "forward", "recompute", "backward", "update"]
 MAP_PHASES: tuple[Phase, ...] = ("forward", "backward", "update")  # of each step, in a map
-WorkaroundKind = Literal["setting", "cell", "release"]  # the cheapest first
+WorkaroundKind = Literal["setting", "cell", "release", "revert"]  # the cheapest first
 Cause = Literal["torch", "package", "variant", "project", "machine", "unknown"]
 
 
@@ -266,7 +266,7 @@ class InCompiler:
 @dataclass(frozen=True)
 class Workaround:
     kind: WorkaroundKind
-    text: str  # a line of Python, the axes to change, or a requirement
+    text: str  # a line of Python, the axes to change, requirements, or a git command
     cells: tuple[Cell, ...] = ()  # the failing ones that it was seen to mend, launched cold
     replaces: str | None = None  # the job's own line, which sets the same
     slowdown: float | None = None  # how many times as long the run takes, if that is many
@@ -299,6 +299,17 @@ class Stop:
 
 
 @dataclass(frozen=True)
+class Related:
+    """Another finding of the same failure."""
+
+    # moves: this commit only brings that package or torch; moved_by is the reverse.
+    # together: it takes both. also: either alone brings the failure.
+    how: Literal["moves", "moved_by", "together", "also"]
+    name: str | None  # of the package or torch; None for the project
+    at: str  # the first bad version, or the commit
+
+
+@dataclass(frozen=True)
 class Finding:
     repro: str
     cell: Cell  # the one that was searched
@@ -323,7 +334,7 @@ class Finding:
     workaround: Cell | None = None  # the nearest passing cell, whose change no other cell disproves
     layer: str | None = None  # the first of eager, aot_eager and inductor that shows it
     package: str | None = None  # the package that was searched, or that the failure follows
-    torch_is_held: bool = False  # as under `--package`, so `before` and `after` are that package's
+    torch_is_held: bool = False  # so `before` and `after` are a package's, revisions or locks
     evidence: EvidenceKind = "published wheel"
     compare_url: str | None = None
     commits: tuple[Culprit, ...] = ()  # the range's, oldest first
@@ -344,6 +355,7 @@ class Finding:
     searched_to: Build | None = None  # the new end of the range, if that was widened past `after`
     run: str = ""  # the ID of the run that searched it; a later one may tell it again
     diagnosis: Diagnosis = Diagnosis()
+    related: tuple[Related, ...] = ()
 
     @property
     def is_explained(self) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 
+from torchbisect.git.trees import Checkout
 from torchbisect.model.builds import Build
 from torchbisect.model.errors import InfraError, UsageError
 from torchbisect.model.options import Settings
@@ -16,7 +17,7 @@ from torchbisect.probes.locks import Locks
 from torchbisect.store import Store
 from torchbisect_workers.envs import Cache, Environment
 from torchbisect_workers.locking import cores
-from torchbisect_workers.types import EnvSpec, public_version
+from torchbisect_workers.types import EnvSpec, RevisionFiles, public_version
 
 Stage = tuple[Repro, Build]
 THREADS = 2
@@ -118,11 +119,24 @@ class Environments:
         settings: Settings,
         store: Store,
         catalog_for: Callable[[Repro], Catalog],
+        checkout_of: Callable[[Repro], Checkout],
         watcher: Watcher,
     ) -> None:
+        self._checkout_of = checkout_of
         self.locks = Locks(settings, store)
         self._cache = Cache(settings.cache, settings.cache_size)
         self._settings, self._catalog_for, self._watcher = settings, catalog_for, watcher
+
+    def checkout(self, repro: Repro, build: Build) -> Checkout | None:
+        """The one whose revision the build runs, if it runs any."""
+        return self._checkout_of(repro) if build.revision or repro.revision else None
+
+    def revision_files(self, repro: Repro, build: Build) -> RevisionFiles | None:
+        """How that revision differs from the checkout as it is now."""
+        checkout, revision = self.checkout(repro, build), build.revision or repro.revision
+        if not (checkout and revision):
+            return None
+        return checkout.differences(checkout.snapshot().files, revision.tree, repro.workdir)
 
     def stored_spec(self, repro: Repro, build: Build) -> EnvSpec | None:
         return self.locks.stored_spec(repro, build, self._catalog_for(repro))
@@ -148,6 +162,8 @@ class Environments:
     @contextmanager
     def environment(self, repro: Repro, build: Build) -> Iterator[Environment]:
         spec = self.spec(repro, build)
+        if spec.project:  # which is installed and set up among the revision's files
+            spec = replace(spec, revision=self.revision_files(repro, build))
         use = self._cache.use(spec, repro.workdir, dict(os.environ))
         with ExitStack() as stack:
             if self._cache.has(spec, repro.workdir):

@@ -11,6 +11,8 @@ import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import replace
 from typing import Protocol
 
 import msgspec
@@ -19,15 +21,22 @@ from torchbisect.model.builds import Build
 from torchbisect.model.errors import UntestableError, UsageError
 from torchbisect.model.options import Settings
 from torchbisect.model.plans import Repro, Requirement
-from torchbisect.model.protocols import Catalog
-from torchbisect.probes.resolver_input import LOGIN, ReproNeeds, index_urls
+from torchbisect.model.protocols import Catalog, LocalProject, Unmet
+from torchbisect.probes.resolver_input import (
+    LOGIN,
+    ReproNeeds,
+    index_urls,
+    name_of,
+    side_needs,
+    without,
+)
 from torchbisect.store.sqlite import NoteKind
 from torchbisect_workers.envs import lockfile
 from torchbisect_workers.envs.commands import disk_trouble_explained
 from torchbisect_workers.envs.pythons import Description, describe_interpreter
 from torchbisect_workers.inside.describe import fingerprint
 from torchbisect_workers.redact import without_credentials
-from torchbisect_workers.types import EnvSpec, Wheel, digest_of
+from torchbisect_workers.types import EnvSpec, ProjectSpec, Wheel, digest_of
 
 
 class Memory(Protocol):
@@ -95,7 +104,27 @@ class Locks:
             inherited = []
         return [*inherited, *(one.spec for one in repro.requires)]
 
+    def unmet(self, repro: Repro, build: Build, catalog: Catalog) -> list[Unmet]:
+        """See `Prober.unmet`. What may only be an outage is not stored."""
+        from torchbisect.probes.resolving import UNREACHABLE, unmet_lines
+
+        needs, pins = side_needs(repro, build)
+        own = without(needs.lines, {one.name for one in repro.requires if not one.of_script})
+        needs = replace(needs, lines=own)
+        key = digest_of(self._basis(needs, build), pins, build.index)
+        if not self._settings.relock and (stored := self._store.recall("unmet", key)):
+            return msgspec.json.decode(stored, type=list[Unmet])
+        with disk_trouble_explained(self._settings.cache):
+            found = unmet_lines(self._settings, needs, pins, build, catalog)
+        if all(each.why != UNREACHABLE for each in found):
+            self._store.remember("unmet", key, msgspec.json.encode(found).decode())
+        return found
+
+    def dependencies(self, repro: Repro, project: LocalProject, catalog: Catalog) -> list[str]:
+        return self._read_dependencies(repro, project, catalog, resolve=True)
+
     def _spec(self, repro: Repro, build: Build, catalog: Catalog, *, resolve: bool) -> EnvSpec:
+        build = repro.beside(build)
         if known := self._specs.get((repro, build)):
             return known
         if build.unavailable:
@@ -103,6 +132,10 @@ class Locks:
         if build.interpreter:
             lock = self._interpreter_lock(repro, build.interpreter, resolve)
             urls = index_urls(self._settings, ReproNeeds.of(repro, ()), None, catalog)
+        elif build.wheel and build.packages:
+            needs, pins = side_needs(repro, build)
+            lock = self._side_lock(needs, pins, build, catalog, resolve)
+            urls = index_urls(self._settings, needs, build, catalog)
         elif build.wheel:
             needs = ReproNeeds.of(repro, self._project_dependencies(repro, catalog, resolve))
             lock = self._lock(needs, build, catalog, resolve)
@@ -110,8 +143,6 @@ class Locks:
         else:
             raise UntestableError(f"There is no wheel of {build.label}.")
         laid = [blob for _, blob in build.overlay.files if blob] if build.overlay else []
-        # A project that nothing installs or sets up can change without a new environment.
-        matters = repro.project and (repro.project.install != "none" or repro.setup)
         spec = EnvSpec(
             label=build.label,
             python=build.python,
@@ -120,7 +151,7 @@ class Locks:
             installer=self._settings.installer,
             interpreter=build.interpreter,
             overlay=build.overlay,
-            project=repro.project if matters else None,
+            project=_project_of(repro, build),
             setup=repro.setup,
             setup_for=self._command,
             blobs=tuple(dict.fromkeys([*lockfile.blobs_in(lock), *laid])),
@@ -129,10 +160,35 @@ class Locks:
         )
         return self._specs.setdefault((repro, build), spec)
 
-    def _lock(self, needs: ReproNeeds, build: Build, catalog: Catalog, resolve: bool) -> str:
+    def _side_lock(
+        self, needs: ReproNeeds, pins: Sequence[str], build: Build, catalog: Catalog, resolve: bool
+    ) -> str:
+        """The lock of a build that has `packages`. That they conflict is this side's trouble."""
+        assert build.packages and build.wheel
+        if build.packages.is_whole:
+            lines = lockfile.pins("\n".join(build.packages.pins))
+            lock = lockfile.text_of(lines | {"torch": lockfile.wheel_line(build.wheel)})
+            self._keep(lock)
+            return lock
+        agreeing = replace(needs, lines=tuple(sorted({*needs.lines, *pins})))
+        with suppress(UsageError, UntestableError, _NotStoredError):
+            return self._lock(agreeing, build, catalog, resolve)
+        # Real environments have packages that object to each other, and work all the same.
+        forced = replace(build, pins=(*without(pins, [*map(name_of, build.pins)]), *build.pins))
+        loose = without(needs.lines, [*map(name_of, pins)])
+        rest = replace(needs, lines=loose, preferred=(*needs.preferred, *pins))
+        try:
+            return self._lock(rest, forced, catalog, resolve)
+        except UsageError as error:
+            raise UntestableError(str(error)) from None
+
+    def _basis(self, needs: ReproNeeds, build: Build) -> str:
         settings = self._settings
         place = (sys.platform, platform.machine(), build.python, settings.installer)
-        basis = digest_of(place, without_credentials(settings.index), needs.identity())
+        return digest_of(place, without_credentials(settings.index), needs.identity())
+
+    def _lock(self, needs: ReproNeeds, build: Build, catalog: Catalog, resolve: bool) -> str:
+        settings, basis = self._settings, self._basis(needs, build)
 
         def hold() -> str:
             from torchbisect.probes.resolving import resolve_held
@@ -154,14 +210,22 @@ class Locks:
         if repro.project is None or repro.project.install == "none":
             return []
 
+        project = LocalProject(repro.project.digest, lambda: nullcontext(repro.workdir))
+        return self._read_dependencies(repro, project, catalog, resolve)
+
+    def _read_dependencies(
+        self, repro: Repro, project: LocalProject, catalog: Catalog, resolve: bool
+    ) -> list[str]:
         def read() -> str:
             from torchbisect.probes.resolving import project_dependencies
 
             urls = index_urls(self._settings, ReproNeeds.of(repro, ()), None, catalog)
-            return json.dumps(project_dependencies(self._settings, repro.workdir, urls))
+            with project.opened() as folder:
+                lines = project_dependencies(self._settings, folder, urls, project.extras)
+            return json.dumps(lines)
 
-        text = self._once("project-needs", repro.project.digest, read if resolve else None)
-        return list(json.loads(text))
+        key = " ".join([project.digest, *project.extras])
+        return list(json.loads(self._once("project-needs", key, read if resolve else None)))
 
     def _interpreter_lock(self, repro: Repro, interpreter: str, resolve: bool) -> str:
         stored = self._store.recall("interpreter", interpreter)
@@ -221,6 +285,23 @@ class Locks:
         if stored is None and not LOGIN.search(text):  # a project's dependency may hold a token
             self._store.remember(kind, key, text)
         return text if stored is None else stored
+
+
+def _project_of(repro: Repro, build: Build) -> ProjectSpec | None:
+    """What the environment has of the project. With nothing, all its versions share one."""
+    given, revision = repro.project, build.revision
+    if revision is None:
+        return given if given and (given.install != "none" or repro.setup) else None
+    found = revision.install if build.packages else given
+    install = given.install if given else "editable"
+    if found is None or install == "none":
+        return ProjectSpec(revision.tree, "none") if repro.setup else None
+    if build.packages and install == "editable" and not repro.setup:
+        return found
+    digest = digest_of(revision.tree, found.folders)
+    return replace(
+        found, digest=digest, install=install, is_optional=found.is_optional and not given
+    )
 
 
 def _identity(wheel: Wheel) -> tuple[str | None, ...]:

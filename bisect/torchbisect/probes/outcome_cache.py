@@ -8,6 +8,7 @@ from typing import Literal
 
 from packaging.utils import canonicalize_name
 
+from torchbisect.git.trees import Checkout
 from torchbisect.model.options import Settings
 from torchbisect.model.plans import Job, Probe, Repro
 from torchbisect.model.records import Outcome
@@ -37,15 +38,16 @@ class OutcomeCache:
         self._cluster, self._environments = cluster, environments
         self._package = package and canonicalize_name(package)
         self.search: Literal["steered", "afresh"] | None = None
-        self._files: dict[Repro, ReproFiles] = {}
+        self._files: dict[tuple[Repro, Checkout | None], ReproFiles] = {}
         self._passed: dict[tuple[Repro, frozenset[str]], dict[str, str]] = {}
 
     def keyed(self, probe: Probe) -> PendingProbe:
         """The probe with all that decides its outcome, apart from its environment."""
         job, repro = probe.job, probe.job.repro
-        if repro not in self._files:
-            self._files[repro] = ReproFiles(repro, Blobs(self._settings.cache))
-        files = self._files[repro]
+        checkout = self._environments.checkout(repro, probe.build)
+        if (repro, checkout) not in self._files:
+            self._files[repro, checkout] = ReproFiles(repro, Blobs(self._settings.cache), checkout)
+        files = self._files[repro, checkout]
         needs = self._cluster.needs(job, probe.build.device, probe.alone)
         call = None if repro.script else python_call(job.commands)
         may_fork = self._settings.launcher == "auto" and not probe.cold
@@ -101,7 +103,10 @@ class OutcomeCache:
                 seen = outcome.build
                 commit = probe.build.commit or seen.commit
                 build = replace(
-                    probe.build, version=seen.version, variant=seen.variant, commit=commit
+                    run.build.with_lock(outcome.lock),
+                    version=seen.version,
+                    variant=seen.variant,
+                    commit=commit,
                 )
                 return replace(outcome, build=build, cached=not is_own, steers=use == "steers")
         return None
@@ -149,6 +154,8 @@ def recipe_of(probe: Probe, passed: Mapping[str, str], machine: str, warm: bool)
     job, repro = probe.job, probe.job.repro
     commands = tuple(tuple(redact_words(words)) for words in job.commands)
     is_of_suite = job.junit or job.tests or job.tests_done
+    build = repro.beside(probe.build)
+    of_project = build.revision and build.revision.tree, build.packages and build.packages.folders
     return digest_of(
         repro.inputs.digest,
         repro.script and ascii(os.path.relpath(repro.script, repro.workdir)),
@@ -159,6 +166,7 @@ def recipe_of(probe: Probe, passed: Mapping[str, str], machine: str, warm: bool)
         (warm, probe.cold, probe.alone),
         *filter(None, [job.record]),
         *([ascii((job.junit, job.tests, job.tests_done))] if is_of_suite else []),
+        *([ascii(of_project)] if any(of_project) else []),
     )
 
 

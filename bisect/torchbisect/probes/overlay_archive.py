@@ -15,7 +15,7 @@ from torchbisect.model.errors import InfraError
 from torchbisect.model.options import Settings
 from torchbisect.model.records import Outcome
 from torchbisect_workers.blobs import Blobs
-from torchbisect_workers.envs.files import children
+from torchbisect_workers.files import children
 from torchbisect_workers.types import Overlay
 
 NAME = "overlay.json"

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from torchbisect.git.trees import Snapshot
 from torchbisect.model.builds import Build
 from torchbisect.model.plans import Job, Probe, Repro
 from torchbisect.model.records import Outcome, Signature, Status, cell_text
@@ -44,6 +45,13 @@ class PendingProbe:
     id: str = field(default_factory=new_id)  # of its latest launch
     started: float = 0.0  # when that went to the pool
     askers: dict[Probe, None] = field(default_factory=dict)  # the probes that wait for it
+    snapshot: Snapshot | None = None  # of the checkout, which its revision was laid over
+    overtaken: int = 0  # how often the user changed that while it ran
+
+    @property
+    def build(self) -> Build:
+        build = self.repro.beside(self.probe.build)
+        return build.with_lock(lock_digest(self.env)) if self.env else build
 
     @property
     def slot(self) -> Slot:
@@ -78,6 +86,10 @@ class PendingProbe:
         )
         if plan and self.package:  # it must be imported where the probe is watched
             plan = plan.without_libraries()
+        revision, packages = self.build.revision, self.build.packages
+        if revision:
+            self.snapshot = self.files.snapshot() if same_machine else None
+            env = replace(env, revision=self.files.of_revision(revision.tree, self.snapshot))
         return ProbeOrder(
             id=self.id,
             session=session,
@@ -93,11 +105,12 @@ class PendingProbe:
             package=self.package,
             record=job.record,
             reuse="nothing" if self.is_timed else "kernels",
-            root=self.repro.inputs.root if same_machine else None,
+            root=self.files.root if same_machine else None,
             folder=self.folder(logs) if same_machine else None,
             bundle=None if same_machine else self.files.bundle,
             private=self.files.script_folders,
             shared=(home,),
+            import_folders=packages.import_folders if packages else (),
         )
 
     def _program(self) -> Script | Commands:
@@ -109,16 +122,16 @@ class PendingProbe:
 
     def unrun(self, status: Status, reason: str) -> Outcome:
         """An outcome with all that is known without running."""
-        repro = self.repro
+        repro, build = self.repro, self.build
         return Outcome(
             status,
-            self.probe.build,
+            build,
             reason=redact(reason),
             timeout=self.job.timeout,
             machine=self.needs.machine or "",
             lock=lock_digest(self.env) if self.env else "",
             inputs=repro.inputs.digest,
-            project_commit=repro.project_commit,
+            project_commit=build.revision.commit if build.revision else repro.project_commit,
             started=self.started,
             finished=time.time(),
         )
@@ -129,7 +142,7 @@ class PendingProbe:
         from torchbisect.failures.gpu_guards import why_nothing_was_tested
         from torchbisect.failures.signatures.verdict import Verdict, judge, suite_verdict
 
-        folder, build = self.folder(logs), self.probe.build
+        folder, build = self.folder(logs), self.build
         for archive in reply.archives:
             unpack_folder(archive, folder)
         job = self.job

@@ -10,11 +10,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar, cast
 
+from torchbisect.git.trees import Checkout
 from torchbisect.model.builds import Build
 from torchbisect.model.errors import InfraError, OutOfBudgetError, UntestableError
 from torchbisect.model.options import Settings
 from torchbisect.model.plans import Job, Probe, Repro
-from torchbisect.model.protocols import Catalog, Watcher
+from torchbisect.model.protocols import Catalog, LocalProject, Unmet, Watcher
 from torchbisect.model.records import Outcome, Result
 from torchbisect.probes import parity, retry_policy
 from torchbisect.probes.cluster import Cluster
@@ -28,6 +29,7 @@ from torchbisect_workers.orders import Done, Down, FunctionCall, Needs, ProbeRep
 from torchbisect_workers.types import EnvSpec
 
 T = TypeVar("T")
+MOST_OVERTAKEN = 3  # times that one probe runs again because the checkout changed under it
 
 
 class PoolProber:
@@ -39,12 +41,13 @@ class PoolProber:
         store: Store,
         run_id: str,
         catalog_for: Callable[[Repro], Catalog],
+        checkout_of: Callable[[Repro], Checkout],
         watcher: Watcher,
         package: str | None = None,
     ) -> None:
         self._events: queue.SimpleQueue[Staged | Done | Remark | Down] = queue.SimpleQueue()
         self.cluster = Cluster(settings, store, self._events.put)
-        self.environments = Environments(settings, store, catalog_for, watcher)
+        self.environments = Environments(settings, store, catalog_for, checkout_of, watcher)
         self.cache = OutcomeCache(settings, store, run_id, self.cluster, self.environments, package)
         self.used: dict[Slot, Result] = {}  # for `bisect logs`, stored ones included
         self._catalog_for = catalog_for
@@ -161,6 +164,15 @@ class PoolProber:
     def packages(self, outcome: Outcome) -> dict[str, str]:
         return self.environments.locks.packages(outcome.lock)
 
+    def lock(self, outcome: Outcome) -> str:
+        return self.environments.locks.text(outcome.lock)
+
+    def unmet(self, repro: Repro, build: Build) -> list[Unmet]:
+        return self.environments.locks.unmet(repro, build, self._catalog_for(repro))
+
+    def dependencies(self, repro: Repro, project: LocalProject) -> list[str]:
+        return self.environments.locks.dependencies(repro, project, self._catalog_for(repro))
+
     def requirements(self, repro: Repro) -> list[str]:
         return self.environments.locks.asked(repro, self._catalog_for(repro))
 
@@ -265,7 +277,11 @@ class PoolProber:
         cluster, run.env = self.cluster, staged.result
         run.caution = run.caution.plus(self._cautions.get(run.repro, Caution()))
         run.started, places = time.time(), (self._home, self._logs)
-        order = run.order(run.env, cluster.session, *places, same_machine=cluster.is_local)
+        try:
+            order = run.order(run.env, cluster.session, *places, same_machine=cluster.is_local)
+        except UntestableError as error:
+            self._keep(run, run.unrun("error", str(error)))
+            return
         if staged.environment:
             cluster.warm_up(order, staged.environment)
         cluster.pool.submit(order)
@@ -276,12 +292,26 @@ class PoolProber:
             return
         if self.cluster.is_local:
             run.files.check_unchanged()
+        if run.snapshot and run.snapshot is not run.files.snapshot():
+            self._run_again(run)
+            return
         had = run.caution.plus(Caution(alone=run.probe.alone))
         result = retry_policy.verdict(run.judged(reply, self._logs), had, reply.shared_device)
         if isinstance(result, Retry):
             self._retry(run, result)
         else:
             self._keep(run, result)
+
+    def _run_again(self, run: PendingProbe) -> None:
+        """The user's edit may have shown through its revision."""
+        run.overtaken += 1
+        if run.overtaken > MOST_OVERTAKEN:
+            why = f"tracked files of {run.repro.checkout} change whenever it runs"
+            self._keep(run, run.unrun("error", why))
+        else:
+            self._watcher.say(f"retry    {run.repro.name}: the checkout changed while it ran")
+            self._waiting.renumber(run)
+            self._dispatch(run, self._staged[run.stage])
 
     def _retry(self, run: PendingProbe, retry: Retry) -> None:
         repro, again = run.repro, [run]

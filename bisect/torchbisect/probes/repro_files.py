@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
+from torchbisect.git.trees import Checkout, Snapshot
 from torchbisect.model.errors import InfraError
 from torchbisect.model.plans import Inputs, Repro
 from torchbisect.plumbing.hashes import file_hash
@@ -14,6 +15,8 @@ from torchbisect.probes.commands import may_start_warm
 from torchbisect.probes.warm_plan import command_plan, warm_plan, with_first_imports
 from torchbisect_workers.blobs import Blobs, pack_files
 from torchbisect_workers.orders import PythonCall, WarmPlan
+from torchbisect_workers.revisions import LINK
+from torchbisect_workers.types import RevisionFiles
 
 MOST_READ = 2000  # files
 MOST_PARSED = 50
@@ -21,12 +24,21 @@ LARGEST = 1 << 19
 
 
 class ReproFiles:
-    def __init__(self, repro: Repro, blobs: Blobs) -> None:
-        self._repro, self._blobs = repro, blobs
+    def __init__(self, repro: Repro, blobs: Blobs, checkout: Checkout | None = None) -> None:
+        """With a `checkout`, it serves the probes that run one of its revisions."""
+        self._repro, self._blobs, self._checkout = repro, blobs, checkout
         self._stamp = inputs_stamp(repro.inputs)
         self._plans: dict[str, WarmPlan | None] = {}
-        self.workdir = os.path.relpath(repro.workdir, repro.inputs.root)
-        self.script = os.path.relpath(repro.script, repro.inputs.root) if repro.script else None
+        self.root = repro.inputs.root
+        if checkout:
+            self.root = Path(os.path.commonpath([self.root, checkout.top]))
+        self.workdir = os.path.relpath(repro.workdir, self.root)
+        self.script = os.path.relpath(repro.script, self.root) if repro.script else None
+        self._names = (
+            [os.path.relpath(repro.inputs.root / n, self.root) for n in repro.inputs.files]
+            if checkout
+            else repro.inputs.files
+        )
 
     @cached_property
     def script_folders(self) -> tuple[Path, ...]:
@@ -39,13 +51,15 @@ class ReproFiles:
     def warm(self) -> WarmPlan | None:
         if not self.script:
             return None
-        modules = [name for name in self._repro.inputs.files if name.endswith(".py")]
+        modules = [name for name in self._names if name.endswith(".py")]
         if len(modules) > MOST_PARSED:
             return None  # a whole project, whose imports cannot be vouched for
         return warm_plan(self._read({self.script, *modules}))
 
     def may_start_warm(self, call: PythonCall | None) -> bool:
         """As far as is known without a command's sources, which a stored run never reads."""
+        if self._checkout:  # a warm plan is read from today's files
+            return False
         return self.warm is not None or (call is not None and may_start_warm(call))
 
     def plan(self, call: PythonCall | None, tests: tuple[str, ...]) -> WarmPlan | None:
@@ -60,16 +74,37 @@ class ReproFiles:
 
     @cached_property
     def variables(self) -> set[str]:
-        code = [name for name in self._repro.inputs.files if name.endswith((".py", ".sh"))]
+        code = [name for name in self._names if name.endswith((".py", ".sh"))]
         return shell_variables.mentioned(
             self._read({*filter(None, [self.script]), *code[:MOST_READ]})
         )
 
     @cached_property
     def bundle(self) -> str:
-        digest = pack_files(self._repro.inputs.root, self._repro.inputs.files, self._blobs)
+        names = set(self._names)
+        if checkout := self._checkout:
+            names.update(os.path.relpath(checkout.top / n, self.root) for n in self._bundled.files)
+        digest = pack_files(self.root, names, self._blobs)
         self.check_unchanged()
+        if checkout and checkout.snapshot() is not self._bundled:
+            raise InfraError(f"{checkout.top} changed while it was sent. Run the command again.")
         return digest
+
+    @cached_property
+    def _bundled(self) -> Snapshot:
+        assert self._checkout
+        return self._checkout.snapshot()
+
+    def snapshot(self) -> Snapshot | None:
+        return self._checkout.snapshot() if self._checkout else None
+
+    def of_revision(self, tree: str, in_place: Snapshot | None) -> RevisionFiles:
+        """How the tree differs from the checkout as it is here, or else from the bundle."""
+        assert self._checkout
+        base = (in_place or self._bundled).files
+        if not in_place:  # a bundle has no links
+            base = {name: entry for name, entry in base.items() if entry[0] != LINK}
+        return self._checkout.differences(base, tree, self._repro.workdir)
 
     def check_unchanged(self) -> None:
         """Raise InfraError if a file was edited: its outcome must not get the old digest."""
@@ -85,7 +120,7 @@ class ReproFiles:
 
     def _read(self, names: set[str]) -> Iterator[bytes]:
         for name in sorted(names):
-            path = self._repro.inputs.root / name
+            path = self.root / name
             with suppress(OSError):
                 if name == self.script or path.stat().st_size <= LARGEST:
                     yield path.read_bytes()
@@ -96,7 +131,8 @@ def inputs_stamp(inputs: Inputs) -> tuple[str | None, ...]:
     stamp: list[str | None] = []
     for name in inputs.files:
         try:
-            stamp.append(file_hash(os.path.join(inputs.root, name)))
+            is_own = name not in inputs.of_revisions
+            stamp.append(file_hash(os.path.join(inputs.root, name)) if is_own else "")
         except OSError:
             stamp.append(None)
     return tuple(stamp)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -31,6 +31,9 @@ class ReproNeeds:
     indexed: tuple[Requirement, ...]  # those of the lines that have their own index
     followers: tuple[Requirement, ...]
     as_of: str | None
+    constraints: tuple[str, ...] = ()  # these three are a lock's or a revision's
+    preferred: tuple[str, ...] = ()
+    indexes: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, repro: Repro, project: Sequence[str]) -> "ReproNeeds":
@@ -58,7 +61,67 @@ class ReproNeeds:
             for one in (*self.indexed, *self.followers)
         ]
         files = [_stamp(path) for path in filter(None, map(local_wheel, self.lines))]
-        return [*map(without_credentials, self.lines)], sorted(special), files, self.as_of
+        own = [*map(without_credentials, self.lines)], sorted(special), files, self.as_of
+        of_side = self.constraints, self.preferred, self.indexes
+        return (*own, *of_side) if any(of_side) else own
+
+
+def side_needs(repro: Repro, build: Build) -> tuple[ReproNeeds, tuple[str, ...]]:
+    """What the build's `packages` leave to the resolver, and their pins.
+
+    Where `requires` or `--with` disagrees, it has the last word.
+    """
+    packages = build.packages
+    assert packages
+    own = [one for one in repro.requires if not one.of_script]
+    locked = lockfile.versions("\n".join(packages.pins))
+    decided = {one.name for one in own if _overrules(one, locked.get(one.name))}
+    freed = of_another_torch(packages.pins, build)
+    pins = without(packages.pins, {"torch", *decided, *map(name_of, freed)})
+    wanted = [name for name in map(name_of, freed) if name in COMPILED_AGAINST_TORCH]
+    needs = ReproNeeds.of(replace(repro, requires=tuple(own)), [*packages.requires, *wanted])
+    bounds = without(packages.requires, {"torch", *decided, *(one.name for one in needs.followers)})
+    pinned = set(map(name_of, pins))
+    needs = replace(
+        needs,
+        lines=tuple(sorted({*needs.lines, *bounds})),
+        followers=tuple(one for one in needs.followers if one.name not in pinned),
+        as_of=packages.as_of or repro.as_of,
+        constraints=without(packages.constraints, {"torch", *decided}),
+        preferred=(*packages.preferred, *(pin for pin in freed if name_of(pin) in _SHARED)),
+        indexes=packages.indexes,
+    )
+    return needs, pins
+
+
+def of_another_torch(pins: Sequence[str], build: Build) -> list[str]:
+    """The pins that go with the torch which they name, if the build is not that."""
+    pinned = lockfile.versions("\n".join(pins)).get("torch")
+    if pinned is None or build.wheel is None or is_torch_of(pinned, build):
+        return []
+    tied = (*COMPILED_AGAINST_TORCH, *_SHARED)
+    named = ((name_of(pin), pin) for pin in pins)
+    return [pin for name, pin in named if lockfile.is_runtime(name) or name in tied]
+
+
+def is_torch_of(version: str, build: Build) -> bool:
+    """Whether the version names the build's wheel. PyPI's have a variant that their name lacks."""
+    from packaging.version import InvalidVersion, Version
+
+    own = lockfile.wheel_version(build.wheel.filename) if build.wheel else build.version
+    spellings = [own, f"{own}+{build.variant}"] if build.variant and "+" not in own else [own]
+    try:
+        return Version(version) in map(Version, spellings)
+    except InvalidVersion:
+        return False
+
+
+def _overrules(requirement: Requirement, locked: str | None) -> bool:
+    """Whether it names one version or file, or rules out the one that is locked."""
+    parsed = _parsed(requirement.spec)
+    if parsed is None or parsed.url or requirement.index or lockfile.pins_in(requirement.spec):
+        return True
+    return bool(locked and parsed.specifier and not parsed.specifier.contains(locked, True))
 
 
 def local_wheel(line: str) -> Path | None:
@@ -85,9 +148,12 @@ def index_urls(
     given.insert(0, (settings.index, "torch"))
     if build:
         given = [(build.index, "torch"), *given, (build.pins_index, "torch")]
+    given += [(url, "torch") for url in needs.indexes if not url.endswith(LOGIN_ONLY)]
     urls = [catalog.for_installers(url, name) for url, name in given if url and "://" in url]
     found = {without_credentials(url): url for url in urls}
     logins = re.findall(r"https?://[^/\s@]+@[^/\s]+", " ".join(needs.lines))
+    sites = (url.removesuffix(f"/{LOGIN_ONLY}") for url in needs.indexes if LOGIN_ONLY in url)
+    logins += [catalog.for_installers(site, "torch") for site in sites]
     usual = [f"{url}{USUAL}"] if (url := catalog.usual_for_installers()) else []
     return (*usual, *found.values(), *(f"{login}/{LOGIN_ONLY}" for login in logins))
 
@@ -110,6 +176,7 @@ class ResolverRequest:
     overrides: Mapping[str, str | None] = field(default_factory=dict)
     preferred: str = ""  # a lock whose versions are kept where they fit
     as_of: str | None = None
+    constraints: tuple[str, ...] = ()
 
     def forced(self) -> list[str]:
         """The overrides' lines, with the extras that the requirements ask of them."""

@@ -7,7 +7,8 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from torchbisect.model.builds import Build
 from torchbisect.model.errors import InfraError, UntestableError, UsageError
 from torchbisect.model.options import Settings
-from torchbisect.model.protocols import Catalog
+from torchbisect.model.protocols import Catalog, Unmet
 from torchbisect.probes.resolver_input import (
     LOGIN,
     ReproNeeds,
@@ -33,7 +34,7 @@ from torchbisect.probes.resolver_input import (
 from torchbisect_workers.blobs import Blobs
 from torchbisect_workers.envs import lockfile, project
 from torchbisect_workers.envs.commands import Completed
-from torchbisect_workers.envs.installers import NETWORK, Workbench, workbench
+from torchbisect_workers.envs.installers import LOGIN_ONLY, NETWORK, Workbench, workbench
 from torchbisect_workers.envs.pythons import find_python, uv
 from torchbisect_workers.redact import redact
 from torchbisect_workers.types import Installer, Wheel
@@ -63,7 +64,9 @@ class Resolver:
         if not lines:
             return {}
         with workbench(self.cache, self.variables, self.indexes) as bench:
-            self._write(bench, "requirements.in", lines)
+            bounds = self._write(bench, "constraints.txt", request.constraints)
+            included = [f"-c {bounds.name}"] if request.constraints else []
+            self._write(bench, "requirements.in", [*lines, *included])
             preferred = lockfile.pins(request.preferred)
             output = bench.write(
                 "requirements.txt",
@@ -134,7 +137,8 @@ def resolve_held(settings: Settings, needs: ReproNeeds, build: Build, catalog: C
     wheels = [catalog.wheel_for(one, build, needs.as_of) for one in needs.indexed]
     wheels += [_stored(settings, path) for path in filter(None, map(local_wheel, needs.lines))]
     forced = {lockfile.wheel_name(wheel.filename): lockfile.wheel_line(wheel) for wheel in wheels}
-    request = ResolverRequest(needs.lines, {**forced, "torch": None}, as_of=needs.as_of)
+    overrides, preferred = {**forced, "torch": None}, "\n".join(needs.preferred)
+    request = ResolverRequest(needs.lines, overrides, preferred, needs.as_of, needs.constraints)
     followers = [requirement.name for requirement in needs.followers]
     # The build's own index comes last, so that the result is the same whichever build is first.
     # PyTorch's indexes may lack upload times.
@@ -186,7 +190,7 @@ def resolve_lock(
     wheels = {k: v for k, v in lockfile.pins(held).items() if re.search(r"\.whl(#|$)", v)}
     torch_needs = catalog.requirements_of(build.wheel) if build.pins else ()
     bare = ResolverRequest((), overrides_for(build, followers, torch_needs), preferred=held)
-    request = replace(bare, overrides={**wheels, **bare.overrides})
+    request = replace(bare, overrides={**wheels, **bare.overrides}, constraints=needs.constraints)
     resolver = _resolver(settings, build, index_urls(settings, needs, build, catalog))
     choices = additions(lockfile.wheel_version(build.wheel.filename), needs.lines)
 
@@ -235,8 +239,68 @@ def _stored(settings: Settings, path: Path) -> Wheel:
     return Wheel(path.name, sha256=Blobs(settings.cache).put_file(path))
 
 
+# Finds the lines of a lock that cannot be had, so that the rest can be.
+
+UNREACHABLE = "it cannot be fetched"
+
+
+def unmet_lines(
+    settings: Settings, needs: ReproNeeds, pins: Sequence[str], build: Build, catalog: Catalog
+) -> list[Unmet]:
+    """The indexes and lines that fail by themselves. Raises UntestableError if all indexes do."""
+
+    def resolve(indexes: Sequence[str], lines: Sequence[str]) -> None:
+        urls = index_urls(settings, replace(needs, indexes=tuple(indexes)), build, catalog)
+        forced = {name_of(line): line for line in lines if line in pins}
+        loose = tuple(line for line in lines if line not in pins)
+        _resolver(settings, build, urls).resolve(ResolverRequest(loose, {**forced, "torch": None}))
+
+    def trouble(indexes: Sequence[str], lines: Sequence[str]) -> Exception | None:
+        try:
+            resolve(indexes, lines)
+        except (UnsolvableError, UntestableError) as error:
+            return error
+        return None
+
+    def among(lines: Sequence[str]) -> Iterator[Unmet]:
+        if not lines or not (error := trouble(indexes, lines)):
+            return
+        if len(lines) > 1:
+            yield from among(lines[: len(lines) // 2])
+            yield from among(lines[len(lines) // 2 :])
+        elif isinstance(error, UnsolvableError):
+            public = lines[0].partition("+")[0] if "==" in lines[0] else lines[0]
+            is_met = public != lines[0] and not trouble(indexes, [public])
+            yield Unmet(lines[0], _first_sentence(error), public if is_met else "")
+        elif " @ " in lines[0]:
+            yield Unmet(lines[0], UNREACHABLE)
+        else:
+            raise error
+
+    every, indexes = [*pins, *needs.lines], list(needs.indexes)
+    if not trouble(indexes, every):
+        return []
+    with suppress(UnsolvableError):
+        resolve((), ["setuptools"])
+    asked = (url for url in indexes if not url.endswith(LOGIN_ONLY))
+    down = [url for url in asked if isinstance(trouble([url], ["setuptools"]), UntestableError)]
+    indexes = [url for url in indexes if url not in down]
+    return [*(Unmet(url, UNREACHABLE) for url in down), *among(every)]
+
+
+def _first_sentence(error: Exception) -> str:
+    """The resolver's reason, without its heading and its conclusion."""
+    text = " ".join(str(error).split())
+    reason = re.search(r"Because (.*?)(?: and you require|, we can conclude)", text)
+    return (reason[1] if reason else text)[:200]
+
+
 # Reads a project's dependencies, by building its metadata only when they are not written out.
 
+_NEEDS_TORCH = (
+    "The project in %s needs torch to build, so its dependencies cannot be read."
+    " List them under `requires`."
+)
 _ASK_BACKEND = """\
 import json, pathlib, sys
 from importlib.metadata import PathDistribution
@@ -252,7 +316,9 @@ pathlib.Path("requires.json").write_text(json.dumps(PathDistribution(info).requi
 """
 
 
-def project_dependencies(settings: Settings, folder: Path, indexes: Sequence[str]) -> list[str]:
+def project_dependencies(
+    settings: Settings, folder: Path, indexes: Sequence[str], extras: Collection[str] = ()
+) -> list[str]:
     if not any((folder / name).exists() for name in ("pyproject.toml", "setup.py")):
         raise UsageError(
             f"The project in {folder} has no pyproject.toml or setup.py to install it by. "
@@ -262,9 +328,14 @@ def project_dependencies(settings: Settings, folder: Path, indexes: Sequence[str
         table = project.pyproject(folder).get("project")
         needs_torch = project.builds_with_torch(folder)
         if table is not None and "dependencies" not in table.get("dynamic", ()):
+            optional = table.get("optional-dependencies", {})
             lines = list(table.get("dependencies", ()))
-        elif needs_torch:
-            lines = _written_in_setup(folder)
+            lines += [line for extra in extras for line in optional.get(extra, ())]
+        elif (written := _written_in_setup(folder)) is not None and (needs_torch or not extras):
+            lines = written
+        elif needs_torch:  # its setup.py cannot be run before there is a torch
+            logging.getLogger(__name__).warning(_NEEDS_TORCH, folder)
+            lines = []
         else:
             lines = _from_backend(settings, folder, indexes)
         if needs_torch:  # it is built inside the environment
@@ -272,7 +343,12 @@ def project_dependencies(settings: Settings, folder: Path, indexes: Sequence[str
         parsed = [Requirement(line) for line in lines]
     except (ValueError, TypeError, AttributeError, SyntaxError, InvalidRequirement) as error:
         raise UsageError(f"Cannot read the project's metadata in {folder}: {error}") from None
-    return [str(one) for one in parsed if "extra ==" not in str(one.marker)]
+    lines = [str(one) for one in parsed if "extra ==" not in str(one.marker)]
+    for one in (one for one in parsed if one.marker and "extra ==" in str(one.marker)):
+        if one.marker and any(one.marker.evaluate({"extra": extra}) for extra in extras):
+            one.marker = None
+            lines.append(str(one))
+    return lines
 
 
 def _from_backend(settings: Settings, folder: Path, indexes: Sequence[str]) -> list[str]:
@@ -289,21 +365,12 @@ def _from_backend(settings: Settings, folder: Path, indexes: Sequence[str]) -> l
     )
 
 
-def _written_in_setup(folder: Path) -> list[str]:
-    """The `install_requires` of setup.py, if it is a plain list; else none, with a warning.
-
-    This setup.py cannot be run before there is a torch.
-    """
+def _written_in_setup(folder: Path) -> list[str] | None:
+    """The `install_requires` of setup.py, if it has one, and that is a plain list."""
     script = folder / "setup.py"
-    for node in ast.walk(ast.parse(script.read_bytes() if script.exists() else "")):
-        if isinstance(node, ast.keyword) and node.arg == "install_requires":
-            try:
-                return list(ast.literal_eval(node.value))
-            except ValueError:
-                break
-    logging.getLogger(__name__).warning(
-        "The project in %s needs torch to build, so its dependencies cannot be read. "
-        "List them under `requires`.",
-        folder,
-    )
-    return []
+    nodes = ast.walk(ast.parse(script.read_bytes() if script.exists() else ""))
+    given = [n.value for n in nodes if isinstance(n, ast.keyword) and n.arg == "install_requires"]
+    if len(given) == 1 and isinstance(given[0], ast.List | ast.Tuple):
+        with suppress(ValueError):
+            return list(ast.literal_eval(given[0]))
+    return None

@@ -5,7 +5,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from torchbisect.model.builds import Build
-from torchbisect.model.records import LOCATED, Culprit, Finding, Location, Signature, cell_text
+from torchbisect.model.records import (
+    LOCATED,
+    Culprit,
+    Finding,
+    Location,
+    Proof,
+    Signature,
+    cell_text,
+)
 from torchbisect.model.words import count, short
 from torchbisect.plumbing.grouping import grouped
 from torchbisect.reports import diagnosis, tensors
@@ -41,6 +49,7 @@ _EVIDENCE = {
     "published wheel": "published wheels",
     "overlay": "overlay: changed Python files over one wheel's binaries",
     "build": "built from source",
+    "revision": "each revision's own files and requirements",
 }
 _PROOFS = {
     "build": "builds of it and of its parent differ",
@@ -50,6 +59,12 @@ _PROOFS = {
 _LINE_PROOFS = {
     "undo": "undoing these lines restores the old result",
     "undo_and_redo": "undoing these lines restores the old result, and adding them brings the new",
+}
+_RELATIONS = {
+    "moves": "it moves",
+    "moved_by": "moved by",
+    "together": "takes both",
+    "also": "second cause",
 }
 _BULK = ("nvidia-", "cuda-", "rocm-", "intel-", "onemkl-")  # runtimes that move with every release
 
@@ -66,7 +81,7 @@ def finding_entry(finding: Finding) -> Entry:
     facts = [*_symptom(finding), *_place(finding), *_later(finding), *blame, *_caveats(finding)]
     culprit = finding.culprit or Culprit()
     diff = (finding.diagnosis.backport or culprit).diff
-    narrowed = bool(finding.candidates or culprit.commit)
+    narrowed = bool(finding.candidates or culprit.commit or culprit.subject)
     return Entry(
         title=(Code(finding.repro), ": ", *claim(finding)),
         facts=facts,
@@ -157,6 +172,8 @@ def _ends(finding: Finding) -> Phrase:
 def _located_claim(finding: Finding, ends: Phrase) -> Phrase:
     change = "change of the output" if finding.printed else "change"
     noun = change if finding.kind == "changed" else finding.kind
+    if finding.evidence == "revision":
+        return _project_claim(finding, noun, ends)
     if finding.cause in ("machine", "project"):
         return (f"{noun} caused by {_CAUSES[finding.cause]}",)
     old, new = finding.before_build, finding.after_build
@@ -172,6 +189,26 @@ def _located_claim(finding: Finding, ends: Phrase) -> Phrase:
     if finding.torch_is_held:
         return (f"{noun} in ", package, *place)
     return (f"{noun} caused by ", package, *((", between torch ", *ends) if ends else ()))
+
+
+def _project_claim(finding: Finding, noun: str, ends: Phrase) -> Phrase:
+    culprit = finding.culprit or Culprit()
+    place: Phrase = (" between ", *ends)
+    if culprit.subject:
+        place = (
+            (" at commit ", Code(short(culprit.commit)))
+            if culprit.commit
+            else (" in uncommitted changes",)
+        )
+    moved = [Code(each.name or "") for each in finding.related if each.how == "moves"]
+    if moved:
+        return (
+            noun,
+            *place,
+            ", which moves " if culprit.commit else ", which move ",
+            *listed(moved),
+        )
+    return (f"{noun} in the project", *place)
 
 
 def _of_bug(label: str, *spans: Span) -> Fact:
@@ -242,18 +279,27 @@ def _build(label: str, build: Build | None) -> Phrase:
     return phrase
 
 
-def _blame(finding: Finding) -> Iterator[Fact]:
+def _cause(finding: Finding) -> Iterator[Fact]:
     if finding.cause == "package" and finding.package:
         yield fact("cause", Code(finding.package), ", not torch")
+    elif finding.cause == "torch" and finding.evidence == "revision":
+        yield fact("cause", "torch, not the project")
+    elif finding.cause == "project" and finding.related:
+        yield fact("cause", "the project, but not alone")
     elif finding.cause in _CAUSES:
         yield fact("cause", _CAUSES[finding.cause])
     elif finding.cause == "unknown" and finding.kind in LOCATED:
         yield fact("cause", "not established")
+
+
+def _blame(finding: Finding) -> Iterator[Fact]:
+    yield from _cause(finding)
     culprit = finding.culprit
-    if culprit and culprit.commit:
+    yield from _related(finding)
+    if culprit and (culprit.commit or culprit.subject):
         yield fact("fixed by" if finding.kind == "fix" else "culprit", *_commit(culprit))
     if culprit and culprit.proof:
-        yield fact("proof", (_PROOFS if culprit.commit else _LINE_PROOFS)[culprit.proof])
+        yield fact("proof", _proof(finding, culprit, culprit.proof))
     if culprit and culprit.blame_url and not culprit.commit:
         yield fact("blame", link("blame", culprit.blame_url))
     if culprit and culprit.applies_to:
@@ -270,7 +316,25 @@ def _blame(finding: Finding) -> Iterator[Fact]:
         yield fact("evidence", _EVIDENCE[finding.evidence])
 
 
+def _related(finding: Finding) -> Iterator[Fact]:
+    for each in finding.related:
+        other: Phrase = ("the project's ", Code(short(each.at)))
+        if each.name:
+            other = (Code(each.name), ", first bad in ", Code(short(each.at)))
+        yield fact(
+            _RELATIONS[each.how], *(("this, and ",) if each.how == "together" else ()), *other
+        )
+
+
+def _proof(finding: Finding, culprit: Culprit, proof: Proof) -> str:
+    if finding.evidence == "revision" and proof == "build":
+        return "it and its parent differ"
+    return (_PROOFS if culprit.commit or culprit.subject else _LINE_PROOFS)[proof]
+
+
 def _commit(commit: Culprit) -> Phrase:
+    if commit.subject and not commit.commit:
+        return (commit.subject.lower(),)
     sha, subject = short(commit.commit or "?"), one_line(commit.subject or "", 160)
     if commit.pr is None:
         return (link(sha, commit.url), *((" ", Code(subject)) if subject else ()))
@@ -284,8 +348,13 @@ def _caveats(finding: Finding) -> Iterator[Fact]:
         yield fact("untested", *listed(map(Code, map(short, finding.untested)), 20), topic="cause")
     if asides := _asides(finding):
         yield Fact("also seen", capped(asides, 5))
-    if finding.package_changes:
-        yield fact("also differs", *_packages(finding.package_changes), topic="cause")
+    # The sides' own labels give the versions of a package that was searched.
+    is_searched = finding.torch_is_held and finding.evidence != "revision"
+    others = {
+        n: c for n, c in finding.package_changes.items() if not is_searched or n != finding.package
+    }
+    if others:
+        yield fact("also differs", *packages_phrase(others), topic="cause")
     if finding.confidence is not None and finding.kind in LOCATED:
         # Rounding never claims more than was measured.
         yield fact("confidence", f"{int(finding.confidence * 1000 + 1e-6) / 10:g}%")
@@ -307,7 +376,7 @@ def _asides(finding: Finding) -> list[Phrase]:
     return [(*listed(map(Code, names), 4), ": ", Code(note)) for note, names in labels.items()]
 
 
-def _packages(changes: dict[str, tuple[str | None, str | None]]) -> Phrase:
+def packages_phrase(changes: dict[str, tuple[str | None, str | None]]) -> Phrase:
     families = {prefix: [n for n in changes if n.startswith(prefix)] for prefix in _BULK}
     families = {prefix: names for prefix, names in families.items() if len(names) > 2}
     single = [

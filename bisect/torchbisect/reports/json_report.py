@@ -228,6 +228,7 @@ def _finding(finding: Finding) -> Object:
         "after_build": build_object(finding.after_build),
         "searched_to": build_object(finding.searched_to),
         "package_changes": finding.package_changes,
+        "related": [{"how": x.how, "package": x.name, "at": x.at} for x in finding.related],
         "untested": finding.untested,
         "printed": [{"before": old or None, "after": new or None} for old, new in finding.printed],
         "remedy": finding.remedy,

@@ -8,10 +8,12 @@ from dataclasses import replace
 from functools import lru_cache
 from pathlib import PurePath
 
+from torchbisect.git.commits import is_sha
 from torchbisect.model.builds import Build
 from torchbisect.model.errors import UsageError
 from torchbisect.model.records import LOCATED, Cell, Culprit, Finding, Result, Run
-from torchbisect.model.sides import parse_sides
+from torchbisect.model.sides import REVISION, WORKING_TREE, parse_sides
+from torchbisect.model.words import short
 from torchbisect.reports.sides import finding_of
 from torchbisect.request import (
     CELLS,
@@ -76,7 +78,7 @@ def _same_pair(finding: Finding, request: DivergeRequest) -> DivergeRequest:
     sides = parse_sides(request.good, request.bad, request.torch)
     free = {a: v for a, v in finding.cell.items() if not any(a in side.cell for side in sides)}
     again = _in_cell(replace(request, json=False, relock=False, budget=None), free, None, request)
-    if finding.after_build and not request.builds:
+    if finding.after_build and not (request.builds or request.project_sides):
         again = replace(again, torch=_as_given(finding.after_build, ()))
     return again
 
@@ -88,10 +90,14 @@ def _after_diverge(finding: Finding, request: DivergeRequest, run: Run, chosen: 
         return [f"bisect logs {run.id} --all"] if finding.kind == "inconclusive" else []
     page = f"bisect show {run.id} --format html > diverge.html"
     good, bad = parse_sides(request.good, request.bad, request.torch)
-    if not (good.build and bad.build) or good.cell != bad.cell:
+    ends = (good.build, bad.build)
+    if request.project_sides:
+        ends = (None, None) if good.cell or bad.cell else (request.good, request.bad)
+    if not all(ends) or good.cell != bad.cell:
         return [page, f"bisect shell {chosen}"]
     search = _in_cell(request.keeping(StartRequest, PROBE), finding.cell, None, request)
-    search = replace(search, repro=request.repro, good=good.build, bad=bad.build, parity="tensors")
+    search = replace(search, repro=request.repro, good=ends[0], bad=ends[1], parity="tensors")
+    search = replace(search, torch=request.torch if request.project_sides else None)
     return [page, line(search.to_argv())]
 
 
@@ -101,6 +107,10 @@ def _search_for(finding: Finding, request: Request) -> StartRequest:
     search = _in_cell(search, finding.cell, list(finding.tests[:1]) or request.tests, request)
     if finding.metric and not search.metric:  # a gate's, or one that must stay exact
         search = replace(search, metric=finding.metric.name)
+    if request.project_sides:
+        return search
+    if finding.torch_is_held and isinstance(request, RunRequest):
+        return _beside_torch(finding, search, request)
     before = _published(finding.before, finding.before_build)
     after = _published(finding.after, finding.after_build)
     # The pair alone would not repeat a search whose commits reach past it.
@@ -110,6 +120,20 @@ def _search_for(finding: Finding, request: Request) -> StartRequest:
         good, bad = (after, before) if finding.kind == "fix" else (before, after)
         search = replace(search, good=good, bad=bad)
     return search if finding.kind == "changed" else replace(search, find=None)
+
+
+def _beside_torch(finding: Finding, search: StartRequest, request: RunRequest) -> StartRequest:
+    """For a scheduled run's finding among the project's revisions, or a package's releases."""
+    old, new = finding.before_build, finding.after_build
+    if not (old and new):
+        return search
+    search = replace(search, torch=_as_given(new.torch, request.builds))
+    if finding.evidence != "revision":
+        package = (finding.package or "").partition(",")[0] or None
+        return replace(search, package=package, good=finding.before, bad=finding.after)
+    # A commit that stands for the working tree has no label of its own SHA.
+    good, bad = (b.label[:40] if is_sha(b.label[:40]) else WORKING_TREE for b in (old, new))
+    return replace(search, good=f"{REVISION}{short(good)}", bad=f"{REVISION}{short(bad)}")
 
 
 def next_steps(finding: Finding, request: Request, run: Run, number: int) -> list[str]:
@@ -132,15 +156,18 @@ def next_steps(finding: Finding, request: Request, run: Run, number: int) -> lis
         return [f"bisect logs {run.id} --all"]
     ends = (finding.before_build, finding.after_build, finding.searched_to)
     builds = {build.label: build for build in ends if build}
-    if culprit.diff and (build := builds.get(culprit.applies_to or "")) and not build.interpreter:
+    build = builds.get(culprit.applies_to or "")
+    # `run` has no revision or lock, so it would try the patch in another job.
+    if culprit.diff and build and not (build.interpreter or build.is_of_project):
         file = f"{run.id.rpartition('-')[2]}-{number}.diff"
         patched = replace(_on_build(request, finding.repro, build), patch=file)
         second = f"bisect show {chosen} --format diff > {file} && {line(patched.to_argv())}"
-    elif finding.kind == "fix" or finding.cause != "torch":
+    elif finding.kind == "fix" or finding.cause != "torch" or finding.torch_is_held:
         second = f"bisect logs {chosen} --diff"
     else:
         second = f"bisect show {chosen} --format issue"
-    stops = " --break" if culprit.locations and finding.kind != "fix" else ""
+    is_installed = culprit.locations and finding.evidence != "revision"
+    stops = " --break" if is_installed and finding.kind != "fix" else ""
     return [f"bisect shell {chosen}{stops}", second]
 
 
@@ -155,7 +182,7 @@ def _after_diagnosis(finding: Finding, request: Request, run: Run, chosen: str) 
         return [line(search.to_argv())]
     if finding.is_explained:
         return [f"bisect show {chosen} --format issue"]
-    if not build or finding.tests:
+    if not build or finding.tests or build.is_of_project:
         return []
     itself = _in_cell(request.keeping(DivergeRequest, PROBE), finding.cell, None, request)
     operand, torch = _operand(finding.repro, request), _as_given(build, request.builds)

@@ -114,7 +114,13 @@ def of_finding(run: Run, finding: Finding, results: Sequence[Result]) -> Sides:
     return Sides(run, good_side, on(bad, bad=True), finding, test, signature)
 
 
+def is_same(one: Build | None, other: Build) -> bool:
+    return one is not None and _identity(one) == _identity(other)
+
+
 def _identity(build: Build) -> tuple[object, ...]:
+    if build.packages:  # one run stands for all the sides that come to the same
+        return build.revision and build.revision.tree, build.packages.lock, bool(build.overlay)
     return build.label, build.variant, build.pins, build.interpreter
 
 

@@ -47,6 +47,7 @@ NoteKind = Literal[
     "held",  # by a digest of a repro's needs: the pins that all its builds share
     "build-lock",  # by a digest of the needs and the build: the lock's digest
     "project-needs",  # by the project's digest: its dependencies
+    "unmet",  # by a digest of a side's packages: the lines that cannot be had
     "interpreter",  # by its path: what it has installed
 ]
 

@@ -29,12 +29,12 @@ from torchbisect_workers.envs.environment import (
     read_ready,
     write_json,
 )
-from torchbisect_workers.envs.files import children, readable, remove
 from torchbisect_workers.envs.installers import INSTALLING
 from torchbisect_workers.envs.maker import Maker, compile_ahead, inherit_bytecode
 from torchbisect_workers.envs.project import project_outputs, setup_outputs
 from torchbisect_workers.envs.usage import download_turn
 from torchbisect_workers.errors import InfraError, UntestableError
+from torchbisect_workers.files import children, readable, remove
 from torchbisect_workers.locking import locked, try_locked
 from torchbisect_workers.types import EnvSpec, digest_of, public_version
 

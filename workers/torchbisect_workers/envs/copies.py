@@ -9,11 +9,11 @@ from pathlib import Path, PurePosixPath
 
 from torchbisect_workers.blobs import Blobs
 from torchbisect_workers.envs.environment import READY, SCRATCH, Environment
-from torchbisect_workers.envs.files import children, link_tree, readable, remove, size_of
 from torchbisect_workers.envs.project import OUTPUTS
 from torchbisect_workers.envs.pythons import lend_pip
 from torchbisect_workers.envs.usage import FOOTPRINT
 from torchbisect_workers.errors import InfraError, UntestableError
+from torchbisect_workers.files import children, link_tree, readable, remove, size_of
 from torchbisect_workers.types import Overlay
 
 # A copy of an environment, made of hard links, with some files of site-packages replaced.

@@ -8,8 +8,8 @@ from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
 
 from torchbisect_workers.blobs import Blobs
-from torchbisect_workers.envs.files import link_or_copy
 from torchbisect_workers.errors import UntestableError
+from torchbisect_workers.files import link_or_copy
 from torchbisect_workers.types import Wheel
 
 NAMED = "wheel-names"  # under the cache: links that give a blob the file name that installers need
@@ -17,12 +17,18 @@ _LOCAL = "file://${TORCHBISECT_WHEELS}"
 _LOCAL_WHEEL = re.compile(re.escape(_LOCAL) + r"/([0-9a-f]{64})/([\w.%+!-]+\.whl)")
 # What requirements.txt adds to a requirement: a comment, options such as --hash, a continuation.
 _TRAILER = re.compile(r"\s+(?:#|--).*|\s*\\$")
+_RUNTIME = re.compile(r"nvidia-|cuda-|intel-|onemkl-|rocm-|(pytorch-)?triton")
 
 
 def normalised(name: str) -> str:
     from packaging.utils import canonicalize_name
 
     return canonicalize_name(name)
+
+
+def is_runtime(name: str) -> bool:
+    """Whether the package is one of those that a torch build brings for its device."""
+    return _RUNTIME.match(name) is not None
 
 
 def wheel_name(filename: str) -> str:

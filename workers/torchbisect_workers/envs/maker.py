@@ -4,20 +4,25 @@ import os
 import shlex
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from torchbisect_workers import revisions
 from torchbisect_workers.blobs import Blobs
 from torchbisect_workers.envs import lockfile, project
 from torchbisect_workers.envs.commands import Completed, check_disk, run
 from torchbisect_workers.envs.copies import lay_overlay
 from torchbisect_workers.envs.environment import READY, Environment, Manifest
-from torchbisect_workers.envs.files import children, remove
 from torchbisect_workers.envs.installers import Workbench, workbench
-from torchbisect_workers.envs.project import keeping_outputs, project_outputs, setup_outputs
+from torchbisect_workers.envs.project import (
+    keeping_outputs,
+    new_outputs,
+    project_outputs,
+    setup_outputs,
+)
 from torchbisect_workers.envs.pythons import (
     Description,
     describe_interpreter,
@@ -27,10 +32,12 @@ from torchbisect_workers.envs.pythons import (
     uv,
 )
 from torchbisect_workers.errors import UntestableError
+from torchbisect_workers.files import children, remove
+from torchbisect_workers.folders import Folders, View
 from torchbisect_workers.inside.describe import read_version
 from torchbisect_workers.machine import usable_cpus
 from torchbisect_workers.redact import redact
-from torchbisect_workers.types import EnvSpec
+from torchbisect_workers.types import EnvSpec, ProjectSpec
 from torchbisect_workers.variables import own_libraries
 
 SETUP_TIMEOUT = 3600.0
@@ -92,11 +99,11 @@ class Maker:
         """Install the project and run `setup`. Neither may touch torch."""
         before = self._torch_marks(ready)
         if with_project and self.installs_project:
-            with keeping_outputs(self.workdir, self.cache, project_outputs(self.folder)):
-                self._project()
+            with self._in_project(project_outputs(self.folder)) as view:
+                self._project(view)
         if self.spec.setup:
-            with keeping_outputs(self.workdir, self.cache, setup_outputs(self.folder, self.spec)):
-                self._set_up(_activated(self.variables, ready))
+            with self._in_project(setup_outputs(self.folder, self.spec)) as view:
+                self._set_up(view, _activated(self.variables, ready))
         if self._torch_marks(ready) != before:
             (self.folder / READY).unlink(missing_ok=True)
             raise UntestableError(
@@ -104,9 +111,25 @@ class Maker:
                 "under `requires`, or install them with --no-deps."
             )
 
-    def _set_up(self, variables: Mapping[str, str]) -> None:
+    @contextmanager
+    def _in_project(self, outputs: Path) -> Iterator[View]:
+        """The project's files, for commands whose writes there are kept as `outputs`."""
+        if not (revision := self.spec.revision):
+            with keeping_outputs(self.workdir, self.cache, outputs):
+                yield View(Folders((), (), ()), outputs)
+            return
+        where, installed = (self.workdir, self.cache, self.variables), project_outputs(self.folder)
+        with (
+            new_outputs(outputs) as written,
+            revisions.entered(revision, *where, [installed], written) as view,
+        ):
+            yield view
+
+    def _set_up(self, view: View, variables: Mapping[str, str]) -> None:
+        folder = Path(view.inward(str(self.workdir.resolve())))
         for words in self.spec.setup:
-            done = run(words, variables, self.workdir, holding=self.holding, timeout=SETUP_TIMEOUT)
+            command = view.command(words)
+            done = run(command, variables, folder, holding=self.holding, timeout=SETUP_TIMEOUT)
             self._check(done, f"The setup command `{shlex.join(words)}` on {self.spec.label}")
 
     def _torch_marks(self, ready: Manifest) -> object:
@@ -153,22 +176,30 @@ class Maker:
                 copy.write_text(f'#!/bin/sh\nexec {shlex.quote(str(self.python))} {target} "$@"\n')
                 copy.chmod(0o755)
 
-    def _project(self) -> None:
-        assert self.spec.project is not None
+    def _project(self, view: View) -> None:
+        spec = self.spec.project
+        assert spec is not None
+        for folder in spec.folders:
+            path = Path(os.path.normpath(self.workdir / folder))
+            done = self._install_folder(spec, view, path)
+            with suppress(UntestableError) if spec.is_optional else nullcontext():
+                self._check(done, f"Installing the project in {path} beside {self.spec.label}")
+
+    def _install_folder(self, spec: ProjectSpec, view: View, folder: Path) -> Completed:
         words: list[str | Path] = [self.python, "-m", "pip", "install", "--no-compile"]
         with workbench(self.cache, self.variables, self.spec.indexes, self.holding) as bench:
             if self.spec.installer == "uv":
                 words = [uv(), "pip", "install", "--python", self.python, "--no-sources"]
             else:
                 words += bench.pip_indexes()
-            if project.builds_with_torch(self.workdir):
+            if spec.needs_torch or (spec.needs_torch is None and project.builds_with_torch(folder)):
                 words.append("--no-build-isolation")
             words.append("--no-deps")
-            if self.spec.project.install == "editable":
+            if spec.install == "editable":
                 words.append("--editable")
             path = os.pathsep.join([str(self.python.parent), bench.variables.get("PATH", "")])
-            done = bench.fetch([*words, self.workdir], (), PATH=path, **project.tidy_build(bench))
-        self._check(done, f"Installing the project in {self.workdir} beside {self.spec.label}")
+            command = view.command([*words, folder])
+            return bench.fetch(command, (), PATH=path, **project.tidy_build(bench))
 
     def _check(self, done: Completed, doing: str) -> None:
         doing = redact(doing)

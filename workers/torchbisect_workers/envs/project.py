@@ -4,15 +4,15 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import tomli
 
-from torchbisect_workers.envs.files import children, remove, stamp
 from torchbisect_workers.envs.installers import Workbench
+from torchbisect_workers.files import children, remove, stamp
 from torchbisect_workers.types import EnvSpec
 
 # Builds the user's project without leaving anything of the build in their checkout.
@@ -21,27 +21,31 @@ _IMPORTS_TORCH = re.compile(rb"^\s*(import|from)\s+torch\b", re.MULTILINE)
 _NAMES_TORCH = re.compile(r"torch(?![\w.-])", re.IGNORECASE)
 
 
-def pyproject(folder: Path) -> dict[str, Any]:
+Read = Callable[[Path], bytes | None]  # None: there is no such file
+
+
+def _on_disk(path: Path) -> bytes | None:
+    return path.read_bytes() if path.exists() else None
+
+
+def pyproject(folder: Path, read: Read = _on_disk) -> dict[str, Any]:
     """The folder's pyproject.toml, or {} if it has none. Raises ValueError if it is no TOML."""
-    try:
-        return tomli.loads((folder / "pyproject.toml").read_text(encoding="utf-8-sig"))
-    except FileNotFoundError:
-        return {}
+    return tomli.loads((read(folder / "pyproject.toml") or b"").decode("utf-8-sig"))
 
 
-def build_requirements(folder: Path) -> list[str]:
-    return list(pyproject(folder).get("build-system", {}).get("requires", ["setuptools", "wheel"]))
+def build_requirements(folder: Path, read: Read = _on_disk) -> list[str]:
+    system = pyproject(folder, read).get("build-system", {})
+    return list(system.get("requires", ["setuptools", "wheel"]))
 
 
-def builds_with_torch(folder: Path) -> bool:
+def builds_with_torch(folder: Path, read: Read = _on_disk) -> bool:
     """Whether the project's build needs torch.
 
     Such a project is built in the environment: an isolated build would get another torch.
     """
-    with suppress(FileNotFoundError):
-        if _IMPORTS_TORCH.search((folder / "setup.py").read_bytes()):
-            return True
-    return any(map(_NAMES_TORCH.match, build_requirements(folder)))
+    if _IMPORTS_TORCH.search(read(folder / "setup.py") or b""):
+        return True
+    return any(map(_NAMES_TORCH.match, build_requirements(folder, read)))
 
 
 def tidy_build(bench: Workbench) -> dict[str, str]:
@@ -76,18 +80,25 @@ def setup_outputs(environment: Path, spec: EnvSpec) -> Path:
 def keeping_outputs(workdir: Path, cache: Path, target: Path) -> Iterator[None]:
     """Make `target` after the block, with each file that it wrote, under its whole path."""
     before = _files(workdir.resolve(), cache.resolve())
-    yield
+    with new_outputs(target) as part:
+        yield
+        for path, now in _files(workdir.resolve(), cache.resolve()).items():
+            if now and now != before.get(path) and (path in before or now[0] <= LARGEST):
+                copy = part / path.lstrip("/")
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy2(path, copy)
+
+
+@contextmanager
+def new_outputs(target: Path) -> Iterator[Path]:
+    """An empty folder, which becomes `target` if the block ends well."""
     for old in children(target.parent):
         if old.name != "project" and time.time() - old.stat().st_mtime > KEPT_SECONDS:
             remove(old)
     part = target.with_name(f"{target.name}.part")
     remove(part)
     part.mkdir(parents=True)
-    for path, now in _files(workdir.resolve(), cache.resolve()).items():
-        if now and now != before.get(path) and (path in before or now[0] <= LARGEST):
-            copy = part / path.lstrip("/")
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy2(path, copy)
+    yield part
     part.rename(target)
 
 

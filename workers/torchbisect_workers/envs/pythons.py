@@ -10,8 +10,8 @@ from pathlib import Path
 import msgspec
 
 from torchbisect_workers.envs.commands import run
-from torchbisect_workers.envs.files import link_tree
 from torchbisect_workers.errors import InfraError, UntestableError
+from torchbisect_workers.files import link_tree
 from torchbisect_workers.inside import describe as script
 
 RUNNING = "{}.{}".format(*sys.version_info) + ("t" if "t" in sys.abiflags else "")

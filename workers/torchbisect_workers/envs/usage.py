@@ -5,7 +5,6 @@ inode of its METADATA, and counted once however many environments have it.
 """
 
 import os
-import re
 import stat
 import time
 from collections.abc import Collection, Iterable, Iterator
@@ -17,8 +16,8 @@ import msgspec
 
 from torchbisect_workers.envs import lockfile
 from torchbisect_workers.envs.environment import recorded_files, write_json
-from torchbisect_workers.envs.files import bytes_of, children, remove, size_of, walk
 from torchbisect_workers.envs.installers import INSTALLING, PIP_CACHE, UV_CACHE
+from torchbisect_workers.files import bytes_of, children, remove, size_of, walk
 from torchbisect_workers.locking import locked
 from torchbisect_workers.types import EnvSpec, digest_of
 
@@ -30,7 +29,6 @@ _LEFT_OVER = (".tmp", "builds-")
 _NOT_PAGES = (*_LEFT_OVER, "archive-")
 _BLOB_LIFE = 7 * 24 * 3600
 _GRACE = 3600  # a running command may be about to install what it has just put there
-_HEAVY = re.compile(r"nvidia-|cuda-|intel-|onemkl-|rocm-|(pytorch-)?triton")
 _USUAL_CUDA_WHEEL = 800 * 10**6
 
 
@@ -141,7 +139,7 @@ def wanted(spec: EnvSpec) -> set[Package]:
 
 
 def is_large(package: Package) -> bool:
-    return package[0] == "torch" or bool(_HEAVY.match(package[0]))
+    return package[0] == "torch" or lockfile.is_runtime(package[0])
 
 
 def needed(spec: EnvSpec, unpacked: Iterable[Archive]) -> int:
@@ -155,7 +153,7 @@ def needed(spec: EnvSpec, unpacked: Iterable[Archive]) -> int:
     wheel = spec.size or max(seen, default=_USUAL_CUDA_WHEEL if cuda else 0)
     if spec.installer == "uv":
         lacking -= {archive.package for archive in unpacked}
-    heavy = sum(1 for name, _ in lacking if _HEAVY.match(name))
+    heavy = sum(1 for name, _ in lacking if lockfile.is_runtime(name))
     size = wheel * (3 * any(name == "torch" for name, _ in lacking) + 0.3 * heavy)
     return int(size if spec.installer == "uv" else 1.5 * size)  # pip keeps the wheels too
 

@@ -74,9 +74,13 @@ def _call(name: str, *args: object) -> None:
         raise OSError(ctypes.get_errno(), f"{name}: {os.strerror(ctypes.get_errno())}")
 
 
-def main(mounts_json: str) -> None:
-    """Exit 0 if these mounts work here."""
+def main(mounts_json: str, *command: str) -> None:
+    """Run the command with these mounts. Without one, exit 0 if they work here."""
     mounts = json.loads(mounts_json)
     for layers in filter(None, mounts.values()):
         os.setxattr(layers[0], "user.test", b"")  # or removing a folder would fail later
+    folder = os.getcwd() if command else "/"
     enter(mounts)
+    if command:
+        os.chdir(folder)  # or it would stay under the mount
+        os.execvp(command[0], command)

@@ -6,8 +6,10 @@ A cold launch is an `Order` to a supervisor, which answers with a `Report`. A wa
 
 from __future__ import annotations
 
+import os
 from typing import Any, Literal, TypedDict, Union
 
+BOOT = os.path.join(os.path.dirname(__file__), "boot.py")  # which starts each of those processes
 IMPORT_SECONDS = 600  # within which a warm process answers, or else ends itself
 
 Ending = Literal[

@@ -4,13 +4,9 @@ import json
 import socket
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-import torchbisect_workers.inside
 from torchbisect_workers.inside.protocol import Message
-
-BOOT = str(Path(torchbisect_workers.inside.__file__).with_name("boot.py"))
 
 
 class Channel:

@@ -9,11 +9,10 @@ from pathlib import Path
 from torchbisect_workers import toolchain
 from torchbisect_workers.envs import Cache
 from torchbisect_workers.envs.commands import run
-from torchbisect_workers.envs.files import stamp
 from torchbisect_workers.errors import InfraError, UntestableError
+from torchbisect_workers.files import stamp
 from torchbisect_workers.inside import kernel
-from torchbisect_workers.inside.protocol import IMPORT_SECONDS
-from torchbisect_workers.launch.channel import BOOT
+from torchbisect_workers.inside.protocol import BOOT, IMPORT_SECONDS
 from torchbisect_workers.launch.probe import ProbeLaunch
 from torchbisect_workers.locking import locked
 from torchbisect_workers.redact import redact

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from torchbisect_workers.inside.protocol import Broken, Order, Report
-from torchbisect_workers.launch.channel import BOOT, Channel
+from torchbisect_workers.inside.protocol import BOOT, Broken, Order, Report
+from torchbisect_workers.launch.channel import Channel
 from torchbisect_workers.orders import NodeShare
 
 # Beyond the probe's own limit: time to take stacks and to kill.

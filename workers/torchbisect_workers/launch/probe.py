@@ -10,12 +10,22 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from torchbisect_workers import temporary
+from torchbisect_workers import revisions, temporary
 from torchbisect_workers import variables as rules
 from torchbisect_workers.blobs import Blobs
 from torchbisect_workers.envs import Cache, Environment
 from torchbisect_workers.envs.environment import write_json
 from torchbisect_workers.errors import InfraError, UntestableError
+from torchbisect_workers.folders import (
+    OVERLAY_ERRORS,
+    Folders,
+    View,
+    can_mount,
+    download_caches,
+    linked_from,
+    opened,
+    repository_of,
+)
 from torchbisect_workers.inside import compiler_hook, pytest_hook, recorders, watching
 from torchbisect_workers.inside.protocol import (
     IMPORT_SECONDS,
@@ -28,16 +38,6 @@ from torchbisect_workers.inside.protocol import (
 )
 from torchbisect_workers.launch import cold, hooks, logs, suite, warm
 from torchbisect_workers.launch.channel import Channel
-from torchbisect_workers.launch.folders import (
-    OVERLAY_ERRORS,
-    Folders,
-    View,
-    can_mount,
-    download_caches,
-    linked_from,
-    opened,
-    repository_of,
-)
 from torchbisect_workers.machine import memory_limit
 from torchbisect_workers.orders import (
     Commands,
@@ -81,6 +81,10 @@ class ProbeLaunch:
         return self.work / f"{self.order.id}-{self.span.position if self.span else 0}"
 
     @property
+    def _layer(self) -> Path:
+        return self.scratch.with_name(f"{self.scratch.name}-revision")
+
+    @property
     def _tests(self) -> Path:
         return self.scratch / "tests"
 
@@ -98,21 +102,24 @@ class ProbeLaunch:
 
     def _choose_folders(self) -> Iterator[Folders]:
         """The ways to give the probe its own folders, the best first. Copying is the last."""
+        laid = revisions.lay(self.order.env.revision, self._workdir, self.host.cache, self._layer)
         own = [self.root]
         if self.order.root:
             own = [
                 self._workdir,
+                *laid.private,
                 *self.order.private,
                 *repository_of(self._workdir, self.host.variables.get("HOME", "/")),
             ]
         cache = Cache(self.host.cache, self.host.cache_size)
         made = cache.setup_outputs(self.order.env, self.root / self.order.workdir)
+        layers = [*made, *laid.layers]
         for private in ([*own, *linked_from(self._workdir, self._common)], own):
-            folders = Folders.of(private, self._common, made)
+            folders = Folders.of(private, self._common, layers, laid.hidden)
             if can_mount(folders, self.scratch, self.work):
                 yield folders
                 break
-        yield replace(Folders.of(own, self._common, made), is_copied=True)
+        yield replace(Folders.of(own, self._common, layers, laid.hidden), is_copied=True)
 
     def base_variables(self) -> dict[str, str]:
         env, shell = self.env, self.host.variables
@@ -145,7 +152,8 @@ class ProbeLaunch:
                     break
             return end
         finally:
-            shutil.rmtree(self.scratch, ignore_errors=True)
+            for folder in (self.scratch, self._layer):
+                shutil.rmtree(folder, ignore_errors=True)
 
     def _run(self, folders: Folders) -> ProbeEnd:
         why_cold, plan = "", None if self.span else self.order.warm
@@ -335,10 +343,13 @@ class ProbeLaunch:
             "BISECT_OUT": str(self.folder / "out"),
             "PWD": workdir,
         }
-        project = order.env.project
+        project, folders = order.env.project, list(order.import_folders)
         if view.copies and project and project.install == "editable":
-            roots = (variables.get("PYTHONPATH"), f"{workdir}/src", workdir)
-            variables["PYTHONPATH"] = os.pathsep.join(filter(None, roots))
+            folders += [root for own in project.folders for root in (f"{own}/src", own)]
+        roots = (view.inward(os.path.normpath(self._workdir / folder)) for folder in folders)
+        variables |= rules.with_import_folders(variables, roots)
+        if revision := order.env.revision:  # ninja would take another's build for this one's
+            variables["TORCH_EXTENSIONS_DIR"] = str(self.env.scratch / "extensions" / revision.tree)
         return variables
 
     def _add_script(self, message: Order, script: Script, view: View) -> None:

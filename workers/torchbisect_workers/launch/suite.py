@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from torchbisect_workers.envs.files import stamp
+from torchbisect_workers.files import stamp
 from torchbisect_workers.inside import pytest_hook, pytest_plugin
 from torchbisect_workers.inside.capture import KEPT_BYTES
 from torchbisect_workers.inside.pytest_plugin import BEGINS, ENDS

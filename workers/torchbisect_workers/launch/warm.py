@@ -13,8 +13,8 @@ from pathlib import Path
 from torchbisect_workers import temporary
 from torchbisect_workers.envs import Environment
 from torchbisect_workers.inside.processes import memory
-from torchbisect_workers.inside.protocol import IMPORT_SECONDS, Call, Order
-from torchbisect_workers.launch.channel import BOOT, Channel
+from torchbisect_workers.inside.protocol import BOOT, IMPORT_SECONDS, Call, Order
+from torchbisect_workers.launch.channel import Channel
 from torchbisect_workers.locking import locked_private_folder
 from torchbisect_workers.orders import ProbeOrder, PythonCall, WarmPlan
 from torchbisect_workers.types import digest_of

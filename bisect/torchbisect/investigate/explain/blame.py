@@ -33,7 +33,8 @@ def proven(
     files = commit.files or [change.path for change in commit.changes]
     culprit = replace(commit.record(repository.web, files), proof=proof)
     witness, notes = undo.step and undo.step.base, tuple(_fate(repository, commit))
-    return ProvenCommit(culprit, evidence, tight, witness=witness, notes=notes, stop=stop)
+    undone = (commit, *undo.undone[0].rewrites)
+    return ProvenCommit(culprit, evidence, tight, None, witness, notes, undone, stop=stop)
 
 
 def left_open(trials: CommitTrials, suspects: Suspects) -> Candidates:

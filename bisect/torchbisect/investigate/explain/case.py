@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from torchbisect.git.commits import Commit, Route
 from torchbisect.git.patches import FileDiff
 from torchbisect.git.repository import Repository
 from torchbisect.investigate import messages
-from torchbisect.investigate.change import Change, Side
+from torchbisect.investigate.change import Change, End, Side
 from torchbisect.investigate.edits import Pins
 from torchbisect.model.builds import Build
 from torchbisect.model.options import Level
@@ -74,6 +74,13 @@ class SetAside:
         return [each for each in self.commits if not each.until]
 
 
+class Lead(NamedTuple):
+    """Another change of the same symptom, which gets a finding of its own."""
+
+    change: Change
+    how: Literal["moves", "together", "also", "instead"]  # instead: that finding is this one's
+
+
 @dataclass(frozen=True)
 class Attribution:
     """What the change follows, of all that differs between the sides."""
@@ -82,6 +89,7 @@ class Attribution:
     package: str | None = None
     cleared: tuple[str, ...] = ()  # the packages that an experiment has ruled out
     variant_cleared: bool = False
+    leads: tuple[Lead, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -96,11 +104,12 @@ class Suspects:
 
 
 class PythonStep(NamedTuple):
-    """A build that behaves like `before` until these differences are made in it."""
+    """A build that behaves like one side until these differences are made or undone in it."""
 
     base: Build
     diffs: tuple[FileDiff, ...]
     donor: str  # where they come from
+    end: End = "before"
 
 
 @dataclass(frozen=True)
@@ -139,6 +148,8 @@ class Case:
     @property
     def is_closed(self) -> bool:
         """Whether no level may follow."""
+        if any(lead.how == "instead" for lead in self.attribution.leads):
+            return True
         return any(stop.code in (*UNFINISHED, "not_torch") for stop in self.stops.values())
 
     @property
@@ -167,8 +178,9 @@ class Case:
     def in_source(self, evidence: EvidenceKind) -> "Case":
         """The case after an experiment that changed nothing but the code that is searched."""
         known = self.attribution
-        cause: Cause = "package" if known.cause == "package" else "torch"
-        cleared = Attribution(cause, known.package, tuple(self.change.packages), True)
+        cause: Cause = known.cause if known.cause in ("package", "project") else "torch"
+        evidence = "revision" if cause == "project" else evidence
+        cleared = Attribution(cause, known.package, tuple(self.change.packages), True, known.leads)
         return replace(self, attribution=cleared, answer=replace(self.answer, evidence=evidence))
 
     def noting(self, *notes: str) -> "Case":
@@ -211,6 +223,8 @@ class Case:
             culprit=answer.culprit,
             suspects=answer.suspects,
             parting=answer.parting,
+            torch_is_held=change.after.build.is_of_project,
+            diagnosis=answer.diagnosis,
         )
 
     def _why_it_stopped(self) -> tuple[Stop | None, list[str]]:

@@ -33,6 +33,7 @@ class CaseLab(Lab):
         self.repositories = lab.context.repositories
         self._change, self._set_aside = case.change, case.set_aside
         self.symptom, self.job = case.change.symptom, case.change.job
+        self.searches_torch = not (self.options.package or case.change.after.build.is_of_project)
         self.setup = lru_cache(maxsize=16)(self._setup)  # an overlay of commits takes a git diff
 
     def build(self, trial: Trial) -> Build:
@@ -113,6 +114,11 @@ class CaseLab(Lab):
         silent = tuple(build.label for build in builds[located.before + 1 : located.after])
         return replace(change, untested=silent).doubted(located.confidence)
 
+    def lock(self, build: Build) -> str:
+        """The pinned requirements with which the build has run."""
+        outcome = self.first_outcome(self.job, build)
+        return self.prober.lock(outcome) if outcome else ""
+
     def torch_commit(self, build: Build) -> str | None:
         """The commit of PyTorch's repository that the build was made from, if that is known."""
         try:
@@ -133,7 +139,7 @@ class CaseLab(Lab):
         """A published wheel can be had without Python commits, but not without native ones."""
         aside = self._set_aside
         edits: list[Edit] = [aside.pins] if aside.pins else []
-        is_of_torch = aside.commits and build.wheel and not self.options.package
+        is_of_torch = aside.commits and build.wheel and self.searches_torch
         if is_of_torch and (sha := self.torch_commit(build)):
             repository = self.repositories.torch()
             python = (c for c in present(repository, aside.commits, sha) if not c.binary)

@@ -1,23 +1,25 @@
 """The trials that stand for each position on a route of commits: overlays, and source builds."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from torchbisect.builds.from_source import Files as Sources
 from torchbisect.builds.from_source import SourceBuilder
 from torchbisect.git.commits import Commit
 from torchbisect.git.patches import Patch, backwards, patched
+from torchbisect.git.trees import Files as Sources
 from torchbisect.investigate import messages
 from torchbisect.investigate.change import End
 from torchbisect.investigate.edits import Files, PythonAt, WithoutCommits
 from torchbisect.investigate.explain.case import Case
 from torchbisect.investigate.explain.case_lab import CaseLab, present
-from torchbisect.investigate.explain.history import package_commit, searched_package
+from torchbisect.investigate.explain.history import package_commit
 from torchbisect.investigate.explain.results import Doubt
 from torchbisect.investigate.explain.undo import Anchor, Onward, Undoer
 from torchbisect.investigate.lab import Trial
+from torchbisect.investigate.project_builds import ProjectBuilds
+from torchbisect.investigate.windows import package_builder
 from torchbisect.model.builds import Build
 from torchbisect.model.records import Stop
 
@@ -37,8 +39,22 @@ class Span(NamedTuple):
         return Span(low, high, None, self.doubt)
 
 
+class Builder(Protocol):
+    """Turns a commit into a build. See `SourceBuilder`."""
+
+    may_build: bool
+
+    def allowed(self, builds: int, purpose: str) -> bool: ...
+
+    def can_make(self, sha: str, files: Sources) -> bool: ...
+
+    def at(self, sha: str, files: Sources) -> Build: ...
+
+
 def commit_trials(case: Case, lab: CaseLab) -> "CommitTrials":
-    return PackageTrials(case, lab) if lab.options.package else CommitTrials(case, lab)
+    if lab.searches_torch:
+        return CommitTrials(case, lab)
+    return PackageTrials(case, lab) if lab.options.package else RevisionTrials(case, lab)
 
 
 class CommitTrials:
@@ -67,7 +83,7 @@ class CommitTrials:
         binary = [] if self.one_wheel else route.binary(0, self.last)
         return python, binary, [k for k in binary if runs_scripts or route.step(k).native]
 
-    def _builder(self) -> SourceBuilder:
+    def _builder(self) -> Builder:
         """It pins the newer side's triton, since a source build declares none."""
         lab, after = self.lab, self.ends["after"]
         packages = lab.packages(lab.first_outcome(lab.job, lab.build(Trial(after))))
@@ -195,11 +211,8 @@ class PackageTrials(CommitTrials):
         every = self.route.between(0, self.last)
         return [], every, every
 
-    def _builder(self) -> SourceBuilder:
-        shared, package = self.lab.context.source_builds, searched_package(self.lab)
-        return SourceBuilder(
-            shared, self.repository, self.ends["after"], package, self.lab.job.repro
-        )
+    def _builder(self) -> Builder:
+        return package_builder(self.lab.context, self.lab.job.repro, self.ends["after"])
 
     def _laid(self, base: Build, base_sha: str, position: int, undone: list[Commit]) -> Trial:
         return Trial(base, as_is=True)
@@ -210,3 +223,29 @@ class PackageTrials(CommitTrials):
     def to_build(self, position: int) -> tuple[str, Sources]:
         sha = self.route.sources(position)
         return sha, patched(self.repository, sha, backwards(self._undone(position))).sources
+
+
+class RevisionTrials(PackageTrials):
+    """Of the project itself, whose commits need no build at all."""
+
+    def _commit_of(self, build: Build) -> str | None:
+        return build.revision.commit if build.revision else None
+
+    def _builder(self) -> Builder:
+        return _Revisions(ProjectBuilds(self.lab.context, self.lab.job.repro), self.ends["after"])
+
+
+@dataclass
+class _Revisions:
+    builds: ProjectBuilds
+    like: Build
+    may_build: bool = True
+
+    def allowed(self, builds: int, purpose: str) -> bool:
+        return True
+
+    def can_make(self, sha: str, files: Sources) -> bool:
+        return True
+
+    def at(self, sha: str, files: Sources) -> Build:
+        return self.builds.at(self.like, sha, files)

@@ -2,7 +2,8 @@
 
 import posixpath
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import starmap
 from typing import TypeVar
 
 from torchbisect.builds.differences import python_differences
@@ -14,9 +15,9 @@ from torchbisect.investigate.explain.case import Case
 from torchbisect.investigate.explain.case_lab import CaseLab
 from torchbisect.investigate.explain.nightly import same_series
 from torchbisect.investigate.explain.results import NoAnswer, Note, Proven, Result
-from torchbisect.investigate.lab import Trial
+from torchbisect.investigate.lab import Edit, Trial
 from torchbisect.model.builds import Build
-from torchbisect.model.records import Culprit, Signature, Stop
+from torchbisect.model.records import Culprit, Location, Signature, Stop
 from torchbisect.model.words import count
 from torchbisect.search.delta import Smallest, smallest
 
@@ -35,6 +36,7 @@ class Mix:
     end: End
     diffs: Sequence[FileDiff]
     donor: str  # where the differences come from
+    lay: Callable[[dict[str, bytes | None]], Edit] | None = None  # if they are not torch's
 
     def of_files(self, diffs: Sequence[FileDiff]) -> Trial:
         files = {diff.path: diff.new if self.end == "before" else diff.old for diff in diffs}
@@ -48,8 +50,8 @@ class Mix:
         return self._trial(count(len(hunks), "hunk"), files)
 
     def _trial(self, what: str, files: dict[str, bytes | None]) -> Trial:
-        edit = Files(files)
-        if len(files) <= MOST_SWAPPED:
+        edit = (self.lay or Files)(files)
+        if len(files) <= MOST_SWAPPED and not self.lay:
             own = {diff.path: diff.old if self.end == "before" else diff.new for diff in self.diffs}
             edit = Files.in_memory(FileDiff(path, own[path], new) for path, new in files.items())
         return Trial(self.base, (edit,), messages.with_(self.base, what, self.donor), as_is=True)
@@ -58,7 +60,7 @@ class Mix:
 def find_files(case: Case, lab: CaseLab) -> Iterator[Result]:
     """The fewest hunks: of the commit, if one was found, else of the wheels."""
     if step := case.answer.python_step:
-        yield from _fewest(lab, Mix(step.base, "before", step.diffs, step.donor))
+        yield from fewest(lab, Mix(step.base, step.end, step.diffs, step.donor))
     elif isinstance(diffs := _differences(case.change, lab), Stop):
         yield NoAnswer(stop=diffs)
     else:
@@ -89,20 +91,20 @@ def _cross(change: Change, lab: CaseLab, diffs: Sequence[FileDiff]) -> Iterator[
         if seen[end] == other(end):
             if seen.get("before") == "before":
                 yield Note(messages.only_with_binaries_of(ends["after"]))
-            yield from _fewest(lab, mix)
+            yield from fewest(lab, mix)
             return
     told = any(seen.values())
     yield NoAnswer(stop=messages.NEEDS_BINARIES if told else messages.do_not_mix(*ends.values()))
 
 
-def _fewest(lab: CaseLab, mix: Mix) -> Iterator[Result]:
+def fewest(lab: CaseLab, mix: Mix) -> Iterator[Result]:
     """The fewest of the mix's files, and of their hunks. All of them together flip the result."""
     files = _smallest(lab, mix, mix.diffs, mix.of_files, _weigher(lab.symptom.signatures))
     if lab.behaves_like(mix.of_files(files.items), cold=True) != other(mix.end):
         yield NoAnswer(stop=messages.FILES_UNCONFIRMED)
         return
     hunks = [(diff, hunk) for diff in files.items for hunk in diff.hunks]
-    yield _proven(hunks, None if files.minimal else messages.fewer_may_do("files"))
+    yield _proven(mix, hunks, None if files.minimal else messages.fewer_may_do("files"))
     if not files.minimal:
         return
     lab.say(messages.follows_files([diff.path for diff in files.items], len(hunks)))
@@ -111,7 +113,7 @@ def _fewest(lab: CaseLab, mix: Mix) -> Iterator[Result]:
         yield NoAnswer(stop=messages.HUNKS_UNCONFIRMED)
     else:
         stop = messages.HUNKS_ARE_LEAST if cut.minimal else messages.fewer_may_do("hunks")
-        yield _proven(cut.items, stop)
+        yield _proven(mix, cut.items, stop)
 
 
 def _smallest(
@@ -138,7 +140,13 @@ def _weigher(signatures: Sequence[Signature]) -> Callable[[FileDiff], float]:
     """How likely each file is: most those of the failure's frames, and then their neighbours."""
     framed = {frame.file for signature in signatures for frame in signature.frames}
     folders = tuple(f"{posixpath.dirname(file)}/" for file in framed if file.count("/") > 1)
-    return lambda diff: 12 if diff.path in framed else 4 if diff.path.startswith(folders) else 1
+
+    def weight(diff: FileDiff) -> float:
+        if diff.path in framed or posixpath.basename(diff.path) in framed:  # as a project's are
+            return 12
+        return 4 if diff.path.startswith(folders) else 1
+
+    return weight
 
 
 def _by_file(hunks: Sequence[Hunk]) -> dict[FileDiff, set[int]]:
@@ -148,7 +156,18 @@ def _by_file(hunks: Sequence[Hunk]) -> dict[FileDiff, set[int]]:
     return grouped
 
 
-def _proven(hunks: Sequence[Hunk], stop: Stop | None) -> Proven:
+def _proven(mix: Mix, hunks: Sequence[Hunk], stop: Stop | None) -> Proven:
     by_file = _by_file(hunks)
     text = "".join(diff.text(chosen) for diff, chosen in by_file.items())
-    return Proven(Culprit(files=tuple(diff.path for diff in by_file), diff=text), "file", stop=stop)
+    culprit = Culprit(files=tuple(diff.path for diff in by_file), diff=text)
+    if mix.lay and stop and stop.code == "answered":  # no level goes on among statements
+        culprit = replace(culprit, proof="undo", locations=tuple(starmap(_place, hunks)))
+    return Proven(culprit, "file", stop=stop)
+
+
+def _place(diff: FileDiff, hunk: int) -> Location:
+    from torchbisect.lines.sources import Source
+
+    line = diff.line_of(hunk)
+    function = Source(diff.path, diff.new or b"").function_at(line) if line else None
+    return Location(diff.path, function, line)

@@ -62,8 +62,12 @@ def list_package_commits(case: Case, lab: CaseLab) -> Iterator[Result]:
     if not start or not end:
         yield NoAnswer(stop=messages.no_tag(repository.name, package, after if start else before))
         return
+    yield from every_commit(case.change, repository, start, end)
+
+
+def every_commit(change: Change, repository: Repository, start: str, end: str) -> Iterator[Result]:
     route = replace(repository.route(start, end), of_torch=False)
-    yield from _listed(case.change, History(repository, route))
+    yield from _listed(change, History(repository, route))
     if route.steps:
         yield Suspected(Suspects(tuple(route.between(0, len(route.steps))), is_evidence=False))
     else:
@@ -87,7 +91,13 @@ def _listed(change: Change, history: History) -> Iterator[Result]:
     """The history and its range. Between branches, that is from where each left main."""
     repository, route = history
     old, new = repository.place(route.start), repository.place(route.end)
-    if not old or not new or old == new or not repository.descends(new, old):
+    if (
+        change.after.build.is_of_project
+        or not old
+        or not new
+        or old == new
+        or not repository.descends(new, old)
+    ):
         dropped = [commit for commit in route.commits if commit.dropped]
         start = dropped[-1].parent if dropped else route.start
         yield InRange(commit_range(repository, start, route.end), history)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import NamedTuple, get_args
 
 from torchbisect.investigate import messages
@@ -23,8 +24,10 @@ from torchbisect.investigate.explain import (
     lines,
     nightly,
     overlays,
+    packages,
     releases,
     restart,
+    revisions,
     settings,
     source_builds,
     variant,
@@ -88,6 +91,24 @@ def _only_lines_are_left(case: Case, depth: Depth) -> bool:
     return case.history is None and not case.answer.culprit and not is_native
 
 
+def _has_culprit(case: Case, depth: Depth) -> bool:
+    return case.answer.culprit is not None
+
+
+def _has_own_files(case: Case, depth: Depth) -> bool:
+    return case.answer.python_step is not None
+
+
+def _is_before_later_commits(case: Case, depth: Depth) -> bool:
+    change = case.change
+    commits = set(map(revisions.commit_of, (change.after.build, revisions.far_end(change))))
+    return change.first is not None and len(commits) > 1
+
+
+def _is_in_a_package(case: Case, depth: Depth) -> bool:
+    return case.attribution.cause == "package" and None not in chain(*case.change.packages.values())
+
+
 def _has_good_side(case: Case, depth: Depth) -> bool:
     return case.has_good_side
 
@@ -117,6 +138,17 @@ OF_TORCH = (
 OF_A_PACKAGE = (
     Stage("commit", history.list_package_commits, needs="release"),
     Stage("commit", source_builds.find_commit, _has_suspects, needs="release"),
+)
+OF_REVISIONS = (
+    Stage("commit", revisions.list_commits, needs="release"),
+    Stage("commit", revisions.find_commit, _has_suspects, needs="release"),
+    Stage("commit", revisions.find_part, _has_culprit, needs="release"),
+    Stage("file", revisions.find_hunks, _has_own_files),
+)
+OF_LOCKS = (
+    Stage("release", revisions.follow_to_far_end, _is_before_later_commits),
+    Stage("release", packages.find_package),
+    Stage("line", packages.find_lines, _is_in_a_package, needs="file", asked_by=_LINES),
 )
 
 
@@ -149,10 +181,21 @@ def explain(case: Case, lab: Lab, prepare: Callable[[Change], None] | None = Non
     depth = lab.options.depth
     if prepare and _allows(depth, "nightly"):
         prepare(case.change)
-    case = _through(OF_A_PACKAGE if lab.options.package else OF_TORCH, case, lab, depth)
-    if not case.is_closed and "commit" not in case.stops:
+    stages = _stages_for(case.change, lab)
+    case = _through(stages, case, lab, depth)
+    if not case.is_closed and "commit" not in case.stops and stages is not OF_LOCKS:
         case = case.stopped("commit", messages.at_depth(depth))
     return case
+
+
+def _stages_for(change: Change, lab: Lab) -> Sequence[Stage]:
+    """By what differs between the sides."""
+    before, after = change.ends.values()
+    if lab.options.package:
+        return OF_A_PACKAGE
+    if not after.is_of_project:
+        return OF_TORCH
+    return OF_LOCKS if revisions.commit_of(before) == revisions.commit_of(after) else OF_REVISIONS
 
 
 def diagnose(case: Case, lab: Lab, depth: Depth) -> Case:

@@ -39,7 +39,7 @@ def offer_good_side(case: Case, lab: CaseLab) -> Iterator[Result]:
     """The published build before a regression, or after a fix."""
     good, package = case.change.before, lab.options.package
     is_published = good.build.kind in ("release", "nightly") and not good.build.package_commit
-    if not is_published or not (package or _may_be_torch(case)):
+    if not is_published or good.build.is_of_project or not (package or _may_be_torch(case)):
         return
     text = f"{package}=={good.label}" if package else f"torch=={good.build.spec}"
     # The search has run its own cell there, as often as a flaky failure needs.
@@ -60,7 +60,7 @@ def _may_be_torch(case: Case) -> bool:
 def find_fix(case: Case, lab: CaseLab) -> Iterator[Result]:
     """The newest release, or else nightly. If that passes, the first that does, and its lines."""
     bad = last_bad = (case.change.later or [case.change.after.build])[-1]
-    if lab.options.package or bad.kind == "commit" or not _may_be_torch(case):
+    if not lab.searches_torch or bad.kind == "commit" or not _may_be_torch(case):
         return
     for later in _later_builds(lab, bad):
         newest = Trial(later[-1])

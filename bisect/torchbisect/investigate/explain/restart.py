@@ -94,7 +94,7 @@ def move_on(again: SearchAgain, case: Case, lab: CaseLab) -> Iterator[Result]:
             return
     # A published wheel cannot be had without a native commit, so the commits must tell.
     wide = lab.between(change.before.build, again.end, listed[last + 1 :])
-    if not lab.options.package:
+    if lab.searches_torch:
         wide = replace(wide, level=_level(wide.ends.values()))
     yield MovedOn(wide, aside.first_seen or change.after)
 

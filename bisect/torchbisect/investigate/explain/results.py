@@ -3,12 +3,14 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 
+from torchbisect.git.commits import Commit
 from torchbisect.investigate.change import Change, Side
 from torchbisect.investigate.explain.case import (
     Answer,
     Case,
     CommitRange,
     History,
+    Lead,
     PythonStep,
     SetAside,
     Suspects,
@@ -140,6 +142,15 @@ class Follows(Result):
         return replace(case, attribution=attribution)
 
 
+@dataclass(frozen=True)
+class Leads(Result):
+    lead: Lead
+
+    def onto(self, case: Case) -> Case:
+        known = case.attribution
+        return replace(case, attribution=replace(known, leads=(*known.leads, self.lead)))
+
+
 # Where
 
 
@@ -198,6 +209,7 @@ class ProvenCommit(Result):
     python_step: PythonStep | None = None
     witness: Build | None = None
     notes: tuple[str, ...] = ()
+    undone: tuple[Commit, ...] = ()  # in the witness: it, and then the rewrites of its lines
 
     def onto(self, case: Case) -> Case:
         answer = Answer(
@@ -209,6 +221,16 @@ class ProvenCommit(Result):
             witness=self.witness,
         )
         return replace(case, answer=answer).in_source(self.evidence).noting(*self.notes)
+
+
+@dataclass(frozen=True)
+class InFiles(Result):
+    """The change follows these differences in the project's own files."""
+
+    step: PythonStep
+
+    def onto(self, case: Case) -> Case:
+        return replace(case, answer=replace(case.answer, python_step=self.step))
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ class Onward:
     @cached_property
     def builds(self) -> list[Build]:
         """`after` and the later builds that can be placed, at least as far as the last is."""
-        later = [build for build in self._change.later if build.wheel and not build.unavailable]
+        later = [b for b in self._change.later if (b.wheel or b.revision) and not b.unavailable]
         while later and not self._commit_of(later[-1]):
             later.pop()
         return [self._change.after.build, *later]

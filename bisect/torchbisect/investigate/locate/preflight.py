@@ -81,7 +81,9 @@ class Preflight:
         seen[outcome.build.label] = remedy
         # If the repro does not ask for it, the need may be the very regression.
         on_both_ends = {table.labels[0], table.labels[-1]} <= seen.keys()
-        if len(self._lacks) == len(self._jobs) and (on_both_ends or _says(job.repro, remedy.sign)):
+        # A revision or a lock may itself have dropped what it asks for.
+        is_own = not outcome.build.is_of_project and _says(job.repro, remedy.sign)
+        if len(self._lacks) == len(self._jobs) and (on_both_ends or is_own):
             for probe in table.lab.pending():
                 table.cancel(probe)
             stop = Stop("no_start", remedy.why)
@@ -98,7 +100,7 @@ class Preflight:
             bad, self._later = table.window.builds[last], []
             with suppress(InfraError):
                 releases = table.lab.catalog.releases() if bad.kind == "release" else []
-                if not options.package:
+                if not (options.package or bad.is_of_project):
                     self._later = [
                         b.label for b in releases if age(b) > age(bad) and not b.unavailable
                     ]

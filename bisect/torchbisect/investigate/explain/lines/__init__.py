@@ -122,7 +122,7 @@ def _by_proven_lines(
 
 
 def _only_one_that_mends(trials: CommitTrials, commits: Sequence[Commit]) -> Mending | None:
-    with _time_limit(trials.lab):
+    with time_limit(trials.lab):
         undos = [(commit, trials.by_overlay.alone(commit)) for commit in commits]
         mending = [(commit, undo) for commit, undo in undos if undo.result == "mends"]
         if len(mending) != 1:
@@ -157,11 +157,11 @@ def _of_commit(case: Case, lab: CaseLab) -> "Lines | Stop":
 def _search(case: Case, lab: CaseLab, ends: tuple[Build, Build]) -> "Lines | Stop":
     from torchbisect.investigate.explain.lines.search import search
 
-    return search(case, lab, ends, _time_limit(lab))
+    return search(case, lab, ends, time_limit(lab))
 
 
 @contextmanager
-def _time_limit(lab: CaseLab) -> Iterator[float | None]:
+def time_limit(lab: CaseLab) -> Iterator[float | None]:
     """Gives the deadline, at which OutOfTurnError is raised. All of a repro's findings share it."""
     if lab.is_asked:
         yield None

@@ -12,15 +12,15 @@ import shutil
 import stat
 import subprocess
 import sys
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import count, islice
 from pathlib import Path
 
-from torchbisect_workers.envs.files import readable, remove, walk
 from torchbisect_workers.errors import InfraError
-from torchbisect_workers.launch.channel import BOOT
+from torchbisect_workers.files import readable, remove, walk
+from torchbisect_workers.inside.protocol import BOOT
 from torchbisect_workers.locking import try_locked
 from torchbisect_workers.types import digest_of
 
@@ -33,7 +33,7 @@ _ENVIRONMENT_MARKS = {"pyvenv.cfg", "conda-meta"}
 
 @contextmanager
 def borrowed_copy(
-    sources: Sequence[Path], shared: Collection[Path], work: Path
+    sources: Sequence[Path], shared: Collection[Path], hidden: Collection[Path], work: Path
 ) -> Iterator["FolderCopy"]:
     """A copy that no other probe is using. A new one is made only if all are in use.
 
@@ -44,7 +44,7 @@ def borrowed_copy(
         with try_locked(slot / "lock") as is_free:
             if is_free:
                 copy = FolderCopy(sources, slot)
-                copy.prepare(shared)
+                copy.prepare(shared, hidden)
                 yield copy
                 copy.set_back()
                 return
@@ -58,15 +58,16 @@ class FolderCopy:
         self._wanted: FolderListing = {}
         self._present: FolderListing | None = None
 
-    def prepare(self, shared: Collection[Path]) -> None:
+    def prepare(self, shared: Collection[Path], hidden: Collection[Path]) -> None:
         saved = self._slot / "listing"
         is_clean = self._clean.exists() and self._clean.read_text() == ascii(self._sources)
         self._clean.unlink(missing_ok=True)
         if is_clean:
             self._wanted = marshal.loads(saved.read_bytes())
             return
+        links, left_out = set(map(str, shared)), set(map(str, hidden))
         for source in reversed(self._sources):
-            self._wanted |= _listing(source, set(map(str, shared)), self.path)
+            self._wanted |= _listing(source, links, self.path, left_out)
         saved.write_bytes(marshal.dumps(self._wanted))
         if not self.path.exists():
             self._require_room()
@@ -120,7 +121,9 @@ class FolderCopy:
             )
 
 
-def _listing(root: Path, shared: Collection[str] = (), copy: Path | None = None) -> FolderListing:
+def _listing(
+    root: Path, shared: Collection[str] = (), copy: Path | None = None, hidden: Collection[str] = ()
+) -> FolderListing:
     """What the folder holds, or with `copy`, what a copy of it there should hold.
 
     A copy links to what is shared, to Python environments, and to what cannot be copied.
@@ -129,7 +132,7 @@ def _listing(root: Path, shared: Collection[str] = (), copy: Path | None = None)
     pending, start = [str(root)] if root.exists() else [], len(str(root)) + 1
     while pending:
         with os.scandir(pending.pop()) as entries:
-            for entry in entries:
+            for entry in (entry for entry in entries if entry.path not in hidden):
                 name, status = entry.path[start:], entry.stat(follow_symlinks=False)
                 if stat.S_ISLNK(status.st_mode):
                     target = os.readlink(entry.path)
@@ -189,14 +192,19 @@ class Folders:
 
     private: tuple[Path, ...]
     shared: tuple[Path, ...]  # inside those, and still common to all probes
-    # What this environment's `setup` wrote, each file under its whole path, the topmost first.
-    # Another environment's may have replaced it in the folder itself.
+    # Files that lie over those, each under its whole path, the topmost first: a revision's, and
+    # what this environment's `setup` wrote, which another's may have replaced in the folder itself.
     layers: tuple[Path, ...]
+    hidden: tuple[Path, ...] = ()  # what a revision lacks
     is_copied: bool = False
 
     @classmethod
     def of(
-        cls, private: Iterable[Path], shared: Iterable[Path], layers: Iterable[Path]
+        cls,
+        private: Iterable[Path],
+        shared: Iterable[Path],
+        layers: Iterable[Path],
+        hidden: Iterable[Path] = (),
     ) -> "Folders":
         # Nothing can be mounted over the root, nor can it be copied.
         wanted = [path for path in map(Path.resolve, private) if path != path.parent]
@@ -206,7 +214,9 @@ class Folders:
         inside = tuple(sorted(path for path in common if set(own).intersection(path.parents)))
         # One that lies in a shared folder, as a notebook's copy may, is private all the same.
         again = [path for path in wanted if set(inside).intersection(path.parents)]
-        return cls(tuple(dict.fromkeys([*own, *again])), inside, tuple(layers))
+        layers = tuple(layers)
+        absent = (p for p in hidden if not any(os.path.lexists(f"{top}{p}") for top in layers))
+        return cls(tuple(dict.fromkeys([*own, *again])), inside, layers, tuple(absent))
 
     def sources(self, folder: Path) -> list[Path]:
         """Where a private folder's files come from, the topmost first."""
@@ -252,14 +262,19 @@ class View:
                 return self.kept / f"files{number or ''}" / path.relative_to(folder)
         return path
 
-    def keep(self) -> None:
-        """Move what the probe wrote to its logs."""
+    def command(self, words: Sequence[str | Path]) -> list[str]:
+        """The words that run this command with these folders."""
+        entering = _entering(self.mounts) if self.mounts else []
+        return [*entering, *(self.inward(str(word)) for word in words)]
+
+    def keep(self, place: Callable[[Path], Path] | None = None) -> None:
+        """Move what was written in each private folder to the logs, or else to its `place`."""
         for folder in self.folders.private:
             copy = self.copies.get(folder)
             root = copy.path if copy else Path(f"{self.mounts[str(folder)][0]}/upper")
             for name in copy.changed() if copy else _changed_in(root, folder):
                 if "__pycache__" not in Path(name).parts:
-                    target = self.written(folder) / name
+                    target = (place or self.written)(folder) / name
                     target.parent.mkdir(parents=True, exist_ok=True)
                     shutil.move(root / name, target)
 
@@ -272,7 +287,7 @@ def opened(folders: Folders, kept: Path, scratch: Path, work: Path) -> Iterator[
     with ExitStack() as stack:
         copies = {
             folder: stack.enter_context(
-                borrowed_copy(folders.sources(folder), folders.shared, work)
+                borrowed_copy(folders.sources(folder), folders.shared, folders.hidden, work)
             )
             for folder in folders.private
         }
@@ -284,11 +299,17 @@ def can_mount(folders: Folders, scratch: Path, work: Path) -> bool:
     answer = work / f"mounts-{digest_of(ascii((folders.private, folders.layers)))[:16]}"
     with suppress(FileNotFoundError):
         return os.readlink(answer) == "yes"
-    words = [sys.executable, "-I", "-S", BOOT, "mounts", json.dumps(_mounts(folders, scratch))]
-    works = subprocess.run(words, capture_output=True).returncode == 0
+    works = False
+    with suppress(PermissionError):  # where no mark of a hidden file can be made
+        tried = subprocess.run(_entering(_mounts(folders, scratch)), capture_output=True)
+        works = tried.returncode == 0
     with suppress(FileExistsError):
         answer.symlink_to("yes" if works else "no")  # a link is never read half-written
     return works
+
+
+def _entering(mounts: dict[str, list[str]]) -> list[str]:
+    return [sys.executable, "-I", "-S", BOOT, "mounts", json.dumps(mounts)]
 
 
 def _mounts(folders: Folders, scratch: Path) -> dict[str, list[str]]:
@@ -302,8 +323,17 @@ def _mounts(folders: Folders, scratch: Path) -> dict[str, list[str]]:
         for name in ("upper", "work"):
             (layer / name).mkdir(parents=True, exist_ok=True)
         (layer / "upper").chmod(stat.S_IMODE(folder.stat().st_mode) | stat.S_IRWXU)
+        for path in (path for path in folders.hidden if path.is_relative_to(folder)):
+            _white_out(layer / "upper" / path.relative_to(folder))
         mounts[str(folder)] = [str(layer), *map(str, folders.sources(folder))]
     return mounts
+
+
+def _white_out(path: Path) -> None:
+    """Make the mark by which an overlay hides what lies under it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with suppress(FileExistsError):
+        os.mknod(path, stat.S_IFCHR, 0)
 
 
 def _changed_in(upper: Path, folder: Path) -> list[str]:
