@@ -6,6 +6,7 @@ from pathlib import Path
 
 from speed.folder import folder
 from speed.headline import headline
+from speed.history import history
 from speed.inductor import inductor
 from speed.matrix import matrix
 from speed.observing import observing
@@ -15,7 +16,7 @@ from speed.suite import suite
 
 PARTS = {
     part.__name__: part
-    for part in (matrix, inductor, observing, suite, overhead, folder, scale, headline)
+    for part in (matrix, inductor, observing, suite, overhead, folder, scale, history, headline)
 }
 
 if unknown := set(sys.argv[1:]) - PARTS.keys():

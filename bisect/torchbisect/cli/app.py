@@ -175,6 +175,26 @@ def show(
     return show.show(id, "json" if json else format, against)
 
 
+@app.command(cls=WithCommand)
+def history(
+    context: typer.Context,
+    repros: Repros = None,
+    config: ConfigPath = None,
+    since: Annotated[
+        str | None, flag("AGE|DATE", "Only runs since then, such as 30d. Default: all.")
+    ] = None,
+    format: Annotated[
+        Literal["table", "markdown", "json", "html"], flag(None, "Default: table.")
+    ] = "table",
+    json: Json = False,
+) -> int:
+    """Show cells by runs: since when each is red and why, and which flake."""
+    from torchbisect.cli.history import history
+
+    request = RunRequest(repros=repros, command=tuple(context.args), config=config)
+    return history(request, since, "json" if json else format)
+
+
 @app.command()
 def comment(
     pr: Annotated[int, flag("N", "The pull request's number.")],

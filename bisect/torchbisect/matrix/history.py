@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from torchbisect.failures import metrics
 from torchbisect.failures.changes import age, with_changes
+from torchbisect.history.channels import channel_of, differ_only_in_variant
 from torchbisect.model.builds import Build
 from torchbisect.model.plans import Metric, Repro
 from torchbisect.model.records import Cell, MetricValue, Outcome, Result
@@ -60,18 +61,6 @@ class History:
         self._store.remember("picked", self._key, json.dumps(self._picked))
         for channel, results in news.items():
             self._store.add_results(run_id, self._repro.scope, channel, results)
-
-
-def channel_of(build: Build) -> str:
-    """What a build's history is filed under. Give it as listed: PyPI's CUDA changes by release."""
-    channel = f"{build.kind} {build.variant or '-'} {build.device} py{build.python}"
-    return f"{channel} {build.patch}" if build.patch else channel
-
-
-def differ_only_in_variant(channel: str, other: str) -> bool:
-    """Whether two channels differ in their variant, and in nothing else."""
-    one, another = channel.split(), other.split()
-    return one.pop(1) != another.pop(1) and one == another
 
 
 def not_after(build: Build, past: Sequence[Result]) -> list[Result]:

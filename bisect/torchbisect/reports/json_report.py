@@ -4,7 +4,6 @@ import json
 import math
 import re
 from collections.abc import Mapping
-from datetime import datetime, timezone
 from functools import lru_cache
 
 import msgspec
@@ -23,6 +22,7 @@ from torchbisect.model.records import (
     Signature,
     Standing,
 )
+from torchbisect.reports.text import timestamp
 from torchbisect_workers.redact import redact, redact_variables
 
 SCHEMA = 1
@@ -61,16 +61,15 @@ def _string(text: str) -> str:
 
 
 def render_json(run: Run, against: Run | None = None) -> str:
-    started = datetime.fromtimestamp(run.started, timezone.utc)
     document: Object = {
         "id": run.id,
         "command": run.command,
         "state": run.state,
         "exit_code": run.exit_code,
-        "started": started.strftime("%Y-%m-%dT%H:%M:%SZ"),
+        "started": timestamp(run),
         "seconds": round(run.seconds, 3),
         "probes": run.probes,
-        "findings": [_finding(finding) for finding in run.findings],
+        "findings": [finding_object(finding) for finding in run.findings],
         "results": [_result(result) for result in run.results],
         "left_out": [{"repro": x.repro, "cell": x.cell, "reason": x.reason} for x in run.left_out],
         "notes": run.notes,
@@ -209,7 +208,7 @@ def _upgrade(run: Run) -> Object | None:
     }
 
 
-def _finding(finding: Finding) -> Object:
+def finding_object(finding: Finding) -> Object:
     metric = finding.metric
     return {
         "repro": finding.repro,

@@ -18,6 +18,7 @@ from torchbisect.reports.outline import (
     Fact,
     Link,
     Mark,
+    Outline,
     Phrase,
     Section,
     Sheet,
@@ -64,6 +65,17 @@ def render_markdown(run: Run, against: Run | None = None, limit: int | None = No
             break
         kept.append(block)
     return "\n".join([*kept, SHORTENED + "\n"]) if kept else ""
+
+
+def render_outline(outline: Outline) -> str:
+    blocks = [
+        f"### {as_markdown(outline.title)}",
+        *map(_sheet, outline.sheets),
+        *(block for entry in outline.entries for block in _entry(entry, DETAILS[0].lines)),
+        *map(_section, outline.sections),
+        f"<sub>{as_markdown(outline.footer)}</sub>",
+    ]
+    return "\n".join(defuse(block) + "\n" for block in blocks if block)
 
 
 def _blocks(summary: Summary, detail: Detail) -> Iterator[str]:

@@ -83,6 +83,17 @@ class Sheet:
     more: str = ""  # what is left out
 
 
+@dataclass(frozen=True)
+class Outline:
+    """A whole report that is not one run's, in the order of its parts."""
+
+    title: Phrase
+    sheets: Sequence[Sheet]
+    entries: Sequence[Entry]
+    sections: Sequence[Section]
+    footer: Phrase
+
+
 def fact(label: str, *spans: Span, topic: Topic = "search") -> Fact:
     return Fact(label, [spans], topic)
 

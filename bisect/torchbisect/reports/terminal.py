@@ -1,7 +1,7 @@
 """A run on the terminal. Lines are laid out here so that links and commands stay whole."""
 
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from rich.cells import cell_len
 from rich.console import Console
@@ -10,7 +10,7 @@ from rich.text import Text
 from torchbisect.model.records import Run
 from torchbisect.model.words import count
 from torchbisect.reports.grid import Row, Table
-from torchbisect.reports.outline import Entry, Mark, Phrase, Section, Sheet, urls, words
+from torchbisect.reports.outline import Entry, Mark, Outline, Phrase, Section, Sheet, urls, words
 from torchbisect.reports.summary import Summary
 from torchbisect.reports.text import defuse, excerpt, one_line, plain
 
@@ -29,8 +29,27 @@ _DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
 
 
 def print_run(run: Run, console: Console, against: Run | None = None) -> None:
-    width = max(40, min(console.width, 120))
-    blocks = [lines for block in _blocks(Summary(run, against), width) if (lines := list(block))]
+    _print(_blocks(Summary(run, against), _width(console)), console)
+
+
+def print_outline(outline: Outline, console: Console) -> None:
+    width = _width(console)
+    blocks = [
+        _wrap(words(outline.title), width, style="bold"),
+        *(_sheet(sheet, width) for sheet in outline.sheets),
+        *(_entry(entry, width) for entry in outline.entries),
+        *(_section(section, width) for section in outline.sections),
+        _wrap(words(outline.footer), width, style="dim"),
+    ]
+    _print(blocks, console)
+
+
+def _width(console: Console) -> int:
+    return max(40, min(console.width, 120))
+
+
+def _print(parts: Iterable[Iterator[Text]], console: Console) -> None:
+    blocks = [lines for block in parts if (lines := list(block))]
     text = Text("\n\n").join(Text("\n").join(lines) for lines in blocks)
     # A console that is not UTF-8 must not lose the report over one character.
     safe = text.plain.encode(console.encoding, "replace").decode(console.encoding)

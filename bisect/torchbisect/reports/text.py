@@ -1,8 +1,9 @@
 """Makes text from repros, logs and commit messages safe to show."""
 
 import re
+from datetime import datetime, timezone
 
-from torchbisect.model.records import MetricValue, Signature
+from torchbisect.model.records import MetricValue, Run, Signature
 from torchbisect_workers.redact import redact
 
 _ESCAPES = re.compile(
@@ -90,6 +91,14 @@ def size_of(old: MetricValue, new: MetricValue) -> float:
     if isinstance(old, str) or isinstance(new, str) or not old:
         return float("inf")
     return abs((new - old) / old)
+
+
+def timestamp(run: Run) -> str:
+    return f"{datetime.fromtimestamp(run.started, timezone.utc):%Y-%m-%dT%H:%M:%SZ}"
+
+
+def day(run: Run) -> str:
+    return timestamp(run).partition("T")[0]
 
 
 def duration(seconds: float) -> str:

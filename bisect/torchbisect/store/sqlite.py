@@ -119,6 +119,13 @@ class Store:
         )
         return [self._decode(data, Run) for (data,) in rows]
 
+    def runs_since(self, config: str, started: float) -> Iterator[Run]:
+        """Oldest first, and read one by one: a year of them would fill the memory."""
+        query = "SELECT id FROM runs WHERE config = ? AND started >= ? ORDER BY started"
+        for (id,) in self._read(query, config, started):
+            for (data,) in self._read("SELECT data FROM runs WHERE id = ?", id):
+                yield self._decode(data, Run)
+
     def add_outcome(
         self, key: str, attempt: int, run_id: str, repro: str, cell: Cell, outcome: Outcome
     ) -> None:
@@ -192,6 +199,11 @@ class Store:
             -1 if limit is None else limit,
         )
         return [self._decode(data, Result) for (data,) in rows]
+
+    def scopes_of_runs(self) -> dict[tuple[str, str], str]:
+        """By run ID and repro: the scope that its results were filed under, if any were."""
+        rows = self._read("SELECT DISTINCT run, repro, scope FROM results")
+        return {(run, repro): scope for run, repro, scope in rows}
 
     def save_used_probes(self, run_id: str, used: list[UsedProbe]) -> None:
         self.remember("probes used", run_id, _encode(used).decode())

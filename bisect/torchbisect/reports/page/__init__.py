@@ -49,34 +49,38 @@ def render_html(
 ) -> str:
     summary = Summary(run, against)
     entries, more = summary.entries(MOST_ENTRIES)
-    style, script = (
-        files(__name__).joinpath(n).read_text("utf-8") for n in ("page.css", "page.js")
-    )
     runs = plots.timeline(run, history)
-    return defuse(
-        _environment()
-        .get_template("page.html")
-        .render(
-            summary=summary,
-            entries=entries,
-            more=more,
-            log_diffs=log_diffs,
-            searches=[(tracks(f), plots.search_plot(f)) for f in summary.findings[:MOST_ENTRIES]],
-            compared=[f for f in summary.findings[:MOST_MAPS] if f.compared and f.compared.heat],
-            phases=MAP_PHASES,
-            details=Details(summary),
-            metric_plots=plots.metric_plots(summary.tables),
-            history_bars=plots.history_bars(runs),
-            history_plots=plots.history_plots(runs),
-            command=repeat.line(run.argv),
-            started=f"{datetime.fromtimestamp(run.started, timezone.utc):%Y-%m-%d %H:%M} UTC",
-            rows_at_once=ROWS_AT_ONCE,
-            style=Markup(style),
-            script=Markup(script),
-            policy=f"default-src 'none'; style-src {_hash(style)}; script-src {_hash(script)}; "
-            "base-uri 'none'; form-action 'none'",
-        )
+    return render_page(
+        "page.html",
+        "page.js",
+        summary=summary,
+        entries=entries,
+        more=more,
+        log_diffs=log_diffs,
+        searches=[(tracks(f), plots.search_plot(f)) for f in summary.findings[:MOST_ENTRIES]],
+        compared=[f for f in summary.findings[:MOST_MAPS] if f.compared and f.compared.heat],
+        phases=MAP_PHASES,
+        details=Details(summary),
+        metric_plots=plots.metric_plots(summary.tables),
+        history_bars=plots.history_bars(runs),
+        history_plots=plots.history_plots(runs),
+        command=repeat.line(run.argv),
+        started=f"{datetime.fromtimestamp(run.started, timezone.utc):%Y-%m-%d %H:%M} UTC",
+        rows_at_once=ROWS_AT_ONCE,
     )
+
+
+def render_page(template: str, script_name: str, **values: object) -> str:
+    """A template of this folder, with its style and script inside and nothing else allowed."""
+    style, script = (
+        files(__name__).joinpath(name).read_text("utf-8") for name in ("page.css", script_name)
+    )
+    policy = (
+        f"default-src 'none'; style-src {_hash(style)}; script-src {_hash(script)}; "
+        "base-uri 'none'; form-action 'none'"
+    )
+    page = _environment().get_template(template)
+    return defuse(page.render(values, style=Markup(style), script=Markup(script), policy=policy))
 
 
 def _environment() -> Environment:

@@ -5,7 +5,6 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from datetime import datetime, timezone
 from itertools import groupby, islice, pairwise, zip_longest
 
 from torchbisect.model.records import (
@@ -21,7 +20,7 @@ from torchbisect.model.records import (
 )
 from torchbisect.model.words import count, short
 from torchbisect.reports.grid import TONES, CellKey, CellSpace, Table, cell_key, tone_of
-from torchbisect.reports.text import number
+from torchbisect.reports.text import day, number
 
 WIDTH, HEIGHT = 520, 190
 LEFT, RIGHT, TOP, BOTTOM = 76, 40, 12, 28
@@ -40,6 +39,7 @@ class Series:
     name: str
     points: Sequence[tuple[float, float, str]]  # x, y and what to say of it
     lines: Sequence[str]  # broken where a value is missing
+    steps: Sequence[tuple[float, float, str]] = ()  # the points at which its level changes
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ def history_bars(runs: Sequence[Run]) -> list[Bar]:
             start += size
         labels = list(dict.fromkeys(short(r.outcome.build.label) for r in run.results))
         builds = labels[0] if len(labels) == 1 else f"{labels[0]} to {labels[-1]}"
-        bars.append(Bar(builds, f"{_day(run)} {run.id}", parts))
+        bars.append(Bar(builds, f"{day(run)} {run.id}", parts))
     return bars
 
 
@@ -87,7 +87,7 @@ def history_plots(runs: Sequence[Run]) -> list[Plot]:
     by_repro: dict[str, list[CellKey]] = {}
     for key in last[-1]:
         by_repro.setdefault(key[0], []).append(key)
-    labels = [_day(run)[5:] for run in runs]
+    labels = [day(run)[5:] for run in runs]
     plots = (
         plot
         for repro, keys in by_repro.items()
@@ -113,11 +113,11 @@ def search_plot(finding: Finding) -> Plot | None:
     measured = [step for step in finding.trail if step.values]
     steps = [step for step in measured if step.level == measured[-1].level]
     rows = [
-        tuple(_finite(step.values[i]) if i < len(step.values) else None for step in steps)
+        tuple(finite(step.values[i]) if i < len(step.values) else None for step in steps)
         for i in range(max((len(step.values) for step in steps), default=0))
     ]
     title = finding.metric.name if finding.metric else "metric"
-    plot = _plot(title, [short(step.label) for step in steps], [("", row) for row in rows])
+    plot = line_plot(title, [short(step.label) for step in steps], [("", row) for row in rows])
     if plot is None:
         return None
     dots = Series("", [point for series in plot.series for point in series.points], ())
@@ -131,7 +131,7 @@ def curve_plots(compared: Compared) -> list[Plot]:
     for curve in compared.curves:
         ours, theirs = zip(*zip_longest(curve.good, curve.bad), strict=True)
         labels = [f"step {number}" for number in range(1, len(ours) + 1)]
-        plots.append(_plot(curve.title, labels, [(good, ours), (bad, theirs)]))
+        plots.append(line_plot(curve.title, labels, [(good, ours), (bad, theirs)]))
     return list(filter(None, plots))
 
 
@@ -156,14 +156,14 @@ def _plots(
     for name in sorted(names, key=BUILT_IN.__contains__):  # the repro's own come first
         alike: dict[Values, list[Cell]] = {}
         for cell, results in lines:
-            values = tuple(_finite(r.outcome.metrics.get(name)) if r else None for r in results)
+            values = tuple(finite(r.outcome.metrics.get(name)) if r else None for r in results)
             if any(value is not None for value in values):
                 alike.setdefault(values, []).append(cell)
         shown = sorted(alike, key=_spread, reverse=True)[:MOST_SERIES]
         hidden = sum(map(len, alike.values())) - sum(len(alike[values]) for values in shown)
         note = f"These moved most; not drawn: {count(hidden, 'other cell')}." if hidden else ""
         rows = [(_name(space, alike[values]), values) for values in shown]
-        if plot := _plot(f"{repro}: {name}", labels, rows, note):
+        if plot := line_plot(f"{repro}: {name}", labels, rows, note):
             yield plot
 
 
@@ -174,7 +174,7 @@ def _name(space: CellSpace, cells: Sequence[Cell]) -> str:
     return block.text or ("every cell" if cells[0] else "")
 
 
-def _plot(
+def line_plot(
     title: str, labels: Sequence[str], rows: Sequence[tuple[str, Values]], note: str = ""
 ) -> Plot | None:
     every = [value for _, values in rows for value in values if value is not None]
@@ -204,17 +204,13 @@ def _plot(
     return Plot(title, series, x_ticks, [(y(m), number(m, digits)) for m in marks], note)
 
 
-def _finite(value: MetricValue | None) -> float | None:
+def finite(value: MetricValue | None) -> float | None:
     return None if value is None or isinstance(value, str) or not math.isfinite(value) else value
 
 
 def _spread(values: Values) -> float:
     known = [value for value in values if value is not None]
     return max(known) - min(known)
-
-
-def _day(run: Run) -> str:
-    return f"{datetime.fromtimestamp(run.started, timezone.utc):%Y-%m-%d}"
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""`bisect history`, in each of its formats."""
