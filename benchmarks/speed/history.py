@@ -5,14 +5,15 @@ import random
 import time
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import replace
 from datetime import datetime, timezone
 from pathlib import Path
 
 from speed.measuring import Row, bisect, median, require, spread
-from standins.runs import VIEW, WRONG, cells, regression, sha
+from standins.runs import RECOMPUTE, VIEW, WRONG, cells, regression, sha
 from torchbisect.history.channels import channel_of
 from torchbisect.model.builds import Build
-from torchbisect.model.records import Cell, Outcome, Result, Run, SuiteTest
+from torchbisect.model.records import Cell, Outcome, Result, Run, Standing, SuiteTest
 from torchbisect.store import Store
 from torchbisect_workers.types import Wheel
 
@@ -104,7 +105,11 @@ def _unit(build: Build, night: int, chance: random.Random) -> Result:
     signatures = (VIEW,) if build.kind == "nightly" and night >= TEST_BREAKS else ()
     if signatures:
         tests |= dict.fromkeys(ids[40:44], SuiteTest("fail", 0.1, signatures))
-    return _result("unit", {}, build, night, {"signatures": signatures, "tests": tests})
+    tests[ids[0]] = SuiteTest("fail", 0.1, (RECOMPUTE,))  # most large suites have a known failure
+    result = _result(
+        "unit", {}, build, night, {"signatures": (RECOMPUTE, *signatures), "tests": tests}
+    )
+    return replace(result, expected=not signatures, tests={ids[0]: Standing(True, "by design")})
 
 
 def _result(repro: str, cell: Cell, build: Build, night: int, details: dict) -> Result:

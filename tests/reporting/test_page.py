@@ -4,7 +4,18 @@ from dataclasses import replace
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from standins.runs import WRONG, cells, divergence, matrix, regression, result, run, saying
+from standins.nights import StoredNights, label, on_nightly
+from standins.runs import (
+    WRONG,
+    cells,
+    divergence,
+    matrix,
+    regression,
+    result,
+    run,
+    saying,
+    signature,
+)
 from torchbisect.model.records import MetricStep, Step
 from torchbisect.reports import page as page_module
 from torchbisect.reports import render
@@ -30,14 +41,16 @@ def browser():
 
 @pytest.fixture
 def visit(browser, tmp_path):
-    """Opens a run's page offline. It may load nothing else, and log no error."""
+    """Opens a page, or a run's, offline. It may load nothing else, and log no error."""
     page, file, seen = browser.new_page(offline=True), tmp_path / "report.html", []
     page.on("request", lambda request: seen.append(request.url))
     page.on("console", lambda message: seen.append(message.text))
     page.on("pageerror", lambda error: seen.append(str(error)))
 
     def open_page(record, **kwargs):
-        file.write_text(render(record, "html", **kwargs), "utf-8")
+        file.write_text(
+            record if isinstance(record, str) else render(record, "html", **kwargs), "utf-8"
+        )
         page.goto(file.as_uri())
         return page
 
@@ -151,3 +164,33 @@ def test_a_divergence_has_both_curves_and_a_map_coloured_by_the_noise(visit):
     colours = cells.evaluate_all("cells => cells.map(c => getComputedStyle(c).backgroundColor)")
     assert colours[1] == colours[2] and len({colours[n] for n in (0, 1, 3, 5)}) == 4
     expect(page.locator(".entry dd").first).to_contain_text("<b>/ width</b>")
+
+
+def test_the_history_of_some_nights(visit, laptop):
+    nights, words = StoredNights(laptop), "</title></svg><img src=x>{{1}}"
+    for night in range(20):
+        measured = {"metrics": {words: 100.0 + night % 2 + 40 * (night >= 8)}}
+        results = [on_nightly(night, cell={"cp": "20"}, outcome=measured)]
+        results.append(on_nightly(night, "F."[night % 3 > 0], {"cp": words}, repro="unit"))
+        if night != 5:
+            failure = signature("E", words) if night >= 15 else None
+            results.append(on_nightly(night, cell={"cp": "2"}, failure=failure))
+        found = regression(cell={"cp": "2"}, signature=failure, before=label(14), after=label(15))
+        nights.add(*results, findings=(found,) if night == 15 else ())
+    page = visit(nights.show("--format", "html"))
+    expect(page.locator("h1")).to_have_text("1 of 3 cells is red since 2025-07-16 (1 flaky).")
+    strip = page.locator("li.strip").first
+    expect(strip).to_contain_text("FAIL since 2025-07-16")
+    expect(strip.locator("rect")).to_have_class(["pass", "pass", "fail"])
+    whole, red = (strip.locator(part).bounding_box() for part in ("svg", "rect.fail"))
+    assert red["width"] / whole["width"] == pytest.approx(5 / 20, abs=0.01)
+    told = [words, f"torch {label(14)}+cu128 ->", "regression between", "bisect show n15"]
+    expect(page.locator("#red dd")).to_contain_text(told)
+    expect(page.locator(".plot .step")).to_be_visible()
+    expect(page.locator(".plot .step")).to_contain_text("2025-07-09: 100.5 -> 140.5")
+    expect(page.locator("img, a")).to_have_count(0)
+    for typed, rows in {"cp=2": 1, "Flaky unit": 1, "train": 2, "nothing": 0, "": 3}.items():
+        page.fill("#words", typed)
+        expect(page.locator("li.strip:visible")).to_have_count(rows)
+    page.set_viewport_size({"width": 390, "height": 800})
+    assert page.locator("html").evaluate("page => page.scrollWidth - page.clientWidth") == 0

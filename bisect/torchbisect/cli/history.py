@@ -5,7 +5,6 @@ import json
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from datetime import date, datetime, timezone
 from functools import cache
 from typing import Literal
@@ -21,6 +20,7 @@ from torchbisect.plumbing import durations
 from torchbisect.reports.history import summary
 from torchbisect.request import Request
 from torchbisect.store import Store
+from torchbisect.store.briefs import Brief
 from torchbisect_workers.envs import lockfile
 from torchbisect_workers.types import digest_of
 
@@ -71,20 +71,20 @@ def _start(since: str) -> float:
 
 def _runs(
     store: Store, name: str, scopes: Mapping[str, str], command: Sequence[str], start: float
-) -> Iterator[Run]:
+) -> Iterator[tuple[Run, list[Brief]]]:
     """The config's runs, oldest first, each with only the results of these repros."""
     filed = store.scopes_of_runs()
-    for run in store.runs_since(name, start):
+    for run, results in store.runs_since(name, start):
         if run.command != "run":
             continue
         # A run that only erred, repeated itself or was cut off has filed nothing under a scope.
         own = {
             repro
-            for repro in {result.repro for result in run.results} & scopes.keys()
+            for repro in {result.repro for result in results} & scopes.keys()
             if filed.get((run.id, repro), scopes[repro]) == scopes[repro]
             if (run.id, repro) in filed or _is_whole(run.argv, tuple(command))
         }
-        yield replace(run, results=tuple(r for r in run.results if r.repro in own))
+        yield run, [result for result in results if result.repro in own]
 
 
 @cache
@@ -115,4 +115,6 @@ def _print(found: Overview, format: Format) -> None:
 
         from torchbisect.reports.terminal import print_outline
 
-        print_outline(summary.outline(found), Console())
+        console = Console()
+        shown = summary.SHOWN_RUNS if console.width >= 110 else 14  # so that a row keeps to a line
+        print_outline(summary.outline(found, shown=shown), console)

@@ -15,7 +15,7 @@ class Conditions(NamedTuple):
     """All that is recorded of what a cell ran under. What is empty was not recorded."""
 
     build: Build
-    revision: str
+    revision: str | None
     inputs: str
     job: str
     lock: str
@@ -24,8 +24,9 @@ class Conditions(NamedTuple):
 
 def conditions_of(outcome: Outcome, job: str) -> Conditions:
     """`job` is the digest of what the config made the cell run, as in `Result`."""
-    revision = outcome.project_commit or ""
-    return Conditions(outcome.build, revision, outcome.inputs, job, outcome.lock, outcome.machine)
+    return Conditions(
+        outcome.build, outcome.project_commit, outcome.inputs, job, outcome.lock, outcome.machine
+    )
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,7 @@ def onsets(timeline: Timeline, runs: Sequence[Run], packages_of: PackagesOf) -> 
         earlier = (p for p in reversed(judged[:at]) if _says_of(p, failures))
         point, before = judged[at], next(earlier, None)
         changed = differences(before.conditions, point.conditions, packages_of) if before else None
-        findings = tuple(_findings(timeline, failures, judged[at:], runs))
+        findings = tuple(_findings(timeline, failures, before, judged[at:], runs))
         is_current = at in current or not current
         found.append(Onset(point, before, tuple(failures), is_current, changed, findings))
     return found
@@ -60,7 +60,7 @@ def shows(point: Point, failure: Failure) -> bool | None:
 
 
 def _says_of(point: Point, failures: Sequence[Failure]) -> bool:
-    return point.is_whole or point.tone != "fail" or not all(test for test, _ in failures)
+    return not point.is_partial or not all(test for test, _ in failures)
 
 
 def _start(failure: Failure, judged: Sequence[Point], red: Sequence[int]) -> int:
@@ -76,10 +76,15 @@ def _start(failure: Failure, judged: Sequence[Point], red: Sequence[int]) -> int
 
 
 def _findings(
-    timeline: Timeline, failures: Sequence[Failure], red: Sequence[Point], runs: Sequence[Run]
+    timeline: Timeline,
+    failures: Sequence[Failure],
+    before: Point | None,
+    red: Sequence[Point],
+    runs: Sequence[Run],
 ) -> Iterator[Found]:
     """For each failure, the latest finding since it began; a located one before any other."""
-    labels = {point.conditions.build.label for point in red}
+    # A finding that clears torch has only the build that passed before.
+    labels = {point.conditions.build.label for point in (before, *red) if point}
     own = [
         Found(finding.run or run.id, finding)
         for run in reversed(runs[red[0].run :])

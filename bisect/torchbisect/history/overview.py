@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Literal
 
 from torchbisect.history.channels import short_names
@@ -13,6 +14,7 @@ from torchbisect.history.timelines import Timeline, Tone, timelines
 from torchbisect.model.plans import Metric
 from torchbisect.model.records import Run
 from torchbisect.model.words import short
+from torchbisect.store.briefs import Brief
 
 State = Tone | Literal["retired"]
 STATES: tuple[State, ...] = ("fail", "error", "known", "skip", "pass", "retired")
@@ -39,7 +41,7 @@ class Overview:
 
 def overview(
     config: str,
-    stored: Iterable[Run],
+    stored: Iterable[tuple[Run, Sequence[Brief]]],
     declared: Mapping[str, Mapping[str, Metric]],
     picked: Mapping[str, Collection[str]],
     packages_of: PackagesOf,
@@ -60,7 +62,7 @@ def overview(
             rows.append(Row(line, name, "retired", (), (), (), ()))
             continue
         red = onsets(line, runs, packages_of)
-        measured = dict.fromkeys(metric for point in line.points for metric in point.metrics)
+        measured = dict.fromkeys(chain.from_iterable(point.metrics for point in line.points))
         watched = (declared[line.repro].get(metric) or Metric(metric) for metric in measured)
         moves = [step for metric in watched for step in steps(line.points, metric, packages_of)]
         flaky = list(flakes(line, packages_of))

@@ -1,17 +1,16 @@
 """Runs, taken apart into a timeline for each cell on each channel."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
-from itertools import groupby
 from typing import Literal, NamedTuple
 
 from torchbisect.failures import changes, suites
 from torchbisect.history.channels import channel_of_outcome, without_variant
-from torchbisect.history.differences import Conditions, conditions_of
-from torchbisect.model.builds import Build
-from torchbisect.model.records import Cell, MetricValue, Result, Run, Signature
+from torchbisect.history.differences import Conditions
+from torchbisect.model.records import Cell, MetricValue, Run, Signature
 from torchbisect.plumbing.grouping import grouped
+from torchbisect.store.briefs import Brief
 
 Tone = Literal["fail", "error", "known", "skip", "pass"]
 VERDICTS = ("fail", "known", "pass")
@@ -24,10 +23,10 @@ class Point(NamedTuple):
     run: int  # its place among the runs
     tone: Tone
     conditions: Conditions
-    failures: tuple[Failure, ...]  # that the config does not expect
-    is_whole: bool  # it says of each test whether that fails
     metrics: Mapping[str, MetricValue]
-    reason: str
+    failures: tuple[Failure, ...] = ()  # that the config does not expect
+    is_partial: bool = False  # its failure may have kept tests from running
+    reason: str = ""  # of an error or a skip
 
 
 @dataclass(frozen=True)
@@ -40,24 +39,24 @@ class Timeline:
 
 
 def timelines(
-    runs: Iterable[Run], picked: Mapping[str, Collection[str]]
+    runs: Iterable[tuple[Run, Sequence[Brief]]], picked: Mapping[str, Collection[str]]
 ) -> tuple[list[Run], list[Timeline]]:
-    """The runs that have a point, without their results, and the timelines.
+    """The runs that have a point, and the timelines.
 
     `runs` come oldest first. `picked` has each repro's channels whose variant was picked.
     """
     kept: list[Run] = []
     cells: dict[tuple[str, frozenset[tuple[str, str]]], tuple[Cell, dict[str, list[Point]]]] = {}
-    for run in runs:
-        results = [result for result in run.results if _counts(result, run)]
+    for run, briefs in runs:
+        results = [brief for brief in briefs if _counts(brief, run)]
         channel_of = cache(channel_of_outcome)
         for result in results:
             key = result.repro, frozenset(result.cell.items())
             _, channels = cells.setdefault(key, (result.cell, {}))
-            points = channels.setdefault(channel_of(result.outcome.build), [])
+            points = channels.setdefault(channel_of(result.build), [])
             points.append(_point(len(kept), result, is_first=not points))
         if results:
-            kept.append(replace(run, results=()))
+            kept.append(run)
     return kept, [
         Timeline(repro, cell, channel, build, own)
         for (repro, _), (cell, channels) in cells.items()
@@ -66,33 +65,39 @@ def timelines(
     ]
 
 
-def _counts(result: Result, run: Run) -> bool:
+def _counts(brief: Brief, run: Run) -> bool:
     """Gates and later steps are judged last, so only a failure stands in a run that was cut off."""
-    if result.outcome.build.is_patched:
+    if brief.build.is_patched:
         return False
-    is_red = result.outcome.status == "fail" and not result.expected
-    return is_red or run.state in ("finished", "out_of_budget")
+    if run.state in ("finished", "out_of_budget"):
+        return True
+    return brief.whole is not None and brief.outcome.status == "fail" and not brief.whole.expected
 
 
-def _point(run: int, result: Result, is_first: bool) -> Point:
-    outcome = result.outcome
-    tone: Tone = outcome.status
-    unrun = suites.unrun(outcome) if outcome.tests else ()
-    failures: tuple[Failure, ...] = ()
-    is_whole, has_run_through = not unrun, tone == "pass"
-    if tone == "fail":
-        every = list(changes.failures(result))
-        failures = tuple((test, each) for test, each, standing in every if not standing.expected)
-        # A mismatch is found once the run has ended. Any other failure outside tests ends it.
-        has_run_through = all(each.kind == "mismatch" for each in suites.outside(outcome))
-        is_whole = is_whole and has_run_through
-        tone = "known" if result.expected else "fail"
-    reason = outcome.reason
-    if unrun and tone != "fail":
-        tone, reason = "error", reason or outcome.tests[unrun[0]].reason
+def _point(run: int, brief: Brief, is_first: bool) -> Point:
+    own = brief.outcome
+    conditions = Conditions(
+        brief.build, own.project_commit, own.inputs, brief.job, own.lock, own.machine
+    )
     # A reused outcome is no new reading, and would make a noisy metric look steady.
-    metrics = outcome.metrics if has_run_through and (is_first or not outcome.cached) else {}
-    return Point(run, tone, conditions_of(outcome, result.job), failures, is_whole, metrics, reason)
+    metrics = own.metrics if is_first or not own.cached else {}
+    if (result := brief.whole) is None:
+        return Point(run, "pass", conditions, metrics)
+    outcome, unrun = result.outcome, suites.unrun(result.outcome)
+    if outcome.status != "fail":
+        return Point(run, outcome.status, conditions, {}, reason=outcome.reason)
+    # A mismatch is found once the run has ended. Any other failure outside tests ends it.
+    broke_off = any(each.kind != "mismatch" for each in suites.outside(outcome))
+    metrics = {} if broke_off else metrics
+    if result.expected and unrun:
+        return Point(run, "error", conditions, metrics, reason=outcome.tests[unrun[0]].reason)
+    if result.expected:
+        return Point(run, "known", conditions, metrics)
+    every = changes.failures(result)
+    failures = tuple((test, each) for test, each, standing in every if not standing.expected)
+    has_whole_file = any(test and "::" not in test for test, _ in failures)
+    is_partial = bool(unrun) or has_whole_file or (broke_off and not outcome.tests)
+    return Point(run, "fail", conditions, metrics, failures, is_partial)
 
 
 def _joined(channels: dict[str, list[Point]], picked: Collection[str]) -> dict[str, list[Point]]:
@@ -112,20 +117,19 @@ def _by_build(points: Sequence[Point]) -> Iterator[tuple[str | None, list[Point]
 
     Two releases of one run would otherwise take turns in a row, and look like a flake.
     """
-    newest: list[Point] = []
+    by_label = grouped(points, lambda point: point.conditions.build.label)
+    ages = {label: changes.age(own[0].conditions.build) for label, own in by_label.items()}
+    newest: dict[int, Point] = {}  # by run
     behind: set[str] = set()
-    for _, together in groupby(points, lambda point: point.run):
-        *older, last = sorted(together, key=lambda point: changes.age(point.conditions.build))
-        if newest and _is_older(last.conditions.build, newest[-1].conditions.build):
-            older.append(last)
-        else:
-            newest.append(last)
-        behind.update(point.conditions.build.label for point in older)
-    yield None, newest
-    stayed = (point for point in points if point.conditions.build.label in behind)
-    for label, own in grouped(stayed, lambda point: point.conditions.build.label).items():
-        yield label, list({point.run: point for point in own}.values())
-
-
-def _is_older(build: Build, other: Build) -> bool:
-    return build.label != other.label and changes.age(build) < changes.age(other)
+    latest = points[0].conditions.build.label
+    for point in points:
+        label = point.conditions.build.label
+        if label != latest and ages[label] < ages[latest]:
+            behind.add(label)
+            continue
+        if point.run in newest:
+            behind.add(newest[point.run].conditions.build.label)
+        newest[point.run], latest = point, label
+    yield None, list(newest.values())
+    for label in sorted(behind, key=lambda label: (ages[label], label), reverse=True):
+        yield label, list({point.run: point for point in by_label[label]}.values())

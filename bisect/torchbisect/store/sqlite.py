@@ -28,6 +28,7 @@ from torchbisect.model.records import (
     SuiteTest,
     UsedProbe,
 )
+from torchbisect.store.briefs import Brief, read_run
 from torchbisect.store.migrations import MIGRATIONS
 from torchbisect_workers.locking import require_shared_locks
 from torchbisect_workers.redact import redact, redact_variables, with_placeholders
@@ -119,12 +120,13 @@ class Store:
         )
         return [self._decode(data, Run) for (data,) in rows]
 
-    def runs_since(self, config: str, started: float) -> Iterator[Run]:
+    def runs_since(self, config: str, started: float) -> Iterator[tuple[Run, list[Brief]]]:
         """Oldest first, and read one by one: a year of them would fill the memory."""
         query = "SELECT id FROM runs WHERE config = ? AND started >= ? ORDER BY started"
         for (id,) in self._read(query, config, started):
             for (data,) in self._read("SELECT data FROM runs WHERE id = ?", id):
-                yield self._decode(data, Run)
+                with self._decoding():
+                    yield read_run(data)
 
     def add_outcome(
         self, key: str, attempt: int, run_id: str, repro: str, cell: Cell, outcome: Outcome
@@ -280,8 +282,13 @@ class Store:
             self._db.executemany(query, rows)
 
     def _decode(self, data: bytes | str, kind: type[T]) -> T:
-        try:
+        with self._decoding():
             return msgspec.json.decode(data, type=kind)
+
+    @contextmanager
+    def _decoding(self) -> Iterator[None]:
+        try:
+            yield
         except (msgspec.MsgspecError, UnicodeError) as error:
             raise self._damaged(error) from None
 

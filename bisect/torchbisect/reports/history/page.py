@@ -110,4 +110,4 @@ def _plot(rows: Sequence[Row], name: str, runs: Sequence[Run]) -> plots.Plot | N
         line = " ".join(f"{x},{y}" for x, y, _ in drawn.points)
         dots = drawn.points if len(spots) <= MOST_DOTS else ()
         series.append(plots.Series(drawn.name, dots, [line], steps))
-    return replace(plot, series=series)
+    return replace(plot, series=series, x_ticks=plot.x_ticks[::2])  # dates are wide on a phone

@@ -25,7 +25,6 @@ from torchbisect.reports.outline import (
     Sheet,
     capped,
     fact,
-    words,
 )
 from torchbisect.reports.text import day, headline, one_line, step
 from torchbisect.request import Request
@@ -36,7 +35,7 @@ SIGNS = {"pass": ".", "fail": "F", "known": "x", "error": "E", "skip": "s"}  # p
 KEY = "`.` passed, `F` failed, `x` failed as expected, `E` error, `s` skipped, `-` not run"
 
 
-def outline(overview: Overview, most: int = MOST_ITEMS) -> Outline:
+def outline(overview: Overview, most: int = MOST_ITEMS, shown: int = SHOWN_RUNS) -> Outline:
     summary, runs = HistorySummary(overview, most), overview.runs
     entries = summary.entries()
     more: list[Phrase] = [(f"{count(len(entries) - most, 'older failure')}; `--json` has all",)]
@@ -45,7 +44,7 @@ def outline(overview: Overview, most: int = MOST_ITEMS) -> Outline:
         sections.append(Section("Left out", more))
     span = " to ".join(dict.fromkeys((day(runs[0]), day(runs[-1]))))
     footer = (Code(overview.config), f": {count(len(runs), 'run')}, {span}")
-    *sheets, last = summary.sheets()
+    *sheets, last = summary.sheets(shown)
     sheets.append(replace(last, more=". ".join(filter(None, (last.more, KEY)))))
     return Outline(summary.verdict(), sheets, entries[:most], sections, footer)
 
@@ -132,12 +131,12 @@ class HistorySummary:
         verb = "is" if len(starts) == 1 else "are"
         return (f"{len(starts):,} of {total} {verb} red{since}{aside}.",)
 
-    def sheets(self) -> list[Sheet]:
+    def sheets(self, runs: int) -> list[Sheet]:
         """Each repro's cells by the latest runs. Cells with the same results share a line."""
-        shown = range(len(self._runs))[-SHOWN_RUNS:]
+        shown = range(len(self._runs))[-runs:]
 
         def line(row: Row) -> tuple[str, str, Mark, str]:
-            tones = {point.run: point.tone for point in row.timeline.points[-SHOWN_RUNS:]}
+            tones = {point.run: point.tone for point in row.timeline.points[-runs:]}
             signs = "".join(SIGNS[tones[at]] if at in tones else "-" for at in shown)
             return row.channel, signs, Mark(row.state), standing(row, self._runs)
 
@@ -236,10 +235,12 @@ class HistorySummary:
         ).values():
             first = alike[0][1]
             move = Code(f"{first.metric} {step(first.old, first.new)}")
-            lead = f"{self._day(first.point.run)}: {'such as ' if len(alike) > 1 else ''}"
-            why = "; ".join(map(words, changed(first.changed)))
+            lead = ", such as " if len(alike) > 1 else ", "
+            why = [span for line in changed(first.changed) for span in ("; ", *line)][1:]
             where = self._where([row for row, _ in alike])
-            items.append((lead, move, " in ", *where, f". Changed: {why}"))
+            items.append(
+                (f"{self._day(first.point.run)}: ", *where, lead, move, ". Changed: ", *why)
+            )
         return Section("Steps of metrics", capped(items, self._most))
 
     def _day(self, run: int) -> str:
