@@ -41,7 +41,7 @@ def onsets(timeline: Timeline, runs: Sequence[Run], packages_of: PackagesOf) -> 
         return []
     current = grouped(judged[-1].failures, lambda failure: _start(failure, judged, red))
     found = []
-    for at, failures in sorted(({red[-1]: list(judged[red[-1]].failures)} | current).items()):
+    for at, failures in sorted(({red[-1]: judged[red[-1]].failures} | current).items()):
         earlier = (p for p in reversed(judged[:at]) if _says_of(p, failures))
         point, before = judged[at], next(earlier, None)
         changed = differences(before.conditions, point.conditions, packages_of) if before else None
@@ -54,7 +54,7 @@ def onsets(timeline: Timeline, runs: Sequence[Run], packages_of: PackagesOf) -> 
 def shows(point: Point, failure: Failure) -> bool | None:
     """Whether it has the failure. None if it may not have reached that test."""
     test, signature = failure
-    if any(own == test and signatures.same(each, signature) for own, each in point.failures):
+    if any(signatures.same(each, signature) for each in point.failing.get(test, ())):
         return True
     return False if _says_of(point, [failure]) else None
 

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
+from types import MappingProxyType
 from typing import Literal, NamedTuple
 
 from torchbisect.failures import changes, suites
@@ -24,9 +25,13 @@ class Point(NamedTuple):
     tone: Tone
     conditions: Conditions
     metrics: Mapping[str, MetricValue]
-    failures: tuple[Failure, ...] = ()  # that the config does not expect
+    failing: Mapping[str, Sequence[Signature]] = MappingProxyType({})  # by test; none is expected
     is_partial: bool = False  # its failure may have kept tests from running
     reason: str = ""  # of an error or a skip
+
+    @property
+    def failures(self) -> list[Failure]:
+        return [(test, each) for test, own in self.failing.items() for each in own]
 
 
 @dataclass(frozen=True)
@@ -93,11 +98,13 @@ def _point(run: int, brief: Brief, is_first: bool) -> Point:
         return Point(run, "error", conditions, metrics, reason=outcome.tests[unrun[0]].reason)
     if result.expected:
         return Point(run, "known", conditions, metrics)
-    every = changes.failures(result)
-    failures = tuple((test, each) for test, each, standing in every if not standing.expected)
-    has_whole_file = any(test and "::" not in test for test, _ in failures)
+    failing: dict[str, list[Signature]] = {}
+    for test, signature, standing in changes.failures(result):
+        if not standing.expected:
+            failing.setdefault(test, []).append(signature)
+    has_whole_file = any(test and "::" not in test for test in failing)
     is_partial = bool(unrun) or has_whole_file or (broke_off and not outcome.tests)
-    return Point(run, "fail", conditions, metrics, failures, is_partial)
+    return Point(run, "fail", conditions, metrics, failing, is_partial)
 
 
 def _joined(channels: dict[str, list[Point]], picked: Collection[str]) -> dict[str, list[Point]]:
