@@ -99,7 +99,7 @@ def _findings(
 
 def _is_on(finding: Finding, labels: set[str]) -> bool:
     """A finding names no channel, so the builds that it tried tell whose it is."""
-    ends = (build.label for build in (finding.before_build, finding.after_build) if build)
+    ends = (build.torch.label for build in (finding.before_build, finding.after_build) if build)
     tried = {*ends, *(step.label for step in finding.trail), *filter(None, [finding.after])}
     return not tried or not tried.isdisjoint(labels)
 

@@ -492,6 +492,7 @@ def no_tag(repository: str, package: str, build: Build) -> Stop:
 # Revisions and locks as sides
 
 WORKING_TREE, AS_IT_WAS, ITS_PARENT = "working-tree", "then", "its parent"
+THE_LOCK_THEN, THE_LOCK_NOW = "the lock then", "the lock now"
 ONE_LOCK = "a lock is compared with another, or with a revision. Give both --good and --bad."
 NO_LOCK_ON_INTERPRETER = (
     "an interpreter is used as it is, so a lock cannot be installed in it. Give a version of torch"

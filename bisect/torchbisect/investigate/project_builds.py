@@ -82,6 +82,8 @@ class ProjectBuilds:
         """The build with those packages, and with their torch if its revision brings that."""
         revision, as_of = build.revision, build.packages.as_of if build.packages else None
         packages = replace(self.packages(declared), as_of=as_of)
+        if revision and revision.brings == "dependencies" and build.packages:
+            packages = replace(packages, preferred=build.packages.preferred)  # as in the run
         if revision:
             packages = with_others(packages, dict(revision.instead))
         if revision and revision.brings == "torch":
@@ -178,15 +180,20 @@ def on_torch(build: Build, torch: Build) -> Build:
     return replace(torch, label=build.label, revision=build.revision, packages=build.packages)
 
 
+def whole(lock: str, folders: tuple[str, ...] = (), indexes: tuple[str, ...] = ()) -> Packages:
+    """Exactly what one of our own locks has."""
+    pins = tuple(lockfile.pins(lock).values())
+    return Packages(pins, folders=folders, indexes=indexes, is_whole=True)
+
+
 def crossed(files: Build, other: Build, lock: str) -> Build:
     """One side's files in exactly the other's environment, whose lock that is."""
     assert files.packages and other.packages
-    pins, indexes = tuple(lockfile.pins(lock).values()), other.packages.indexes
     return replace(
         other,
         label=messages.with_(files, "the packages", other.name),
         revision=files.revision and replace(files.revision, brings="files"),
-        packages=Packages(pins, folders=files.packages.folders, indexes=indexes, is_whole=True),
+        packages=whole(lock, files.packages.folders, other.packages.indexes),
     )
 
 

@@ -14,11 +14,18 @@ from torchbisect.config.project_files import PACKAGING
 from torchbisect.git.trees import Checkout
 from torchbisect.investigate import messages
 from torchbisect.investigate.context import Context
-from torchbisect.investigate.project_builds import ProjectBuilds, on_torch, with_others
+from torchbisect.investigate.project_builds import (
+    ProjectBuilds,
+    crossed,
+    on_torch,
+    whole,
+    with_others,
+)
 from torchbisect.model.builds import Build, Entry, Packages, Revision, Window
-from torchbisect.model.errors import UntestableError, UsageError
+from torchbisect.model.errors import InfraError, UntestableError, UsageError
 from torchbisect.model.plans import Job, Plan
 from torchbisect.model.protocols import Unmet
+from torchbisect.model.records import Outcome
 from torchbisect.model.sides import WORKING_TREE, Side, day_in
 from torchbisect.plumbing.imports import with_imports
 from torchbisect.probes.commands import python_call
@@ -85,6 +92,38 @@ def as_of_its_day(context: Context, plan: Plan, window: Window) -> Window | None
     then = replace(then, label=f"{old.revision.commit}+{messages.as_of(day)}")
     notes = (*window.notes, messages.took_packages_of(day))
     return replace(window, builds=(then, *window.builds), notes=notes)
+
+
+def recorded_sides(
+    context: Context, plan: Plan, torch: Build, then: Outcome, now: Outcome
+) -> tuple[Build, Build] | None:
+    """The revision and lock of an earlier run, and today's, on one torch. None if they are alike.
+
+    Raises InfraError if the repository no longer has that revision.
+    """
+    builds, (old, new) = ProjectBuilds(context, plan.repro), map(context.prober.lock, (then, now))
+    if not (old and new):
+        return None
+    good = replace(torch, label=messages.THE_LOCK_THEN, packages=whole(old))
+    bad = replace(torch, label=messages.THE_LOCK_NOW, packages=whole(new))
+    if not (then.project_commit and plan.repro.checkout):
+        return (good, bad) if old != new else None
+    checkout, first = builds.checkout, then.project_commit
+    if not checkout.repository.held(first):
+        repository = checkout.repository
+        raise InfraError(
+            messages.no_such_revision(first[:12], repository.name, repository.is_shallow)
+        )
+    last = checkout.working_commit
+    if first == last or checkout.repository.descends(first, last):
+        return (good, bad) if old != new else None
+    revision = Revision(last, laid=laid_over(checkout, plan.jobs, [first, last]))
+    like = Packages(preferred=tuple(lockfile.pins(new).values()))
+    bad = builds.at(
+        replace(torch, revision=replace(revision, brings="dependencies"), packages=like), last
+    )
+    good = builds.at(crossed(bad, bad, old), first)
+    return None if good.unavailable or bad.unavailable else (good, bad)
 
 
 class ProjectSides:

@@ -23,7 +23,8 @@ from torchbisect.git.repository import Repository
 from torchbisect.git.trees import Checkout
 from torchbisect.investigate import messages
 from torchbisect.investigate.context import Context
-from torchbisect.investigate.project_sides import laid_over
+from torchbisect.investigate.project_builds import ProjectBuilds
+from torchbisect.investigate.project_sides import between, laid_over
 from torchbisect.model.builds import Build, Revision, Window
 from torchbisect.model.errors import InfraError, UsageError
 from torchbisect.model.plans import Plan, Repro
@@ -44,7 +45,9 @@ def first_window(context: Context, plan: Plan, good: str | None, bad: str | None
 
 
 def window_between(context: Context, plan: Plan, good: Build, bad: Build) -> Window:
-    """The published builds between the two. A wheel or an interpreter has none next to it."""
+    """The published builds or revisions between the two. A wheel or an interpreter has none."""
+    if bad.is_of_project:
+        return between(ProjectBuilds(context, plan.repro), good, bad)
     if {good.kind, bad.kind} <= {"release", "nightly"} and good.label != bad.label:
         context.repositories.check_paths()
         with suppress(UsageError):  # the index may have dropped the older

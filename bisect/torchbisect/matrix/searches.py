@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Literal
 
 from torchbisect.failures import changes, metrics, signatures, suites
 from torchbisect.failures.changes import age
+from torchbisect.history.differences import Differences, conditions_of, differences
 from torchbisect.matrix import history
 from torchbisect.matrix.result_grid import GridIndex, ResultGrid, SharedFailure, Shown, job_digest
 from torchbisect.model.builds import Build
@@ -18,11 +19,10 @@ from torchbisect.model.records import (
     Finding,
     News,
     Outcome,
-    PackageChanges,
     PastSearch,
     Result,
+    Signature,
     Stop,
-    package_changes,
 )
 from torchbisect.model.words import count
 from torchbisect.plumbing.grouping import grouped
@@ -191,8 +191,6 @@ class Searches:
         self, group: SharedFailure, passes: dict[Shown, list[Result]]
     ) -> tuple[Sequence[Finding], bool]:
         """The findings for one failure, and whether the budget cut them short."""
-        from torchbisect.investigate import flow  # most runs need no search
-
         grid = self._grid
         # The first build that shows it, and on that the cells with the latest pass.
         column = min((shown.at[0] for shown in passes), key=lambda c: age(grid.builds[c]))
@@ -217,24 +215,51 @@ class Searches:
         )
         then, good, now = self._run_again(job, passes[cheapest])
         if self._fails_alike(job, good, (then.outcome, now), cheapest):
-            old, new = map(self._lab.packages, (then.outcome, now))
-            packages = package_changes(old, new) if old and new else {}  # a lock may be unknown
-            return [_not_torch(finding, then, now, job_digest(job), packages)], False
+            return self._beside_torch(finding, places, then, (good, now))
         if good.spec == bad.spec:
             why = f"{bad.label} did not repeat the failure: it is flaky, so use `bisect start`"
             return [replace(finding, stop=Stop("no_evidence", why))], False
-        jobs = list(dict.fromkeys(grid.plan.jobs[shown.at[1]] for shown in places))
-        if metric := metrics.gated_by(signature, job.repro.metrics):
-            found = flow.investigate_metric(
-                grid.lab.context, grid.plan, jobs, metric.name, good, bad
-            )
-        elif now.tests or grid.outcomes[cheapest.at].tests:
-            found = self._of_suite(places, good, bad)
-        else:
-            found = flow.investigate_failure(
-                grid.lab.context, grid.plan, jobs, signature, good, bad
-            )
+        found = self._between(places, signature, good, bad, now)
         return self._with_fixes(found.findings, group), found.out_of_budget
+
+    def _beside_torch(
+        self, finding: Finding, places: Sequence[Shown], then: Result, again: tuple[Build, Outcome]
+    ) -> tuple[Sequence[Finding], bool]:
+        """The torch that passed then fails now: search the revisions and locks since."""
+        from torchbisect.investigate.project_sides import recorded_sides
+
+        grid, (torch, now) = self._grid, again
+        job = next(job for job in grid.plan.jobs if job.cell == finding.cell)
+        packages = {each.lock: self._lab.packages(each) for each in (then.outcome, now)}
+        conditions = conditions_of(then.outcome, then.job), conditions_of(now, job_digest(job))
+        told = _not_torch(
+            finding, then.outcome, now, differences(*conditions, packages.__getitem__)
+        )
+        try:
+            sides = recorded_sides(grid.lab.context, grid.plan, torch, then.outcome, now)
+        except (InfraError, UsageError) as error:
+            return [
+                replace(told, notes=(*told.notes, f"Commits were not searched: {error}"))
+            ], False
+        if sides is None:
+            return [told], False
+        assert finding.signature
+        found = self._between(places, finding.signature, *sides, now)
+        is_located = any(each.kind in ("regression", "changed") for each in found.findings)
+        return found.findings if is_located else [told], found.out_of_budget
+
+    def _between(
+        self, places: Sequence[Shown], signature: Signature, good: Build, bad: Build, now: Outcome
+    ) -> "Investigation":
+        from torchbisect.investigate import flow  # most runs need no search
+
+        context, plan = self._lab.context, self._plan
+        jobs = list(dict.fromkeys(plan.jobs[shown.at[1]] for shown in places))
+        if metric := metrics.gated_by(signature, plan.repro.metrics):
+            return flow.investigate_metric(context, plan, jobs, metric.name, good, bad)
+        if now.tests or any(self._grid.outcomes[shown.at].tests for shown in places):
+            return self._of_suite(places, good, bad)
+        return flow.investigate_failure(context, plan, jobs, signature, good, bad)
 
     def _of_suite(self, places: Sequence[Shown], good: Build, bad: Build) -> "Investigation":
         """These tests' part of one search for all that fail in their cells, which shares probes."""
@@ -346,38 +371,35 @@ def _answer(finding: Finding) -> str:
     if finding.kind not in LOCATED:
         return ": ".join(filter(None, (finding.kind.replace("_", " "), finding.stop.text)))
     if finding.before != finding.after:
-        return f"between {finding.before} and {finding.after}"
+        whose = f"{finding.package} " if finding.package and finding.torch_is_held else ""
+        return f"between {whose}{finding.before} and {finding.after}"
     return finding.stop.text
 
 
 # Why a build that used to pass fails now, when torch cannot be the reason
 
 
-def _differences(
-    then: Result, now: Outcome, job: str, packages: PackageChanges
-) -> dict[Cause, str]:
-    old = then.outcome
+def _reasons(changed: Differences) -> dict[Cause, str]:
     found: dict[Cause, str] = {}
-    if old.inputs != now.inputs:
-        commits = [(each.project_commit or "")[:12] for each in (old, now)]
-        moved = f" ({commits[0]} to {commits[1]})" if all(commits) and len({*commits}) > 1 else ""
+    if changed.files:
+        moved = " ({:.12} to {:.12})".format(*changed.revision) if changed.revision else ""
         found["project"] = f"the repro's files changed{moved}"
-    elif then.job and then.job != job:
+    elif changed.job:
         found["project"] = "the config changed what this cell runs"
-    if packages or old.lock != now.lock:
-        found["package"] = f"packages changed ({', '.join(list(packages)[:8]) or 'another lock'})"
-    if old.machine != now.machine:
-        found["machine"] = f"the machine changed from {old.machine} to {now.machine}"
+    if changed.packages or changed.unknown_packages:
+        names = ", ".join(list(changed.packages)[:8]) or "another lock"
+        found["package"] = f"packages changed ({names})"
+    if changed.machine:
+        found["machine"] = "the machine changed from {} to {}".format(*changed.machine)
     return found
 
 
-def _not_torch(
-    finding: Finding, then: Result, now: Outcome, job: str, packages: PackageChanges
-) -> Finding:
-    found = _differences(then, now, job, packages) or {
+def _not_torch(finding: Finding, then: Outcome, now: Outcome, changed: Differences) -> Finding:
+    """What is known if no search of revisions and locks tells more."""
+    found = _reasons(changed) or {
         "machine": "its files and packages are the same, so something else on the machine changed"
     }
-    label = now.build.label
+    label, packages = now.build.label, changed.packages
     advice = "Undo one of these changes and run again to tell them apart."
     settle = (advice,) if len(found) > 1 else ()
     return replace(
@@ -386,7 +408,7 @@ def _not_torch(
         cause=next(iter(found)) if len(found) == 1 else "unknown",
         before=label,
         after=label,
-        before_build=then.outcome.build,
+        before_build=then.build,
         after_build=now.build,
         package_changes=packages,
         package=next(iter(packages)) if len(packages) == len(found) == 1 else None,

@@ -153,9 +153,9 @@ def _located(lab: CaseLab, pair: Change, inside: Sequence[Build]) -> Change | St
 def _first_bad_torch(case: Case, lab: CaseLab, pair: Change) -> Change:
     before, after = pair.ends.values()
     assert case.cells.plan
-    between = window_between(lab.context, case.cells.plan, before.torch, after.torch)
+    window = window_between(lab.context, case.cells.plan, before.torch, after.torch)
     loose = loosened(after, lab.lock(after), {})
-    inside = [replace(on_torch(loose, b), label=b.label) for b in between.builds[1:-1]]
+    inside = [replace(on_torch(loose, b), label=b.label) for b in window.builds[1:-1]]
     closer = _located(lab, pair, inside) if inside else pair
     return pair if isinstance(closer, Stop) else closer
 

@@ -12,7 +12,7 @@ from torchbisect.model.records import Finding, Run
 from torchbisect.model.words import count, short
 from torchbisect.plumbing.grouping import grouped
 from torchbisect.reports import repeat, suites
-from torchbisect.reports.findings import _packages, claim
+from torchbisect.reports.findings import claim, packages_phrase
 from torchbisect.reports.grid import CellSpace
 from torchbisect.reports.outline import (
     Code,
@@ -73,7 +73,7 @@ def changed(found: Differences) -> list[Phrase]:
     if found.job:
         lines.append(("what the config makes the cell run",))
     if found.packages:
-        lines.append(_packages(found.packages))
+        lines.append(packages_phrase(found.packages))
     if found.unknown_packages:
         lines.append(("the packages",))
     if found.machine:
