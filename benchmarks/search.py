@@ -1,6 +1,6 @@
 """Answers and probes on simulated histories: `python benchmarks/search.py [SEED] [TABLE...]`.
 
-The tables are methods, commits, rates and metric. Exits with 1 if torchbisect misses a target.
+The tables are methods, commits, projects, rates and metric. Exits with 1 if a target is missed.
 """
 
 import sys
@@ -9,9 +9,15 @@ from functools import partial
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
-from simulations import commits, methods, metric, rates
+from simulations import commits, methods, metric, projects, rates
 
-TABLES = {"methods": methods, "commits": commits, "rates": rates, "metric": metric}
+TABLES = {
+    "methods": methods,
+    "commits": commits,
+    "projects": projects,
+    "rates": rates,
+    "metric": metric,
+}
 
 
 def main(arguments: list[str]) -> int:

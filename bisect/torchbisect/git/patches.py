@@ -99,6 +99,8 @@ def _marked(mark: bytes, lines: list[bytes]) -> Iterator[bytes]:
 # Commits' changes, made or taken back in the files of another commit.
 
 Content = bytes | None  # None: the file is absent
+# To git, changes of two neighbouring lines clash. With this between all lines, they do not.
+_SPACER = b"\n\x01torchbisect\x01\n"
 
 
 @dataclass(frozen=True)
@@ -195,9 +197,18 @@ def _merged(
         return theirs, True
     if ours is None or base is None or theirs is None or b"\0" in ours + base + theirs:
         return theirs, False
+    merged, is_clean = _merge_file(repository, (ours, base, theirs))
+    if is_clean or not repository.merges_neighbours:
+        return merged, is_clean
+    spaced = [text.replace(b"\n", _SPACER) for text in (ours, base, theirs)]
+    finer, is_clean = _merge_file(repository, spaced)
+    return (finer.replace(_SPACER[1:], b""), True) if is_clean else (merged, False)
+
+
+def _merge_file(repository: Repository, texts: Sequence[bytes]) -> tuple[bytes, bool]:
     with temporary.folder() as folder:
         paths = [Path(folder, name) for name in ("ours", "base", "theirs")]
-        for path, text in zip(paths, (ours, base, theirs), strict=True):
+        for path, text in zip(paths, texts, strict=True):
             path.write_bytes(text)
         # git's exit code counts the clashes, unless it is told which side wins them.
         forced, kept = (

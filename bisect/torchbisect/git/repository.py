@@ -140,6 +140,7 @@ class Repository:
     source: Remote  # where a worker fetches from
     web: str | None  # its address on GitHub
     clone: Clone | None = None  # has the files that `git` lacks, and may be `git` itself
+    merges_neighbours: bool = False  # so that one pin is undone without those beside it
     _routes: dict[tuple[str, str], Route] = field(default_factory=dict)
 
     @property

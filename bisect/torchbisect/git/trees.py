@@ -76,6 +76,7 @@ class Checkout:
         }
         self._index = _path_in(repository.git, "index")
         self._git = repository.git = repository.git.having(**self._store)
+        repository.merges_neighbours = True
         self.uncloned: set[str] = set()  # submodules that were left empty
         self.uncommitted: set[str] = set()  # the commits that stand for the working tree
         self.files = lru_cache(maxsize=32)(self._files)

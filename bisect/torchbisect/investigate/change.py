@@ -46,6 +46,7 @@ class Symptom(ABC):
     signatures: Sequence[Signature] = ()  # of both ends
     repeats: bool  # whether one run of a build may not be enough
     is_fix = False
+    is_mended_before = False  # whether a trial that behaves like `before` is a workaround
     is_timed = False
     outlasting: End | None = None  # the end that a run is taken for if it reaches the time limit
 

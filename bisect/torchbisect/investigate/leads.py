@@ -65,11 +65,10 @@ def _related(found: Sequence[tuple[str, Found]]) -> list[Found]:
     return [each.amended(related=tuple(own)) for (_, each), own in zip(found, links, strict=True)]
 
 
-def _subject(finding: Finding) -> tuple[str | None, str]:
+def _subject(finding: Finding) -> tuple[str | None, str | None]:
     if finding.evidence == "revision":
-        commit = finding.culprit and finding.culprit.commit
-        return None, commit or finding.after or messages.WORKING_TREE
-    return finding.package or "torch", finding.after or ""
+        return None, finding.culprit.commit if finding.culprit else None
+    return finding.package or "torch", finding.after
 
 
 def without_made_commits(finding: Finding, uncommitted: set[str]) -> Finding:
@@ -86,5 +85,5 @@ def without_made_commits(finding: Finding, uncommitted: set[str]) -> Finding:
         finding,
         candidates=tuple(map(named, finding.candidates)),
         commits=tuple(each for each in finding.commits if each.commit not in uncommitted),
-        related=tuple(replace(each, at=named(each.at)) for each in finding.related),
+        related=tuple(replace(each, at=each.at and named(each.at)) for each in finding.related),
     )

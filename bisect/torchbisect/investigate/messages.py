@@ -17,7 +17,7 @@ from torchbisect.model.records import (
     Stop,
     cell_text,
 )
-from torchbisect.model.words import count
+from torchbisect.model.words import count, short
 from torchbisect_workers.redact import redact
 
 if TYPE_CHECKING:
@@ -218,7 +218,7 @@ def gap(before: str, after: str, between: int, *, erred: bool, ran: bool) -> Sto
         remedy = "mend the error there and run this again"
     elif not ran:
         remedy = "a build of it that runs on this machine would settle it"
-    silent = f"the {_builds(between)} between {before} and {after} gave no evidence"
+    silent = f"the {_builds(between)} between {short(before)} and {short(after)} gave no evidence"
     return Stop("no_evidence", f"{silent}; {remedy}")
 
 
@@ -538,6 +538,10 @@ def not_honoured(side: str, unmet: "Unmet") -> str:
     return f"{side}: `{redact(unmet.line)[:200]}` cannot be honoured, as {unmet.why}; {fate}"
 
 
+def pins_conflict(side: str, unmet: "Unmet") -> str:
+    return f"{side}: its pins were installed as they are, though {unmet.why}"
+
+
 def another_torch(side: str, pinned: str, torch: Build, freed: Sequence[str]) -> str:
     names = [pin.partition("==")[0].partition(" @ ")[0] for pin in freed]
     more = f", which has the last word on {', '.join(names)}" if names else ""
@@ -569,8 +573,17 @@ FILES_AND_PACKAGES_DO_NOT_MIX = (
 NOT_IN_CONTENT = Stop("no_evidence", "it does not follow the content of its files")
 
 
+def commits_do_not_run(commits: int) -> Stop:
+    remain = f"{may_be_the_cause(commits, ())}: the repro gives no evidence between them"
+    return Stop("no_evidence", f"{remain}, and none is proven alone")
+
+
 def inside_merge(sha: str, commits: int) -> str:
     return f"{sha[:12]} is a merge: searching the {count(commits, 'commit')} of its branch"
+
+
+def branch_up_to(sha: str) -> str:
+    return f"the branch up to {sha[:12]}"
 
 
 def merged_by(sha: str, merge: "Commit") -> str:
@@ -620,17 +633,23 @@ def version_label(version: str | None) -> str:
     return (version or "absent").partition("#")[0].rpartition("@")[2]
 
 
-def moving_back_told_nothing(names: Sequence[str], new: Build) -> str:
-    return f"moving {', '.join(names)} back in {new.name} did not give the old result"
+def moving_back_told_nothing(names: Sequence[str], back: Build, ran: Iterable[Outcome]) -> str:
+    moving = f"moving {', '.join(names)} back is not enough"
+    return f"{moving}: {back.name} shows {_first_reason(ran)}"
 
 
 def releases_between(name: str, number: int, old: str, new: str) -> str:
     return f"{count(number, 'release')} of {name} between {old} and {new}"
 
 
+def is_first_bad_release(name: str) -> Stop:
+    hint = f"`--package {name} --package-repo PATH` searches its commits"
+    return Stop("answered", f"no release with a wheel lies between the two; {hint}")
+
+
 def has_no_releases_between(name: str, old: str | None, new: str | None) -> Stop:
     if old and new:
-        return no_package_repo(name)
+        return is_first_bad_release(name)
     return Stop("answered", f"{name} is {'removed' if old else 'added'}, which is all it takes")
 
 
@@ -798,8 +817,8 @@ def set_aside(commit: "Commit", until: str | None) -> str:
 
 def widened(first: str, last: str) -> str:
     return (
-        f"commits were searched up to {last}, which shows the same change: what began it in"
-        f" {first} may have given way to a later cause"
+        f"commits were searched up to {short(last)}, which shows the same change: what began it in"
+        f" {short(first)} may have given way to a later cause"
     )
 
 

@@ -1,7 +1,7 @@
 """A revision or a lock as a build: its files, its packages, and the torch that those ask for."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from datetime import date
 from functools import partial
@@ -80,13 +80,13 @@ class ProjectBuilds:
 
     def with_declared(self, build: Build, declared: Declared) -> Build:
         """The build with those packages, and with their torch if its revision brings that."""
-        revision, as_of = build.revision, build.packages.as_of if build.packages else None
-        packages = replace(self.packages(declared), as_of=as_of)
-        if revision and revision.brings == "dependencies" and build.packages:
-            packages = replace(packages, preferred=build.packages.preferred)  # as in the run
-        if revision:
-            packages = with_others(packages, dict(revision.instead))
-        if revision and revision.brings == "torch":
+        revision, like = build.revision, build.packages
+        assert revision and like
+        packages = with_others(self.packages(declared), dict(revision.instead))
+        packages = replace(packages, as_of=like.as_of, is_forced=like.is_forced)
+        if revision.brings == "dependencies":
+            packages = replace(packages, preferred=like.preferred)  # as in the scheduled run
+        if revision.brings == "torch":
             build = on_torch(build, self.torch_for(packages))
         return replace(build, packages=packages)
 
@@ -180,20 +180,21 @@ def on_torch(build: Build, torch: Build) -> Build:
     return replace(torch, label=build.label, revision=build.revision, packages=build.packages)
 
 
-def whole(lock: str, folders: tuple[str, ...] = (), indexes: tuple[str, ...] = ()) -> Packages:
-    """Exactly what one of our own locks has."""
-    pins = tuple(lockfile.pins(lock).values())
-    return Packages(pins, folders=folders, indexes=indexes, is_whole=True)
+def whole(pins: Iterable[str], like: Packages) -> Packages:
+    """Exactly these lines of our own locks, with the folders and indexes of `like`."""
+    exact = Packages(tuple(sorted(pins)), is_forced=like.is_forced, is_whole=True)
+    return replace(exact, folders=like.folders, indexes=like.indexes)
 
 
 def crossed(files: Build, other: Build, lock: str) -> Build:
     """One side's files in exactly the other's environment, whose lock that is."""
     assert files.packages and other.packages
+    like = replace(other.packages, folders=files.packages.folders)
     return replace(
         other,
         label=messages.with_(files, "the packages", other.name),
         revision=files.revision and replace(files.revision, brings="files"),
-        packages=whole(lock, files.packages.folders, other.packages.indexes),
+        packages=whole(lockfile.pins(lock).values(), like),
     )
 
 

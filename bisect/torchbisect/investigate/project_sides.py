@@ -104,8 +104,10 @@ def recorded_sides(
     builds, (old, new) = ProjectBuilds(context, plan.repro), map(context.prober.lock, (then, now))
     if not (old and new):
         return None
-    good = replace(torch, label=messages.THE_LOCK_THEN, packages=whole(old))
-    bad = replace(torch, label=messages.THE_LOCK_NOW, packages=whole(new))
+    good = replace(
+        torch, label=messages.THE_LOCK_THEN, packages=whole(old.splitlines(), Packages())
+    )
+    bad = replace(torch, label=messages.THE_LOCK_NOW, packages=whole(new.splitlines(), Packages()))
     if not (then.project_commit and plan.repro.checkout):
         return (good, bad) if old != new else None
     checkout, first = builds.checkout, then.project_commit
@@ -140,8 +142,8 @@ class ProjectSides:
         jobs = [replace(job, tests=(*job.tests, *tests)) for job in plan.jobs]
         laid = laid_over(self.checkout, jobs, commits) if all(commits) else ()
         ends = [self._end(side, sha, laid) for side, sha in zip(sides, commits, strict=True)]
-        instead = {each.line: each.instead for end in ends for each in self._unmet(end)}
-        self.good, self.bad = (self._without(end, instead) for end in ends)
+        unmet = [each for end in ends for each in self._unmet(end)]
+        self.good, self.bad = (self._without(end, unmet) for end in ends)
         if self.good.label == self.bad.label:
             self.good, self.bad = _named_apart(sides, self.good, self.bad)
         if laid:
@@ -269,14 +271,18 @@ class ProjectSides:
             return []
         found = self._context.prober.unmet(self._repro, end)
         for each in found:
-            self._note(messages.not_honoured(end.name, each))
+            told = messages.not_honoured if each.line else messages.pins_conflict
+            self._note(told(end.name, each))
         return found
 
-    def _without(self, end: Build, instead: dict[str, str]) -> Build:
+    def _without(self, end: Build, unmet: Sequence[Unmet]) -> Build:
+        """What is allowed the ends is allowed every revision between them, and no more."""
         assert end.packages
+        instead = {each.line: each.instead for each in unmet if each.line}
         revision = end.revision and replace(end.revision, instead=tuple(sorted(instead.items())))
-        end = replace(end, revision=revision, packages=with_others(end.packages, instead))
-        return self.builds.with_install(end)
+        is_forced = any(not each.line for each in unmet)
+        packages = replace(with_others(end.packages, instead), is_forced=is_forced)
+        return self.builds.with_install(replace(end, revision=revision, packages=packages))
 
     def _tell(self, name: str, declared: Declared, build: Build) -> None:
         packages, torch = build.packages or Packages(), build.torch

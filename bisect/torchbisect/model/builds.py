@@ -29,13 +29,14 @@ class Revision:
 class Packages:
     """What a lock or a revision asks for. No line has a marker or a password."""
 
-    pins: tuple[str, ...] = ()  # by version or URL. They hold even if other packages object
+    pins: tuple[str, ...] = ()  # by version or URL
     requires: tuple[str, ...] = ()  # left to the resolver, within...
     constraints: tuple[str, ...] = ()
     preferred: tuple[str, ...] = ()  # ...and at these versions where it can
     folders: tuple[str, ...] = ()  # local projects, from the working folder
     indexes: tuple[str, ...] = ()
     as_of: str | None = None
+    is_forced: bool = False  # the pins hold though some object to others, as on a side that ran so
     is_whole: bool = False  # the pins are all there is, so nothing is resolved
     lock: str = field(default="", compare=False)  # the digest of what they came to, once it ran
 

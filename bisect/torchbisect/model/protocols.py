@@ -19,7 +19,7 @@ T = TypeVar("T")
 class Unmet(NamedTuple):
     """A line of requirements that cannot be honoured."""
 
-    line: str
+    line: str  # empty if each can be had, and they only object to each other
     why: str
     instead: str = ""
 

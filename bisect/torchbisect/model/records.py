@@ -306,7 +306,7 @@ class Related:
     # together: it takes both. also: either alone brings the failure.
     how: Literal["moves", "moved_by", "together", "also"]
     name: str | None  # of the package or torch; None for the project
-    at: str  # the first bad version, or the commit
+    at: str | None  # the first bad version, or the commit if one is proven
 
 
 @dataclass(frozen=True)

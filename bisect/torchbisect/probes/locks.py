@@ -11,7 +11,7 @@ import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Protocol
 
@@ -170,15 +170,14 @@ class Locks:
             lock = lockfile.text_of(lines | {"torch": lockfile.wheel_line(build.wheel)})
             self._keep(lock)
             return lock
-        agreeing = replace(needs, lines=tuple(sorted({*needs.lines, *pins})))
-        with suppress(UsageError, UntestableError, _NotStoredError):
-            return self._lock(agreeing, build, catalog, resolve)
-        # Real environments have packages that object to each other, and work all the same.
-        forced = replace(build, pins=(*without(pins, [*map(name_of, build.pins)]), *build.pins))
-        loose = without(needs.lines, [*map(name_of, pins)])
-        rest = replace(needs, lines=loose, preferred=(*needs.preferred, *pins))
+        if build.packages.is_forced:
+            loose = without(needs.lines, [*map(name_of, pins)])
+            needs = replace(needs, lines=loose, preferred=(*needs.preferred, *pins))
+            build = replace(build, pins=(*without(pins, [*map(name_of, build.pins)]), *build.pins))
+        else:
+            needs = replace(needs, lines=tuple(sorted({*needs.lines, *pins})))
         try:
-            return self._lock(rest, forced, catalog, resolve)
+            return self._lock(needs, build, catalog, resolve)
         except UsageError as error:
             raise UntestableError(str(error)) from None
 

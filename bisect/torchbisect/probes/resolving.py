@@ -247,17 +247,20 @@ UNREACHABLE = "it cannot be fetched"
 def unmet_lines(
     settings: Settings, needs: ReproNeeds, pins: Sequence[str], build: Build, catalog: Catalog
 ) -> list[Unmet]:
-    """The indexes and lines that fail by themselves. Raises UntestableError if all indexes do."""
+    """The indexes and lines that fail by themselves, and any conflict among the rest.
 
-    def resolve(indexes: Sequence[str], lines: Sequence[str]) -> None:
+    Raises UntestableError if no index answers.
+    """
+
+    def trouble(
+        indexes: Sequence[str], lines: Sequence[str], *, agree: bool = False
+    ) -> Exception | None:
+        """Unless they must `agree`, with each other and with torch, each pin overrides."""
         urls = index_urls(settings, replace(needs, indexes=tuple(indexes)), build, catalog)
-        forced = {name_of(line): line for line in lines if line in pins}
-        loose = tuple(line for line in lines if line not in pins)
-        _resolver(settings, build, urls).resolve(ResolverRequest(loose, {**forced, "torch": None}))
-
-    def trouble(indexes: Sequence[str], lines: Sequence[str]) -> Exception | None:
+        overrides = {name_of(line): line for line in lines if line in pins} | {"torch": None}
+        request = ResolverRequest(tuple(lines), overrides_for(build, ()) if agree else overrides)
         try:
-            resolve(indexes, lines)
+            _resolver(settings, build, urls).resolve(request)
         except (UnsolvableError, UntestableError) as error:
             return error
         return None
@@ -278,14 +281,19 @@ def unmet_lines(
             raise error
 
     every, indexes = [*pins, *needs.lines], list(needs.indexes)
-    if not trouble(indexes, every):
+    if not trouble(indexes, every, agree=True):
         return []
-    with suppress(UnsolvableError):
-        resolve((), ["setuptools"])
+    if isinstance(outage := trouble((), ["setuptools"]), UntestableError):
+        raise outage
     asked = (url for url in indexes if not url.endswith(LOGIN_ONLY))
     down = [url for url in asked if isinstance(trouble([url], ["setuptools"]), UntestableError)]
     indexes = [url for url in indexes if url not in down]
-    return [*(Unmet(url, UNREACHABLE) for url in down), *among(every)]
+    found = [*(Unmet(url, UNREACHABLE) for url in down), *among(every)]
+    instead = {each.line: each.instead for each in found}
+    rest = [instead.get(line, line) for line in every if instead.get(line, line)]
+    if pins and (conflict := trouble(indexes, rest, agree=True)):
+        found.append(Unmet("", _first_sentence(conflict)))
+    return found
 
 
 def _first_sentence(error: Exception) -> str:

@@ -318,9 +318,10 @@ def _blame(finding: Finding) -> Iterator[Fact]:
 
 def _related(finding: Finding) -> Iterator[Fact]:
     for each in finding.related:
-        other: Phrase = ("the project's ", Code(short(each.at)))
+        at = Code(short(each.at or ""))
+        other: Phrase = ("the project's ", at) if each.at else ("the project",)
         if each.name:
-            other = (Code(each.name), ", first bad in ", Code(short(each.at)))
+            other = (Code(each.name), ", first bad in ", at)
         yield fact(
             _RELATIONS[each.how], *(("this, and ",) if each.how == "together" else ()), *other
         )

@@ -248,11 +248,13 @@ class Case:
     def _doubts(self) -> Iterator[str]:
         """Notes on what was not shown, and on what was set aside."""
         change, answer, aside = self.change, self.answer, self.set_aside
-        if change.gap and answer.level in (None, change.level):
+        is_bridged = answer.evidence == "revision" and answer.culprit
+        if change.gap and answer.level in (None, change.level) and not is_bridged:
             yield change.gap.text
         if self.variants and self.attribution.cause == "torch":
             yield messages.variant_may_matter(*self.variants)
-        if answer.level == "file" and change.later and not answer.python_step:
+        is_of_torch = not change.after.build.is_of_project
+        if answer.level == "file" and change.later and not answer.python_step and is_of_torch:
             yield messages.files_not_tried_on(change.after.build, change.later[-1])
         for each in aside.commits:
             if each.alone:

@@ -92,7 +92,7 @@ def _only_lines_are_left(case: Case, depth: Depth) -> bool:
 
 
 def _has_culprit(case: Case, depth: Depth) -> bool:
-    return case.answer.culprit is not None
+    return bool(case.answer.culprit or case.answer.witness)
 
 
 def _has_own_files(case: Case, depth: Depth) -> bool:

@@ -10,7 +10,7 @@ from torchbisect.investigate import messages
 from torchbisect.investigate.change import End
 from torchbisect.investigate.explain.case_lab import CaseLab
 from torchbisect.investigate.lab import Trial
-from torchbisect.investigate.project_builds import on_torch
+from torchbisect.investigate.project_builds import on_torch, whole
 from torchbisect.model.builds import Build, Packages
 from torchbisect.model.plans import COMPILED_AGAINST_TORCH
 from torchbisect.search.delta import smallest
@@ -41,12 +41,8 @@ class Mixes:
         assert old.packages and new.packages
         lines = {name: line for name, line in self.lines[0].items() if name not in moved}
         lines |= {name: line for name, line in self.lines[1].items() if name in moved}
-        packages = Packages(
-            pins=tuple(sorted(lines.values())),
-            folders=new.packages.folders,
-            indexes=tuple(dict.fromkeys([*old.packages.indexes, *new.packages.indexes])),
-            is_whole=True,
-        )
+        indexes = tuple(dict.fromkeys([*old.packages.indexes, *new.packages.indexes]))
+        packages = whole(lines.values(), replace(new.packages, indexes=indexes))
         revision = new.revision and replace(new.revision, brings="files")
         kept = sorted(self.moves.names.difference(moved))
         label = messages.mix(old, new, sorted(moved), kept)
@@ -110,7 +106,8 @@ def loosened(build: Build, lock: str, wanted: Mapping[str, str | None]) -> Build
     lines = {name: line for name, line in lockfile.pins(lock).items() if name not in wanted}
 
     def stays(name: str) -> bool:
-        return " @ " in lines[name] or lockfile.is_runtime(name) or name in COMPILED_AGAINST_TORCH
+        is_of_torch = lockfile.is_runtime(name) or name in ("torch", *COMPILED_AGAINST_TORCH)
+        return is_of_torch or " @ " in lines[name]
 
     free = [name for name in lines if not stays(name)]
     asked = [line for line in wanted.values() if line]
@@ -120,6 +117,7 @@ def loosened(build: Build, lock: str, wanted: Mapping[str, str | None]) -> Build
         preferred=tuple(lines[name] for name in free),
         folders=build.packages.folders,
         indexes=build.packages.indexes,
+        is_forced=build.packages.is_forced,
     )
     revision = build.revision and replace(build.revision, brings="files")
     return replace(build, revision=revision, packages=packages)

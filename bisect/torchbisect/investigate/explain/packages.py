@@ -56,14 +56,15 @@ def find_package(case: Case, lab: CaseLab) -> Iterator[Result]:
     for each in (each for cause in rivals for each in cause):
         yield Leads(Lead(_pair(change, lab, mixes, each), "also"))
     if mending is None:
-        yield Note(messages.moving_back_told_nothing(names, change.after.build))
+        back = mixes.build(mixes.moves.names - mixes.moves.held_by(names))
+        yield Note(messages.moving_back_told_nothing(names, back, lab.outcomes(Trial(back))))
     if names[0] == "torch":
         pair = _first_bad_torch(case, lab, pair)
     else:
         pair, names, stop = _first_bad_release(lab, pair, names)
         yield from _blamed(pair, lab, names)
         yield NoAnswer(stop=stop)
-    if not lab.symptom.is_fix:
+    if lab.symptom.is_mended_before:
         held = {name: mixes.lines[0].get(name) for name in mending or ()}
         yield from _offer_pins(case, lab, pair, names[0], held)
     if names[0] == "torch":
@@ -108,14 +109,14 @@ def _first_bad_release(lab: CaseLab, pair: Change, names: Group) -> tuple[Change
         if isinstance(closer, Stop):
             return pair, names, closer
         if list(closer.packages) == [names[0]]:
-            return closer, names[:1], messages.no_package_repo(names[0])
+            return closer, names[:1], messages.is_first_bad_release(names[0])
         mixes = Mixes(lab, *closer.ends.values())
         [[guilty, *_], *_], _ = mixes.causes()
         pair = replace(_pair(closer, lab, mixes, guilty), untested=closer.untested)
         is_same, names = guilty.names[0] == names[0], guilty.names
         if is_same:
             break
-    return pair, names, messages.no_package_repo(names[0])
+    return pair, names, messages.is_first_bad_release(names[0])
 
 
 def _among_releases(lab: CaseLab, pair: Change, name: str) -> Change | Stop:
@@ -130,7 +131,7 @@ def _among_releases(lab: CaseLab, pair: Change, name: str) -> Change | Stop:
         return messages.releases_unavailable(name, error)
     versions = [text for text in listed if min(old, new) < Version(text) < max(old, new)]
     if not versions:
-        return messages.no_package_repo(name)
+        return messages.is_first_bad_release(name)
     lab.say(messages.releases_between(name, len(versions), str(old), str(new)))
     lock = lab.lock(after)
     inside = [

@@ -192,11 +192,14 @@ class Candidates(Result):
     level: Level | None = "commit"  # None: they are all there are
     causes: tuple[Undone, ...] = ()  # they were set aside, and are now shown to be needed together
     evidence: EvidenceKind | None = None  # of the undo that has shown that
+    witness: Build | None = None  # the far end without...
+    undone: tuple[Commit, ...] = ()  # ...these, which gave the old result
 
     def onto(self, case: Case) -> Case:
         if self.evidence:
             case = case.in_source(self.evidence)
         answer = replace(case.answer, level=self.level, range=self.range, candidates=self.commits)
+        answer = replace(answer, witness=self.witness or answer.witness)
         rest = tuple(each for each in case.set_aside.commits if each not in self.causes)
         return replace(case, answer=answer, set_aside=replace(case.set_aside, commits=rest))
 

@@ -3,14 +3,17 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from torchbisect.git.commits import Commit
+from torchbisect.git.commits import Commit, FileChange
 from torchbisect.git.patches import backwards, patched
 from torchbisect.investigate import messages
 from torchbisect.investigate.change import Change, End
-from torchbisect.investigate.explain import files, history, source_builds
-from torchbisect.investigate.explain.case import Case, Lead, PythonStep
+from torchbisect.investigate.explain import blame, files, history, source_builds
+from torchbisect.investigate.explain.case import Case, Lead, PythonStep, Undone
 from torchbisect.investigate.explain.case_lab import CaseLab
+from torchbisect.investigate.explain.commit_trials import commit_trials
+from torchbisect.investigate.explain.overlays import FEW
 from torchbisect.investigate.explain.results import (
+    Candidates,
     Follows,
     InFiles,
     InSource,
@@ -21,7 +24,7 @@ from torchbisect.investigate.explain.results import (
     ProvenCommit,
     Result,
 )
-from torchbisect.investigate.explain.undo import PROVING_RUNS
+from torchbisect.investigate.explain.undo import PROVING_RUNS, Undo
 from torchbisect.investigate.explain.workarounds import Proof, in_job
 from torchbisect.investigate.lab import Trial
 from torchbisect.investigate.project_builds import OwnFiles, ProjectBuilds, crossed
@@ -53,16 +56,56 @@ def list_commits(case: Case, lab: CaseLab) -> Iterator[Result]:
 
 def find_commit(case: Case, lab: CaseLab) -> Iterator[Result]:
     """Proven as a commit of torch is, by its parent and by an undo on the far end."""
-    proven = None
+    found: Candidates | ProvenCommit | None = None
     for result in source_builds.find_commit(case, lab):
+        if isinstance(result, Candidates) and result.stop:
+            result = found = _by_undoing(case, lab, result)
         if isinstance(result, ProvenCommit) and result.culprit:
-            result = proven = _by_its_undo(result, far_end(case.change))
+            result = found = _by_its_undo(result, far_end(case.change))
         yield result
-    while proven and (inner := _inside_merge(case, lab, proven)):
-        proven = inner
+    if isinstance(found, Candidates) and found.causes and found.stop:
+        yield Note(found.stop.text)  # as later levels have stops of their own
+    while isinstance(found, ProvenCommit) and (inner := _inside_merge(case, lab, found)):
+        found = inner
         yield inner
-    if proven:
-        yield from _offer_revert(case, lab, proven)
+    if found and found.witness and lab.symptom.is_mended_before:
+        yield from _offer_revert(case, lab, found.witness, found.undone)
+
+
+def _by_undoing(case: Case, lab: CaseLab, left: Candidates) -> Candidates | ProvenCommit:
+    """Commits that do not run can still be undone on the far end, and so can several causes."""
+    trials = commit_trials(case, lab)
+    undoer, steps = trials.by_build, [s for s in trials.route.steps if s.sha in left.commits]
+    if left.causes:
+        return _mended_by(left, undoer.together(left.causes))
+    if len(steps) < 2:
+        return left
+    left = replace(left, stop=messages.commits_do_not_run(len(steps)))
+    every = [Undone(step, alone=False) for step in steps]
+    if (whole := undoer.together(every)).result != "mends":
+        return left
+    likely = undoer.fewest(every, whole.at)
+    for commit in (each.commit for each in likely[:FEW]):
+        undo = undoer.alone(commit)
+        if undo.step and _flips_alone(case, lab, commit):
+            return blame.proven(trials, commit, "undo", undo, "revision")
+    ranked = dict.fromkeys([*(each.commit.sha for each in likely), *left.commits])
+    return _mended_by(replace(left, commits=tuple(ranked)), undoer.together(likely))
+
+
+def _mended_by(left: Candidates, undo: Undo) -> Candidates:
+    undone = (commit for each in undo.undone for commit in (each.commit, *each.rewrites))
+    return replace(left, witness=undo.step and undo.step.base, undone=tuple(undone))
+
+
+def _flips_alone(case: Case, lab: CaseLab, commit: Commit) -> bool:
+    """Whether it changes the result of either side, undone on the one or added to the other."""
+    before, after = case.change.ends.values()
+    if _without(lab, after, commit):
+        return True
+    label = messages.with_(before, messages.some_commits(commit.sha, 1))
+    redone = _patched(lab, before, commit.changes, label)
+    return redone is not None and lab.behaves_like(Trial(redone), cold=True) == "after"
 
 
 def _by_its_undo(found: ProvenCommit, far: Build) -> ProvenCommit:
@@ -73,43 +116,61 @@ def _by_its_undo(found: ProvenCommit, far: Build) -> ProvenCommit:
 
 
 def _inside_merge(case: Case, lab: CaseLab, found: ProvenCommit) -> ProvenCommit | None:
-    """The commit of the merged branch that begins the change, if its undo proves it too."""
+    """The commit of the merged branch that brings the change, if its undo proves it too.
+
+    The branch is taken back from the far end: by itself it may work, or fail for other causes.
+    """
     builds, merge, far = _builds(lab), found.undone[0], far_end(case.change)
     repository = builds.checkout.repository
     if not (branch := repository.merged_by(merge.sha)):
         return None
     lab.say(messages.inside_merge(merge.sha, len(branch)))
-    listed = [builds.listed(far, sha) for sha in (branch[0].parent, *(c.sha for c in branch))]
-    located = lab.locate(listed, "commit", lambda build: Trial(builds.prepared(build)))
-    if isinstance(located, Stop) or located.after - located.before > 1:
-        return None
-    commit = branch[located.after - 1]
-    if not (witness := _without(lab, far, commit)):
-        return None
-    changed = [change.path for change in commit.changes]
-    culprit = replace(commit.record(repository.web, changed), proof="undo")
-    tight = history.commit_range(repository, commit.parent, commit.sha)
-    notes, stop = (messages.merged_by(commit.sha, merge),), messages.proven_by_undo(far, ())
-    return ProvenCommit(culprit, "revision", tight, None, witness, notes, (commit,), stop=stop)
+    shas = [branch[0].parent, *(commit.sha for commit in branch)]
+
+    def up_to(listed: Build) -> Trial:
+        later = branch[shas.index(commit_of(listed)) :]
+        patch = patched(repository, commit_of(far), backwards(later))
+        label = messages.with_(far, messages.branch_up_to(commit_of(listed)))
+        return Trial(replace(builds.at(far, commit_of(far), patch.sources), label=label))
+
+    located = lab.locate([builds.listed(far, sha) for sha in shas], "commit", up_to)
+    inside = () if isinstance(located, Stop) else branch[located.before : located.after]
+    for commit in inside[:FEW]:
+        if witness := _without(lab, far, commit):
+            changed = [change.path for change in commit.changes]
+            culprit = replace(commit.record(repository.web, changed), proof="undo")
+            tight = history.commit_range(repository, commit.parent, commit.sha)
+            notes, stop = (messages.merged_by(commit.sha, merge),), messages.proven_by_undo(far, ())
+            return ProvenCommit(
+                culprit, "revision", tight, None, witness, notes, (commit,), stop=stop
+            )
+    return None
 
 
-def _without(lab: CaseLab, far: Build, commit: Commit) -> Build | None:
-    """The far end with the commit undone, if that applies and gives the old result."""
+def _without(lab: CaseLab, bad: Build, commit: Commit) -> Build | None:
+    """The bad build with the commit undone, if that applies and gives the old result."""
+    label = messages.without(bad, messages.some_commits(commit.sha, 1))
+    if not (build := _patched(lab, bad, backwards([commit]), label)):
+        return None
+    for runs in (1, PROVING_RUNS):
+        if lab.behaves_like(Trial(build), cold=True, runs=runs) != "before":
+            return None
+    return build
+
+
+def _patched(lab: CaseLab, base: Build, changes: Sequence[FileChange], label: str) -> Build | None:
     builds = _builds(lab)
-    patch = patched(builds.checkout.repository, commit_of(far), backwards([commit]))
+    patch = patched(builds.checkout.repository, commit_of(base), changes)
     if patch.clashes:
         return None
-    label = messages.without(far, messages.some_commits(commit.sha, 1))
-    build = replace(builds.at(far, commit_of(far), patch.sources), label=label)
-    mends = lab.behaves_like(Trial(build), cold=True, runs=PROVING_RUNS) == "before"
-    return build if mends else None
+    return replace(builds.at(base, commit_of(base), patch.sources), label=label)
 
 
-def _offer_revert(case: Case, lab: CaseLab, found: ProvenCommit) -> Iterator[Result]:
-    if not (witness := found.witness) or lab.symptom.is_fix:
-        return
+def _offer_revert(
+    case: Case, lab: CaseLab, witness: Build, undone: Sequence[Commit]
+) -> Iterator[Result]:
     checkout = _builds(lab).checkout
-    shas = [commit.sha for commit in reversed(found.undone)]
+    shas = list(dict.fromkeys(commit.sha for commit in reversed(undone)))
     committed = [sha for sha in shas if sha not in checkout.uncommitted]
     has_merge = any(map(checkout.repository.merged_by, committed))
     text = messages.revert(committed, has_merge=has_merge, with_stash=committed != shas)
@@ -178,10 +239,26 @@ def _between(case: Case, lab: CaseLab, good: Build, bad: Build) -> Change:
 
 def _with_earlier_pins(case: Case, lab: CaseLab, first: Build, bad: Build) -> Iterator[Result]:
     """The commit's files may fail only with a package that had moved before it."""
-    if (lock := lab.lock(first)) and lock != lab.lock(bad):
-        then = crossed(bad, first, lock)
-        if lab.behaves_like(Trial(then), cold=True) == "before":
-            yield Leads(Lead(_between(case, lab, then, bad), "together"))
+    old, new = lab.lock(first), lab.lock(bad)
+    if not old or old == new:
+        return
+    pair = crossed(bad, first, old), bad
+    seen = lab.behaves_like(Trial(pair[0]), cold=True)
+    if seen is None and (alone := _with_culprit_alone(case, lab, first)):
+        # Other commits need the newer packages, so it is tried without them.
+        pair = crossed(alone, first, old), crossed(alone, bad, new)
+        ends = lab.each_behaves_like(list(map(Trial, pair)), cold=True)
+        seen = ends[0] if ends[1] == "after" else None
+    if seen == "before":
+        yield Leads(Lead(_between(case, lab, *pair), "together"))
+
+
+def _with_culprit_alone(case: Case, lab: CaseLab, first: Build) -> Build | None:
+    if not (case.answer.culprit and case.answer.range):
+        return None
+    parent, sha = case.answer.range.ends
+    changes = _builds(lab).checkout.repository.changes(parent, sha)
+    return _patched(lab, first, changes, messages.with_(first, messages.some_commits(sha, 1)))
 
 
 def _with_earlier_files(case: Case, lab: CaseLab, first: Build, bad: Build) -> Iterator[Result]:
@@ -193,7 +270,7 @@ def _with_earlier_files(case: Case, lab: CaseLab, first: Build, bad: Build) -> I
 def _among_commits(lab: CaseLab, start: str, end: Build) -> Change | None:
     """Where the change begins, if every commit from `start` has the packages of `end`."""
     builds = _builds(lab)
-    if lab.behaves_like(Trial(builds.at(end, start)), cold=True) != "before":
+    if lab.behaves_like(Trial(builds.at(end, start)), cold=True) == "after":
         return None
     shas = builds.checkout.repository.line(start, commit_of(end))
     listed = [builds.at(end, start), *(builds.listed(end, sha) for sha in shas[1:-1])]

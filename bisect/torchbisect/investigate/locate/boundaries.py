@@ -16,7 +16,9 @@ STEADY_RUNS = 3  # in which a build names one thing, before that is taken for it
 
 def split(table: Table, result: SearchResult) -> list[SearchResult]:
     """Each boundary in the result's span. The last is that of the failure at the span's end."""
-    parts = _in_turn(table, result)
+    # A project's commit that fails in another way is no evidence, as one of torch's is none.
+    is_of_commits = table.window.level == "commit" and table.window.builds[-1].is_of_project
+    parts = [result] if is_of_commits and not result.rival else _in_turn(table, result)
     return [*_on_other_ranks(table, parts[-1]), *parts]
 
 

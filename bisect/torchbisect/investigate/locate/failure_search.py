@@ -242,6 +242,7 @@ class FailureSymptom(Symptom):
         self._target, self._rival, self._known = result.target, result.rival, result.runs
         self._forwards = result.span[0] <= result.span[-1]
         self.is_fix = result.kind == "fix"
+        self.is_mended_before = self._forwards and not result.rival
 
     def locate(self, table: Table) -> Located | Stop:
         span = range(table.size) if self._forwards else range(table.size)[::-1]

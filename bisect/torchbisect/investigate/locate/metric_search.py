@@ -133,6 +133,7 @@ class MetricSymptom(Symptom):
     def __init__(self, job: Job, policy: MetricPolicy, jump: Jump, *, is_fix: bool) -> None:
         self.job, self._policy, self._jump = job, policy, jump
         self.is_fix, self.is_timed = is_fix, policy.alone
+        self.is_mended_before = not is_fix
 
     def locate(self, table: Table) -> Located | Stop:
         exact, name = self._policy.metric.compare == "exact", self._policy.metric.name
