@@ -202,7 +202,7 @@ def _merged(
         return merged, is_clean
     spaced = [text.replace(b"\n", _SPACER) for text in (ours, base, theirs)]
     finer, is_clean = _merge_file(repository, spaced)
-    return (finer.replace(_SPACER[1:], b""), True) if is_clean else (merged, False)
+    return finer.replace(_SPACER[1:], b""), is_clean
 
 
 def _merge_file(repository: Repository, texts: Sequence[bytes]) -> tuple[bytes, bool]:

@@ -842,6 +842,7 @@ FILES_UNCONFIRMED = Stop(
 HUNKS_UNCONFIRMED = Stop(
     "no_evidence", "a cold launch did not confirm the cut diff, so the files' whole diff is shown"
 )
+HUNKS_TIME_SPENT = Stop("depth", "fewer hunks may do; `--depth line` searches on without a limit")
 HUNKS_ARE_LEAST = Stop("answered", "these hunks flip the result, and none of them can be left out")
 
 

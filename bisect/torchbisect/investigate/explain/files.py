@@ -13,9 +13,10 @@ from torchbisect.investigate.change import ENDS, Change, End, other
 from torchbisect.investigate.edits import Files
 from torchbisect.investigate.explain.case import Case
 from torchbisect.investigate.explain.case_lab import CaseLab
+from torchbisect.investigate.explain.lines import time_limit
 from torchbisect.investigate.explain.nightly import same_series
 from torchbisect.investigate.explain.results import NoAnswer, Note, Proven, Result
-from torchbisect.investigate.lab import Edit, Trial
+from torchbisect.investigate.lab import Edit, OutOfProbesError, OutOfTurnError, Trial
 from torchbisect.model.builds import Build
 from torchbisect.model.records import Culprit, Location, Signature, Stop
 from torchbisect.model.words import count
@@ -25,6 +26,7 @@ T = TypeVar("T")
 Hunk = tuple[FileDiff, int]
 
 CLOSE = 300  # differing files; a patch release has tens, and a minor release about a thousand
+UNASKED_PROBES = 50  # a large commit's files need each other, so most subsets tell nothing
 MOST_SWAPPED = 12  # files; among more, one nearly always changes what runs at import
 
 
@@ -60,7 +62,7 @@ class Mix:
 def find_files(case: Case, lab: CaseLab) -> Iterator[Result]:
     """The fewest hunks: of the commit, if one was found, else of the wheels."""
     if step := case.answer.python_step:
-        yield from fewest(lab, Mix(step.base, step.end, step.diffs, step.donor))
+        yield from _fewest(lab, Mix(step.base, step.end, step.diffs, step.donor))
     elif isinstance(diffs := _differences(case.change, lab), Stop):
         yield NoAnswer(stop=diffs)
     else:
@@ -91,13 +93,25 @@ def _cross(change: Change, lab: CaseLab, diffs: Sequence[FileDiff]) -> Iterator[
         if seen[end] == other(end):
             if seen.get("before") == "before":
                 yield Note(messages.only_with_binaries_of(ends["after"]))
-            yield from fewest(lab, mix)
+            yield from _fewest(lab, mix)
             return
     told = any(seen.values())
     yield NoAnswer(stop=messages.NEEDS_BINARIES if told else messages.do_not_mix(*ends.values()))
 
 
-def fewest(lab: CaseLab, mix: Mix) -> Iterator[Result]:
+def fewest_in_time(lab: CaseLab, mix: Mix) -> Iterator[Result]:
+    """The same as `_fewest`, with limits of its own unless it was asked for."""
+    held = 0 if lab.is_asked else max(lab.probes_left(lab.job) - UNASKED_PROBES, 0)
+    try:
+        with time_limit(lab), lab.holding_back(held):
+            for result in _fewest(lab, mix):
+                is_cut_short = held and result.stop and result.stop.code == "max_probes"
+                yield replace(result, stop=messages.HUNKS_TIME_SPENT) if is_cut_short else result
+    except (OutOfTurnError, OutOfProbesError):
+        yield NoAnswer(stop=messages.HUNKS_TIME_SPENT if held else lab.spent())
+
+
+def _fewest(lab: CaseLab, mix: Mix) -> Iterator[Result]:
     """The fewest of the mix's files, and of their hunks. All of them together flip the result."""
     files = _smallest(lab, mix, mix.diffs, mix.of_files, _weigher(lab.symptom.signatures))
     if lab.behaves_like(mix.of_files(files.items), cold=True) != other(mix.end):

@@ -143,7 +143,7 @@ OF_REVISIONS = (
     Stage("commit", revisions.list_commits, needs="release"),
     Stage("commit", revisions.find_commit, _has_suspects, needs="release"),
     Stage("commit", revisions.find_part, _has_culprit, needs="release"),
-    Stage("file", revisions.find_hunks, _has_own_files),
+    Stage("file", revisions.find_hunks, _has_own_files, asked_by=_LINES),
 )
 OF_LOCKS = (
     Stage("release", revisions.follow_to_far_end, _is_before_later_commits),

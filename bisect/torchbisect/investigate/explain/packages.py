@@ -1,7 +1,6 @@
 """Two environments of the same files: the package, its first bad release, a pin, and its lines."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -13,7 +12,7 @@ from torchbisect.builds.specs import version_of
 from torchbisect.investigate import messages
 from torchbisect.investigate.change import Change, Side
 from torchbisect.investigate.edits import Files
-from torchbisect.investigate.explain import files, lines
+from torchbisect.investigate.explain import files
 from torchbisect.investigate.explain.case import Case, Lead
 from torchbisect.investigate.explain.case_lab import CaseLab
 from torchbisect.investigate.explain.mixes import Guilty, Mixes, loosened
@@ -28,7 +27,7 @@ from torchbisect.investigate.explain.results import (
 )
 from torchbisect.investigate.explain.revisions import far_end
 from torchbisect.investigate.explain.workarounds import Proof, in_job
-from torchbisect.investigate.lab import OutOfTurnError, Trial
+from torchbisect.investigate.lab import Trial
 from torchbisect.investigate.project_builds import on_torch
 from torchbisect.investigate.windows import window_between
 from torchbisect.model.builds import Build
@@ -228,15 +227,12 @@ def find_lines(case: Case, lab: CaseLab) -> Iterator[Result]:
         own = {name: package_differences(old, new, name) for name in case.change.packages}
     diffs = [diff for each in own.values() for diff in each]
     mix = files.Mix(after, "after", diffs, case.change.before.label, Files)
-    with suppress(OutOfTurnError), lines.time_limit(lab):
-        if not diffs or lab.behaves_like(mix.of_files(diffs), cold=True) != "before":
-            yield Note(messages.NOT_IN_PACKAGES_PYTHON)
-            return
-        for result in files.fewest(lab, mix):
-            if isinstance(result, Proven) and len(own) > 1:  # so it is known which of them it is
-                paths = set(result.culprit.files)
-                names = tuple(name for name in own if any(d.path in paths for d in own[name]))
-                yield from _blamed(case.change, lab, names)
-            yield result
+    if not diffs or lab.behaves_like(mix.of_files(diffs), cold=True) != "before":
+        yield Note(messages.NOT_IN_PACKAGES_PYTHON)
         return
-    yield NoAnswer(stop=messages.LINES_TIME_SPENT)
+    for result in files.fewest_in_time(lab, mix):
+        if isinstance(result, Proven) and len(own) > 1:  # so it is known which of them it is
+            paths = set(result.culprit.files)
+            names = tuple(name for name in own if any(d.path in paths for d in own[name]))
+            yield from _blamed(case.change, lab, names)
+        yield result

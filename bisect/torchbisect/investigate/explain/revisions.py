@@ -2,15 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from torchbisect.git.commits import Commit, FileChange
-from torchbisect.git.patches import backwards, patched
+from torchbisect.git.patches import backwards, patched, rewrites
 from torchbisect.investigate import messages
 from torchbisect.investigate.change import Change, End
 from torchbisect.investigate.explain import blame, files, history, source_builds
+from torchbisect.investigate.explain.blame import MOST_UNDONE
 from torchbisect.investigate.explain.case import Case, Lead, PythonStep, Undone
 from torchbisect.investigate.explain.case_lab import CaseLab
-from torchbisect.investigate.explain.commit_trials import commit_trials
+from torchbisect.investigate.explain.commit_trials import CommitTrials, commit_trials
 from torchbisect.investigate.explain.overlays import FEW
 from torchbisect.investigate.explain.results import (
     Candidates,
@@ -24,7 +26,7 @@ from torchbisect.investigate.explain.results import (
     ProvenCommit,
     Result,
 )
-from torchbisect.investigate.explain.undo import PROVING_RUNS, Undo
+from torchbisect.investigate.explain.undo import PROVING_RUNS
 from torchbisect.investigate.explain.workarounds import Proof, in_job
 from torchbisect.investigate.lab import Trial
 from torchbisect.investigate.project_builds import OwnFiles, ProjectBuilds, crossed
@@ -56,56 +58,63 @@ def list_commits(case: Case, lab: CaseLab) -> Iterator[Result]:
 
 def find_commit(case: Case, lab: CaseLab) -> Iterator[Result]:
     """Proven as a commit of torch is, by its parent and by an undo on the far end."""
+    trials = commit_trials(case, lab)
     found: Candidates | ProvenCommit | None = None
     for result in source_builds.find_commit(case, lab):
         if isinstance(result, Candidates) and result.stop:
-            result = found = _by_undoing(case, lab, result)
-        if isinstance(result, ProvenCommit) and result.culprit:
-            result = found = _by_its_undo(result, far_end(case.change))
-        yield result
+            found = result
+        elif isinstance(result, ProvenCommit) and result.culprit:
+            found = _by_its_undo(result, far_end(case.change))
+        yield found or result
+    if isinstance(found, Candidates):
+        yield (found := _by_undoing(trials, found))
+    elif found and found.witness and len(found.undone) > 1:
+        yield (found := _latest_needed(trials, found.undone) or found)
+    while isinstance(found, ProvenCommit) and (inner := _inside_merge(case, lab, found)):
+        yield (found := inner)
     if isinstance(found, Candidates) and found.causes and found.stop:
         yield Note(found.stop.text)  # as later levels have stops of their own
-    while isinstance(found, ProvenCommit) and (inner := _inside_merge(case, lab, found)):
-        found = inner
-        yield inner
     if found and found.witness and lab.symptom.is_mended_before:
         yield from _offer_revert(case, lab, found.witness, found.undone)
 
 
-def _by_undoing(case: Case, lab: CaseLab, left: Candidates) -> Candidates | ProvenCommit:
+def _by_undoing(trials: CommitTrials, left: Candidates) -> Candidates | ProvenCommit:
     """Commits that do not run can still be undone on the far end, and so can several causes."""
-    trials = commit_trials(case, lab)
-    undoer, steps = trials.by_build, [s for s in trials.route.steps if s.sha in left.commits]
-    if left.causes:
-        return _mended_by(left, undoer.together(left.causes))
-    if len(steps) < 2:
+    undoer, onward = trials.by_build, trials.onward
+    steps = [step for step in trials.route.steps if step.sha in left.commits]
+    likely = left.causes
+    if not likely and undoer.together([Undone(step) for step in steps]).result == "mends":
+        likely = undoer.fewest([Undone(step) for step in steps], onward.end)
+    for commit in [each.commit for each in likely or ()] or steps[::-1][:MOST_UNDONE]:
+        later = rewrites(trials.repository, commit.changes, onward.after(commit))
+        if proven := _latest_needed(trials, [commit, *(each.commit for each in later)]):
+            return proven
+    if not left.causes and len(steps) > 1:
+        left = replace(left, stop=messages.commits_do_not_run(len(steps)))
+    if not likely:
         return left
-    left = replace(left, stop=messages.commits_do_not_run(len(steps)))
-    every = [Undone(step, alone=False) for step in steps]
-    if (whole := undoer.together(every)).result != "mends":
-        return left
-    likely = undoer.fewest(every, whole.at)
-    for commit in (each.commit for each in likely[:FEW]):
-        undo = undoer.alone(commit)
-        if undo.step and _flips_alone(case, lab, commit):
-            return blame.proven(trials, commit, "undo", undo, "revision")
-    ranked = dict.fromkeys([*(each.commit.sha for each in likely), *left.commits])
-    return _mended_by(replace(left, commits=tuple(ranked)), undoer.together(likely))
+    undo, first = undoer.together(likely), [each.commit.sha for each in likely]
+    return replace(
+        left,
+        commits=tuple(dict.fromkeys([*first, *(() if left.causes else left.commits)])),
+        witness=undo.step and undo.step.base,
+        undone=tuple(commit for each in likely for commit in (each.commit, *each.rewrites)),
+    )
 
 
-def _mended_by(left: Candidates, undo: Undo) -> Candidates:
-    undone = (commit for each in undo.undone for commit in (each.commit, *each.rewrites))
-    return replace(left, witness=undo.step and undo.step.base, undone=tuple(undone))
+def _latest_needed(trials: CommitTrials, commits: Sequence[Commit]) -> ProvenCommit | None:
+    """Of commits that change the same lines in turn, the last that must be undone with the rest.
 
-
-def _flips_alone(case: Case, lab: CaseLab, commit: Commit) -> bool:
-    """Whether it changes the result of either side, undone on the one or added to the other."""
-    before, after = case.change.ends.values()
-    if _without(lab, after, commit):
-        return True
-    label = messages.with_(before, messages.some_commits(commit.sha, 1))
-    redone = _patched(lab, before, commit.changes, label)
-    return redone is not None and lab.behaves_like(Trial(redone), cold=True) == "after"
+    A pin may be moved again and again, and only one of those moves brings the change.
+    """
+    for at in reversed(range(len(commits))):
+        undone = Undone(commits[at], tuple(commits[at + 1 :]))
+        undo = trials.by_build.together([undone], runs=PROVING_RUNS)
+        if undo.result == "mends":
+            return blame.proven(trials, commits[at], "undo", undo, "revision")
+        if undo.result != "persists":  # so it cannot be told from the one before it
+            break
+    return None
 
 
 def _by_its_undo(found: ProvenCommit, far: Build) -> ProvenCommit:
@@ -189,7 +198,10 @@ def find_part(case: Case, lab: CaseLab) -> Iterator[Result]:
     old_files, new_files = good, bad  # each with the other side's packages
     if old != new:
         lab.say(messages.CROSSING_FILES_AND_PACKAGES)
-        old_files, new_files = crossed(good, bad, new), crossed(bad, good, old)
+        old_files = replace(crossed(good, bad, new), label=messages.with_(bad, "the older files"))
+        new_files = replace(
+            crossed(bad, good, old), label=messages.with_(bad, "the older packages")
+        )
         seen = lab.each_behaves_like([Trial(old_files), Trial(new_files)], cold=True)
     of_files = _telling(
         seen[0] == "before", (old_files, bad), seen[1] == "after", (good, new_files)
@@ -221,9 +233,15 @@ def _around_culprit(case: Case, lab: CaseLab) -> tuple[Build, Build]:
     """The far end without it and with it, or else its parent and itself."""
     if witness := case.answer.witness:
         return witness, far_end(case.change)
-    assert case.answer.range
-    good, bad = (_builds(lab).at(case.change.after.build, sha) for sha in case.answer.range.ends)
-    return good, bad
+    commit = _culprit(case, lab)
+    assert commit
+    at = partial(_builds(lab).at, case.change.after.build)
+    return at(commit.parent), at(commit.sha)
+
+
+def _culprit(case: Case, lab: CaseLab) -> Commit | None:
+    sha = case.answer.culprit and case.answer.culprit.commit
+    return _builds(lab).checkout.repository.commit(sha) if sha else None
 
 
 def _step(lab: CaseLab, good: Build, bad: Build) -> PythonStep:
@@ -254,11 +272,12 @@ def _with_earlier_pins(case: Case, lab: CaseLab, first: Build, bad: Build) -> It
 
 
 def _with_culprit_alone(case: Case, lab: CaseLab, first: Build) -> Build | None:
-    if not (case.answer.culprit and case.answer.range):
+    if not (commit := _culprit(case, lab)):
         return None
-    parent, sha = case.answer.range.ends
-    changes = _builds(lab).checkout.repository.changes(parent, sha)
-    return _patched(lab, first, changes, messages.with_(first, messages.some_commits(sha, 1)))
+    changes = _builds(lab).checkout.repository.changes(commit.parent, commit.sha)
+    return _patched(
+        lab, first, changes, messages.with_(first, messages.some_commits(commit.sha, 1))
+    )
 
 
 def _with_earlier_files(case: Case, lab: CaseLab, first: Build, bad: Build) -> Iterator[Result]:
@@ -287,7 +306,7 @@ def find_hunks(case: Case, lab: CaseLab) -> Iterator[Result]:
     assert step
     mix = files.Mix(step.base, step.end, step.diffs, messages.ITS_PARENT, OwnFiles)
     if step.diffs and lab.behaves_like(mix.of_files(step.diffs), cold=True) == "before":
-        yield from files.fewest(lab, mix)
+        yield from files.fewest_in_time(lab, mix)
     else:
         yield NoAnswer(stop=messages.proven_but(messages.NOT_IN_CONTENT))
 
