@@ -86,8 +86,7 @@ def _by_undoing(trials: CommitTrials, left: Candidates) -> Candidates | ProvenCo
     if not likely and undoer.together([Undone(step) for step in steps]).result == "mends":
         likely = undoer.fewest([Undone(step) for step in steps], onward.end)
     for commit in [each.commit for each in likely or ()] or steps[::-1][:MOST_UNDONE]:
-        later = rewrites(trials.repository, commit.changes, onward.after(commit))
-        if proven := _latest_needed(trials, [commit, *(each.commit for each in later)]):
+        if proven := _latest_needed(trials, _on_its_lines(trials, commit)):
             return proven
     if not left.causes and len(steps) > 1:
         left = replace(left, stop=messages.commits_do_not_run(len(steps)))
@@ -100,6 +99,18 @@ def _by_undoing(trials: CommitTrials, left: Candidates) -> Candidates | ProvenCo
         witness=undo.step and undo.step.base,
         undone=tuple(commit for each in likely for commit in (each.commit, *each.rewrites)),
     )
+
+
+def _on_its_lines(trials: CommitTrials, commit: Commit) -> list[Commit]:
+    """The commit and each later one that changes its lines, or those of a revert of it."""
+    later = list(rewrites(trials.repository, commit.changes, trials.onward.after(commit)))
+    if later and later[-1].takes_back:
+        return [
+            commit,
+            *(each.commit for each in later[:-1]),
+            *_on_its_lines(trials, later[-1].commit),
+        ]
+    return [commit, *(each.commit for each in later)]
 
 
 def _latest_needed(trials: CommitTrials, commits: Sequence[Commit]) -> ProvenCommit | None:
