@@ -1,5 +1,6 @@
 """Reads what a lock asks for: `pip freeze` output, requirements.txt, pylock.toml or uv.lock."""
 
+import json
 import os
 import re
 from dataclasses import dataclass, field
@@ -70,7 +71,7 @@ class LockReader:
         elif "lock-version" in table:
             self._pylock(table, path)
         elif isinstance(table.get("version"), int):
-            self._requirements(_exported(text, path.name), path, constrains)
+            self._requirements(_exported(text, _root_of(table), path.name), path, constrains)
             sources = (package.get("source", {}) for package in table.get("package", ()))
             self._indexes(*(source.get("registry") for source in sources))
         else:
@@ -253,14 +254,22 @@ def _table(text: str, path: Path) -> dict[str, Any]:
         return {}
 
 
+def _root_of(uv_lock: dict[str, Any]) -> str | None:
+    """The name of the project in the lock's own folder. A workspace may have none."""
+    own = (each for each in uv_lock.get("package", ()) if "." in each.get("source", {}).values())
+    return next((each.get("name") for each in own), None)
+
+
 @lru_cache(maxsize=64)
-def _exported(lock: str, name: str) -> str:
+def _exported(lock: str, root: str | None, name: str) -> str:
     """What `uv sync` would install from this uv.lock, as requirements.txt."""
     words = [uv(), "export", "--quiet", "--frozen", "--offline", "--no-config", "--no-cache"]
     words += ["--all-packages", "--no-annotate", "--no-header", "--output-file=out.txt"]
     with temporary.folder() as folder:
         (folder / "uv.lock").write_text(lock, encoding="utf-8")
-        (folder / "pyproject.toml").write_text("[tool.uv.workspace]\nmembers = []\n")
+        # uv wants a project beside the lock, and takes all but its name from the lock.
+        project = f"[project]\nname = {json.dumps(root)}\nversion = '0'\n" if root else ""
+        (folder / "pyproject.toml").write_text(f"{project}[tool.uv.workspace]\nmembers = []\n")
         done = run(words, {"PATH": os.environ.get("PATH", os.defpath), "NO_COLOR": "1"}, folder)
         if not done.ok:
             raise UsageError(f"uv cannot read {name}:\n{done.tail(4)}")

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import date
 from functools import partial
@@ -131,8 +132,11 @@ class ProjectBuilds:
             allowed.contains(version)
         ):
             return self._pinned_torch(version)
-        day = packages.as_of and date.fromisoformat(packages.as_of)
-        then = set(map(Version, catalog.releases_of("torch", day))) if day else set()
+        then = set[Version]()
+        if packages.as_of:
+            with suppress(UsageError):  # an index without torch does not tell its dates
+                days_releases = catalog.releases_of("torch", date.fromisoformat(packages.as_of))
+                then.update(map(Version, days_releases))
 
         def fits(build: Build) -> bool:
             is_old_enough = not then or Version(build.label) in then
