@@ -84,7 +84,18 @@ def test_included_files_and_constraints_are_followed_even_in_a_circle(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "line", ["-e /gone/kit", "-r gone.txt", "kit = 1.0", "--no-binary :all:", "--frobnicate"]
+    "line",
+    [
+        "-e /gone/kit",
+        "-r gone.txt",
+        "kit = 1.0",
+        "--no-binary :all:",
+        "--frobnicate",
+        "https://[bad/x.whl",
+        "kit @ https://[host]/kit.whl",
+        "https://example.com/kit/archive/main.zip",
+        "kit @ https://example.com/kit-1-py3-none-any.whl?token=Zx81hQ0pLm3v",
+    ],
 )
 def test_a_line_that_cannot_be_honoured_is_named(tmp_path, line):
     declared = read(tmp_path / "old.txt", f"numpy==2.2.6\n{line}\n")
@@ -104,6 +115,7 @@ def test_a_path_of_condas_builders_leaves_the_name(tmp_path):
     [
         ("old.txt", "<<<<<<< HEAD\na==1\n=======\na==2\n>>>>>>> main\n", "merge conflict"),
         ("uv.lock", "version = 1\n[[package]\n", "not valid TOML"),
+        ("uv.lock", "version = 1\npackage = 3\n", "uv cannot read"),
         ("poetry.lock", '[[package]]\nname = "a"\n', "Export it"),
         ("pylock.toml", 'lock-version = "1.0"\n', "no valid pylock.toml"),
     ],
@@ -162,7 +174,13 @@ def locked(tmp_path_factory):
 )
 def test_a_uv_lock_gives_what_uv_would_install(locked, request, files, expected):
     declared = read(locked(request.node.callspec.id, files, "lock") / "uv.lock")
-    assert (pins(declared), declared.unmet) == (expected, [])
+    assert pins(declared) == expected
+
+
+def test_a_uv_locks_extras_are_named_and_keep_their_versions(locked):
+    declared = read(locked("extras", {"pyproject.toml": PROJECT}, "lock") / "uv.lock")
+    assert [each.line for each in declared.unmet] == ["extra plots"]
+    assert "plots==1.0" in declared.preferred
 
 
 def test_a_scripts_uv_lock(locked):

@@ -7,6 +7,7 @@ from contextlib import nullcontext
 import pytest
 
 from torchbisect_workers.errors import UntestableError
+from torchbisect_workers.folders import Folders, opened
 from torchbisect_workers.launch import probe
 
 HEAD = "import ctypes, os, pathlib, shutil, time, torch\nHERE = pathlib.Path(__file__).parent\n"
@@ -149,3 +150,14 @@ def test_a_mounted_folders_links_lead_to_the_probes_own_folders(node, tmp_path):
     end = node.launch(HEAD + "time.sleep(0.02); open('outputs/last.pt', 'w').close()").run()
     left = [str(path) for path in (tmp_path / "scratch").iterdir()]
     assert left == ([end.left_outside] if node.is_copied else [])
+
+
+def test_a_copy_that_served_one_revision_is_not_taken_for_another(tmp_path):
+    (top := tmp_path / "project").mkdir()
+    (top / "new.py").touch()
+    seen = []
+    for hidden in ((), (top / "new.py",), ()):
+        folders = Folders((top,), (), (), hidden, is_copied=True)
+        with opened(folders, tmp_path, tmp_path, tmp_path / "work") as view:
+            seen.append(os.listdir(view.inward(str(top))))
+    assert seen == [["new.py"], [], ["new.py"]]

@@ -51,7 +51,7 @@ def test_the_commit_its_hunk_and_its_revert_with_the_checkout_untouched(laptop):
     assert every_file(site.folder) == before
     assert len(list(site.cache.glob("envs/*/pyvenv.cfg"))) == 1
 
-    for form in ("terminal", "markdown", "html", "issue"):
+    for form in ("table", "markdown", "html", "issue"):
         assert bad[:9] in site.here("show", run["id"], "--format", form)
     assert "diverged" in site.here("logs", run["id"], "--diff")
     assert "return 1" in site.bisect("shell", run["id"], "--good", input="cat model.py\n").stdout
@@ -61,6 +61,7 @@ def test_uncommitted_changes_are_the_last_step(site, project):
     history = project(GOOD)
     tidy(history, 2)
     history.check_out()
+    git(site.folder, "update-index", "--skip-worktree", "model.py")  # so git does not see it
     site.write("model.py", MODEL.format(rate=9, name="b"))
     (finding,) = site.json("start", "train.py", "--good", "rev:v1", "--bad", "rev:.")["findings"]
     assert (finding["after"], finding["culprit"]["commit"]) == ("working-tree", None)
@@ -69,7 +70,7 @@ def test_uncommitted_changes_are_the_last_step(site, project):
 
 def test_a_new_test_is_laid_over_each_revision_from_a_date_on(site, project):
     site.offer_pytest()
-    history = project({**GOOD, "test_model.py": "def test_old():\n    pass\n"})
+    history = project({**GOOD, "test_model.py": "def test_rate_of_old():\n    pass\n"})
     history.committed += 86400 * 3
     bad = broken(history)
     site.write("test_model.py", "import model\ndef test_rate():\n    assert model.rate() < 5\n")
@@ -107,13 +108,14 @@ def test_a_metric_of_a_revision(site, project):
     assert finding["culprit"]["commit"] == bad
 
 
-def test_diverge_runs_each_side_with_its_own_files(site, project):
-    history = project({**GOOD, "train.py": "import model\nprint('rate', model.rate())\n"})
+def test_diverge_runs_each_side_with_its_own_files(site, project, tmp_path):
+    script = f"import model\nprint(model.rate(), file=open({str(tmp_path / 'seen')!r}, 'a'))\n"
+    history = project({**GOOD, "train.py": script})
     good = history.tips["main"]
     broken(history)
-    run = site.json("diverge", "train.py", *ENDS)
-    assert [run["findings"][0][end] for end in ("before", "after")] == [good, history.tips["main"]]
-    assert {"-rate 1", "+rate 9"} <= set(site.here("logs", run["id"], "--diff").splitlines())
+    (finding,) = site.json("diverge", "train.py", *ENDS)["findings"]
+    assert (finding["before"], finding["after"]) == (good, history.tips["main"])
+    assert set((tmp_path / "seen").read_text().split()) == {"1", "9"}
 
 
 def test_a_scheduled_run_finds_the_commit_when_torch_has_not_moved(site, project):

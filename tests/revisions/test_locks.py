@@ -2,7 +2,7 @@
 
 import pytest
 
-from standins import projects
+from standins import native, projects
 
 TRAIN = "import torch, kit.core\nassert kit.core.rate() < 5, 'diverged'\n"
 CORE = "def rate():\n    return {rate}\n" + "\n" * 9 + "NAME = {name!r}\n"
@@ -33,12 +33,25 @@ def test_the_package_its_first_bad_release_its_lines_and_a_pin(site):
     site.write(
         "old.txt", (lock("1.0", "1.0") + "private==3.1\n").replace("\n", "\r\n").encode("utf-16")
     )
-    site.write("new.txt", lock("1.3", "2.0"))
+    site.write("new.txt", lock("1.3", "2.0").replace("rich==2.0", "rich==3.0"))
     (finding,) = site.json("start", "train.py", *LOCKS, code=0)["findings"]
     assert [finding[key] for key in ("package", "before", "after")] == ["kit", "1.1", "1.2"]
     assert "return 9" in finding["culprit"]["diff"] and "NAME" not in finding["culprit"]["diff"]
     assert [each["text"] for each in finding["workarounds"]] == ["kit==1.1"]
-    assert any("private==3.1" in note for note in finding["notes"])
+    notes = " ".join(finding["notes"])
+    assert "`private==3.1` cannot be honoured" in notes and "rich==1.0 took its place" in notes
+
+
+def test_a_freeze_that_names_a_commit_of_the_project_runs_that_commit(site, project):
+    history = project({**native.package_sources("own"), "train.py": "import torch\n"})
+    good = history.tips["main"]
+    bad = history.commit("Break", {"train.py": "raise ValueError('nan')\n"})
+    history.commit("Tidy", {"notes.md": "a"})
+    history.check_out()
+    site.write("old.txt", f"torch==2.9.0\n-e git+https://example.com/own.git@{good}#egg=own\n")
+    site.write("new.txt", "torch==2.9.0\n-e .\n")
+    (finding,) = site.json("start", "train.py", *LOCKS, code=0)["findings"]
+    assert finding["culprit"]["commit"] == bad
 
 
 def test_a_commit_that_only_moves_pins_leads_to_the_package(site, project):

@@ -100,7 +100,7 @@ class ProjectWorld(World):
     def target(self):
         return self.job.repro.target
 
-    def releases_of(self, package, as_of=None):
+    def releases_of(self, package, as_of=None, indexes=()):
         return VERSIONS
 
 

@@ -54,13 +54,15 @@ class FolderCopy:
     def __init__(self, sources: Sequence[Path], slot: Path) -> None:
         self._sources, self._original, self._slot = sources, sources[-1], slot
         self.path = slot / "root" / self._original.relative_to("/")
-        self._clean = slot / "clean"  # names the sources that the copy equals, if it equals any
+        self._clean = slot / "clean"  # holds the mark of what the copy equals, if anything
+        self._mark = ""
         self._wanted: FolderListing = {}
         self._present: FolderListing | None = None
 
     def prepare(self, shared: Collection[Path], hidden: Collection[Path]) -> None:
         saved = self._slot / "listing"
-        is_clean = self._clean.exists() and self._clean.read_text() == ascii(self._sources)
+        self._mark = ascii((self._sources, sorted(hidden)))
+        is_clean = self._clean.exists() and self._clean.read_text() == self._mark
         self._clean.unlink(missing_ok=True)
         if is_clean:
             self._wanted = marshal.loads(saved.read_bytes())
@@ -82,7 +84,7 @@ class FolderCopy:
 
     def set_back(self) -> None:
         self._sync(self._present or _listing(self.path))
-        self._clean.write_text(ascii(self._sources))
+        self._clean.write_text(self._mark)
 
     def _sync(self, present: FolderListing) -> None:
         if present == self._wanted:
@@ -296,7 +298,12 @@ def opened(folders: Folders, kept: Path, scratch: Path, work: Path) -> Iterator[
 
 def can_mount(folders: Folders, scratch: Path, work: Path) -> bool:
     """Whether overlays work for these folders. It is tried once for each command."""
-    answer = work / f"mounts-{digest_of(ascii((folders.private, folders.layers)))[:16]}"
+    places = [
+        layer.parent for layer in folders.layers
+    ]  # each probe of a revision has its own layer
+    answer = (
+        work / f"mounts-{digest_of(ascii((folders.private, places, bool(folders.hidden))))[:16]}"
+    )
     with suppress(FileNotFoundError):
         return os.readlink(answer) == "yes"
     works = False

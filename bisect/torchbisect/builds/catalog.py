@@ -60,8 +60,10 @@ class IndexCatalog:
     def nightlies(self) -> list[Build]:
         return self._nightlies.listed()
 
-    def releases_of(self, package: str, as_of: date | None = None) -> list[str]:
-        return companions.package_releases(package, self._reader, self.target, as_of)
+    def releases_of(
+        self, package: str, as_of: date | None = None, indexes: Iterable[str] = ()
+    ) -> list[str]:
+        return companions.package_releases(package, self._reader, self.target, as_of, indexes)
 
     def resolve(self, spec: str) -> Build:
         with self._suggesting():

@@ -10,7 +10,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from torchbisect.builds import variants
+from torchbisect.builds import urls, variants
 from torchbisect.builds.reader import BrokenWheelError, Reader, find_unlisted
 from torchbisect.builds.specs import day_of, shown, version_of
 from torchbisect.builds.wheels import File, best_wheel
@@ -26,15 +26,22 @@ LATER = (0, 1, 2)
 
 
 def package_releases(
-    name: str, reader: Reader, target: Target, as_of: date | None = None
+    name: str,
+    reader: Reader,
+    target: Target,
+    as_of: date | None = None,
+    indexes: Iterable[str] = (),
 ) -> list[str]:
-    """The versions on the usual index that have a wheel for this machine, oldest first.
+    """The versions that have a wheel for this machine, oldest first.
 
+    They are those of the first index that has the package, and the usual one comes last.
     With `as_of`, only those that it says were uploaded by then.
     """
     if not re.fullmatch(r"[A-Za-z0-9](?:[\w.-]*[A-Za-z0-9])?", name, re.ASCII):
         raise UsageError(f"--package takes a name such as torchtitan, not {shown(name)}.")
-    listed = reader.listing(reader.usual, canonicalize_name(name), fresh=True)
+    asked = [*filter(urls.is_url, indexes), reader.usual]
+    listings = (reader.listing(index, canonicalize_name(name), fresh=True) for index in asked)
+    listed = next((each for each in listings if each is not None), None)
     if listed is None:
         raise UsageError(
             f"--package: {reader.usual} has no {name}. Check the name, or search its commits "

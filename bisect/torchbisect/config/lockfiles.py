@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache
 from optparse import Values
@@ -24,6 +25,7 @@ from torchbisect_workers.envs import lockfile
 from torchbisect_workers.envs.commands import run
 from torchbisect_workers.envs.project import Read
 from torchbisect_workers.envs.pythons import uv
+from torchbisect_workers.redact import redact
 
 _ARCHIVES = (".whl", ".tar.gz", ".zip", ".tar.bz2", ".tgz")
 _URL = re.compile(r"[a-z][a-z0-9+]*://|file:", re.IGNORECASE)
@@ -71,9 +73,7 @@ class LockReader:
         elif "lock-version" in table:
             self._pylock(table, path)
         elif isinstance(table.get("version"), int):
-            self._requirements(_exported(text, _root_of(table), path.name), path, constrains)
-            sources = (package.get("source", {}) for package in table.get("package", ()))
-            self._indexes(*(source.get("registry") for source in sources))
+            self._uv_lock(text, _packages(table), path)
         else:
             raise UsageError(
                 f"{path} is no pylock.toml and no uv.lock. Export it as requirements.txt, or give"
@@ -82,12 +82,13 @@ class LockReader:
 
     def preferences(self, path: Path) -> None:
         """The versions in another tool's lock, which does not say which of them are installed."""
-        for package in _table(decode(self._read(path) or b""), path).get("package", ()):
-            if {"name", "version"} <= package.keys():
-                self.declared.preferred.append(f"{package['name']}=={package['version']}")
+        self._prefer(_packages(_table(decode(self._read(path) or b""), path)))
 
     def requirement(self, line: str, *, constrains: bool = False) -> None:
         """A line of PEP 508, or what pip takes in its place: a path or a URL."""
+        if why := _unusable(line, constrains):
+            self._refuse(line, why)
+            return
         if _URL.match(line) or re.match(r"[./~]|[\w.-]+/|\w:\\|\.\\|\S+\.(whl|tar\.gz)$", line):
             self._located(line)
             return
@@ -175,12 +176,33 @@ class LockReader:
         stem = unquote(re.sub(r"(\.git)?(@[^@:]*)?/?$", "", urlsplit(place).path)).rpartition("/")[
             2
         ]
+        if not name and stem.endswith(_ARCHIVES) and not re.search(r"-\d+\.", stem):
+            self._refuse(line, "it names no package, as `NAME @ URL` would")
+            return
         name = name or (stem.partition("-")[0] if stem.endswith(".whl") else stem)
         name = canonicalize_name(re.sub(r"-\d+\..*", "", name))
         rest = "&".join(f"{key}={value}" for key, value in keys.items())
         self._at(name, f"{place}#{rest}" if rest else place, (*extras, *more), line)
 
-    # pylock.toml
+    # uv.lock and pylock.toml
+
+    def _uv_lock(self, text: str, packages: list[dict[str, Any]], path: Path) -> None:
+        """What `uv sync` installs. The rest keep their versions, should something ask for them."""
+        own = [each for each in packages if {"editable", "virtual"} & {*each["source"]}]
+        root = next((each["name"] for each in own if "." in each["source"].values()), None)
+        self._requirements(_exported(text, root, path.name), path, constrains=False)
+        self._indexes(*(each["source"].get("registry") for each in packages))
+        self._prefer(each for each in packages if "registry" in each["source"])
+        extras = [f"extra {name}" for each in own for name in each.get("optional-dependencies", ())]
+        groups = [f"group {name}" for each in own for name in each.get("dev-dependencies", ())]
+        if unasked := [each for each in dict.fromkeys([*extras, *groups]) if each != "group dev"]:
+            why = "only what `uv sync` installs is taken (--with adds a package as it is locked)"
+            self._refuse(", ".join(unasked), why)
+
+    def _prefer(self, packages: Iterable[dict[str, Any]]) -> None:
+        versions = {each["name"]: each["version"] for each in packages if "version" in each}
+        unpinned = (name for name in versions if name not in self.declared.pins)
+        self.declared.preferred += [f"{name}=={versions[name]}" for name in unpinned]
 
     def _pylock(self, table: dict[str, Any], path: Path) -> None:
         try:
@@ -191,7 +213,10 @@ class LockReader:
         for package in lock.packages:
             if package.marker and not package.marker.evaluate(self._machine | chosen, "lock_file"):
                 continue
-            if place := _place_of(package, path.parent):
+            place = _place_of(package, path.parent)
+            if place and (why := _unusable(place, constrains=False)):
+                self._refuse(f"{package.name} @ {place}", why)
+            elif place:
                 self._at(package.name, place, (), f"{package.name} @ {place}")
             else:
                 files = [each.filename for each in package.wheels or ()]
@@ -254,10 +279,26 @@ def _table(text: str, path: Path) -> dict[str, Any]:
         return {}
 
 
-def _root_of(uv_lock: dict[str, Any]) -> str | None:
-    """The name of the project in the lock's own folder. A workspace may have none."""
-    own = (each for each in uv_lock.get("package", ()) if "." in each.get("source", {}).values())
-    return next((each.get("name") for each in own), None)
+def _packages(table: dict[str, Any]) -> list[dict[str, Any]]:
+    """The entries that have a name, each with a `source`. Their own tool tells of any others."""
+    listed = table["package"] if isinstance(table.get("package"), list) else ()
+    named = (each for each in listed if isinstance(each, dict) and "name" in each)
+    return [
+        each if isinstance(each.get("source"), dict) else each | {"source": {}} for each in named
+    ]
+
+
+def _unusable(line: str, constrains: bool) -> str | None:
+    """Why the address in this line, if it has one, cannot go into a lock."""
+    if not (found := re.search(r"[a-z][a-z0-9+]*://\S*|file:\S*", line, re.IGNORECASE)):
+        return None
+    try:
+        url = urlsplit(found[0])
+    except ValueError:
+        return "its address cannot be read"
+    if redact(f"?{url.query}") != f"?{url.query}":
+        return "the secret in its query would be stored; give a login before the host instead"
+    return "a constraint cannot name an address here" if constrains else None
 
 
 @lru_cache(maxsize=64)

@@ -1,7 +1,8 @@
 """The user's repository as a source of revisions: any set of its files is a git tree.
 
 The working tree becomes a commit, and a trial a tree, in an object store of our own. So nothing is
-written to the user's checkout, index or repository.
+written to the user's checkout, index or repository. Git only renews the times of objects that it
+finds there, and git-lfs keeps what it downloads.
 """
 
 import json
@@ -34,12 +35,10 @@ PLAIN, SUBMODULE = "100644", "160000"
 UNCOMMITTED = "Uncommitted changes"
 MOST_LINKS = 10  # in a row
 # With these, writing an index of ours would run the user's programs, or write beside theirs.
-_QUIET = {
-    "core.hooksPath": os.devnull,
-    "core.fsmonitor": "",
-    "core.splitIndex": "false",
-    "core.safecrlf": "false",
-}
+_QUIET = (
+    *("-c", f"core.hooksPath={os.devnull}", "-c", "core.fsmonitor="),
+    *("-c", "core.splitIndex=false", "-c", "core.safecrlf=false"),
+)
 # The same files then give the same commit, and stored outcomes still answer.
 _AUTHOR = {
     f"GIT_{role}_{key}": value
@@ -120,7 +119,7 @@ class Checkout:
         with _Index.of(git, folder) as index:
             with suppress(FileNotFoundError):
                 shutil.copy2(_path_in(git, "index"), index.file)
-            index.run("add", "--update")
+            index.update()
             tree = index.tree_with(links)
         if tree == git.text("rev-parse", f"{head}^{{tree}}"):
             return head
@@ -278,8 +277,16 @@ class _Index:
             yield _Index(own, top, folder / "index")
 
     def run(self, *words: str, stdin: str = "") -> str:
-        settings = (word for key, value in _QUIET.items() for word in ("-c", f"{key}={value}"))
-        return self.git.text("-C", str(self.top), *settings, *words, stdin=stdin)
+        return self.git.text("-C", str(self.top), *_QUIET, *words, stdin=stdin)
+
+    def update(self) -> None:
+        """Take each file as it is now, also one that git was told not to look at."""
+        rows = self.run("ls-files", "-z", "-v").split("\0")
+        marked = (row[2:] for row in rows if row[:1] in ("h", "s", "S"))
+        if names := "".join(f"{name}\0" for name in marked if os.path.lexists(self.top / name)):
+            for flag in ("--no-assume-unchanged", "--no-skip-worktree"):
+                self.run("update-index", flag, "-z", "--stdin", stdin=names)
+        self.run("add", "--update")
 
     def add(self, listing: Listing) -> None:
         if rows := "".join(f"{mode} {id}\t{name}\0" for name, (mode, id) in listing.items()):
@@ -296,7 +303,8 @@ def _path_in(git: GitDir, name: str) -> Path:
 
 def _submodules(folder: Path) -> Iterator[Path]:
     """Those that are checked out, at any depth."""
-    rows = GitDir(folder / ".git").run("-C", str(folder), "ls-files", "-z", "--stage").split(b"\0")
+    words = ("-C", str(folder), *_QUIET, "ls-files", "-z", "--stage")
+    rows = GitDir(folder / ".git").run(*words).split(b"\0")
     for row in (row for row in map(os.fsdecode, rows) if row.startswith(SUBMODULE)):
         if ((inner := folder / row.partition("\t")[2]) / ".git").exists():
             yield inner

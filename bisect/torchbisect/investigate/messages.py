@@ -533,6 +533,9 @@ def took_side(name: str, packages: Packages, torch: Build, has_hashes: bool) -> 
     return f"took     {name}: {lines}, torch {torch.name}{hashes}"
 
 
+IS_NO_INDEX = "an index must be an http(s) URL with no query"
+
+
 def not_honoured(side: str, unmet: "Unmet") -> str:
     fate = f"{unmet.instead} took its place" if unmet.instead else "it was left out"
     return f"{side}: `{redact(unmet.line)[:200]}` cannot be honoured, as {unmet.why}; {fate}"
@@ -542,10 +545,10 @@ def pins_conflict(side: str, unmet: "Unmet") -> str:
     return f"{side}: its pins were installed as they are, though {unmet.why}"
 
 
-def another_torch(side: str, pinned: str, torch: Build, freed: Sequence[str]) -> str:
-    names = [pin.partition("==")[0].partition(" @ ")[0] for pin in freed]
+def another_torch(side: str, pin: str, torch: Build, freed: Sequence[str]) -> str:
+    names = [each.partition("==")[0].partition(" @ ")[0] for each in freed]
     more = f", which has the last word on {', '.join(names)}" if names else ""
-    return f"{side}: in place of `torch=={pinned}` it ran with torch {torch.spec}{more}"
+    return f"{side}: in place of `{pin}` it ran with torch {torch.spec}{more}"
 
 
 def laid_over(names: Sequence[str]) -> str:
@@ -645,6 +648,13 @@ def releases_between(name: str, number: int, old: str, new: str) -> str:
 def is_first_bad_release(name: str) -> Stop:
     hint = f"`--package {name} --package-repo PATH` searches its commits"
     return Stop("answered", f"no release with a wheel lies between the two; {hint}")
+
+
+def handed_on_too_often(name: str) -> Stop:
+    return Stop(
+        "unavailable",
+        f"each release brought another package along, so those of {name} were not searched",
+    )
 
 
 def has_no_releases_between(name: str, old: str | None, new: str | None) -> Stop:

@@ -24,7 +24,7 @@ from torchbisect.investigate.lab import Lab, Setup
 from torchbisect.model.builds import Build, Packages, Revision
 from torchbisect.model.errors import InfraError, UntestableError, UsageError
 from torchbisect.model.plans import Repro
-from torchbisect.probes.resolver_input import LOGIN
+from torchbisect.probes.resolver_input import LOGIN, local_wheel
 from torchbisect_workers.envs import lockfile
 from torchbisect_workers.envs.installers import LOGIN_ONLY
 from torchbisect_workers.types import public_version
@@ -122,8 +122,10 @@ class ProjectBuilds:
     def torch_for(self, packages: Packages) -> Build:
         """The one that they pin, or else the newest that they allow. Raises UsageError."""
         catalog = self.context.catalog
-        if version := lockfile.versions("\n".join(packages.pins)).get("torch"):
-            return self._pinned_torch(version)
+        if pin := lockfile.pins("\n".join(packages.pins)).get("torch"):
+            if wheel := local_wheel(pin):
+                return catalog.resolve(str(wheel))
+            return self._pinned_torch(lockfile.versions(pin)["torch"])
         lines = (*packages.requires, *packages.constraints)
         allowed = SpecifierSet()
         for line in (line for line in lines if name_in(line) == "torch"):

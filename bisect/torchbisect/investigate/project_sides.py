@@ -8,7 +8,9 @@ from dataclasses import replace
 from datetime import date
 from functools import cache, partial
 from pathlib import Path
+from urllib.parse import unquote
 
+from torchbisect.builds import urls
 from torchbisect.config.lockfiles import Declared, LockReader
 from torchbisect.config.project_files import PACKAGING
 from torchbisect.git.trees import Checkout
@@ -29,7 +31,7 @@ from torchbisect.model.records import Outcome
 from torchbisect.model.sides import WORKING_TREE, Side, day_in
 from torchbisect.plumbing.imports import with_imports
 from torchbisect.probes.commands import python_call
-from torchbisect.probes.resolver_input import is_torch_of, of_another_torch
+from torchbisect.probes.resolver_input import is_torch_of, local_wheel, name_of, of_another_torch
 from torchbisect.probes.warm_plan import entry_files
 from torchbisect_workers.envs import lockfile
 from torchbisect_workers.types import public_version
@@ -142,7 +144,7 @@ class ProjectSides:
         jobs = [replace(job, tests=(*job.tests, *tests)) for job in plan.jobs]
         laid = laid_over(self.checkout, jobs, commits) if all(commits) else ()
         ends = [self._end(side, sha, laid) for side, sha in zip(sides, commits, strict=True)]
-        unmet = [each for end in ends for each in self._unmet(end)]
+        unmet = self._unmet(ends)
         self.good, self.bad = (self._without(end, unmet) for end in ends)
         if self.good.label == self.bad.label:
             self.good, self.bad = _named_apart(sides, self.good, self.bad)
@@ -161,9 +163,8 @@ class ProjectSides:
         """None for both, if the project's files are the same on both and as they lie."""
         specs = [side.revision for side in sides]
         locked = [self._locked_commit(side) for side in sides]
-        self._has_own_commits = all(locked) and locked[0] != locked[1]
-        if self._has_own_commits:
-            specs = [given or sha for given, sha in zip(specs, locked, strict=True)]
+        self._has_own_commits = locked[0] != locked[1]
+        specs = [given or own for given, own in zip(specs, locked, strict=True)]
         if not any(specs):
             is_installed = any(self._installs_project(side) for side in sides)
             if not all(side.lock for side in sides) and not self._repro.checkout:
@@ -188,16 +189,16 @@ class ProjectSides:
         return found
 
     def _locked_commit(self, side: Side) -> str | None:
-        """The commit at which `pip freeze` saw the project itself installed."""
+        """Where `pip freeze` saw the project itself. At HEAD, that was the working tree."""
         lines = self._read(side, None).declared.pins.values() if side.lock else ()
-        return next((found[1] for found in filter(None, map(self._as_own_commit, lines))), None)
+        sha = next((found[1] for found in filter(None, map(self._as_own_commit, lines))), None)
+        return WORKING_TREE if sha and sha == self.checkout.repository.held("HEAD") else sha
 
     def _as_own_commit(self, pin: str) -> re.Match[str] | None:
-        found = _OF_GIT.fullmatch(pin)
-        return found if found and self._repro.checkout and self._holds(found[1]) else None
-
-    def _holds(self, sha: str) -> bool:
-        return self.checkout.repository.held(sha) is not None
+        if not ((found := _OF_GIT.fullmatch(pin)) and self._repro.checkout):
+            return None
+        # A submodule's commits can be read too, but they share no history with the project's.
+        return found if self.checkout.repository.git.maybe("merge-base", found[1], "HEAD") else None
 
     def _installs_project(self, side: Side) -> bool:
         top = self._repro.checkout
@@ -266,14 +267,23 @@ class ProjectSides:
 
     # What cannot be honoured
 
-    def _unmet(self, end: Build) -> list[Unmet]:
-        if end.interpreter:
-            return []
-        found = self._context.prober.unmet(self._repro, end)
-        for each in found:
+    def _unmet(self, ends: Sequence[Build]) -> list[Unmet]:
+        """A pin that cannot be had gives way to the other side's, so that it is no difference."""
+        ask = partial(self._context.prober.unmet, self._repro)
+        found = [(end, each) for end in ends if not end.interpreter for each in ask(end)]
+        lacking = {each.line for _, each in found}
+        pins = (pin for end in ends if end.packages for pin in end.packages.pins)
+        others = {name_of(pin): pin for pin in pins if pin not in lacking}
+        for at, (end, each) in enumerate(list(found)):
+            if each.line and not each.instead and (other := others.get(name_of(each.line))):
+                found[at] = end, each._replace(instead=other)
+        unmet = [each for _, each in found]
+        if any(each.instead for each in unmet) and all(each.line for each in unmet):
+            found += [(end, each) for end in ends for each in ask(self._without(end, unmet))]
+        for end, each in found:
             told = messages.not_honoured if each.line else messages.pins_conflict
             self._note(told(end.name, each))
-        return found
+        return [each for _, each in found]
 
     def _without(self, end: Build, unmet: Sequence[Unmet]) -> Build:
         """What is allowed the ends is allowed every revision between them, and no more."""
@@ -290,13 +300,14 @@ class ProjectSides:
         if build.interpreter:
             self._note(messages.INTERPRETER_KEEPS_ITS_PACKAGES)
             return
-        for each in declared.unmet:
+        odd = (Unmet(url, messages.IS_NO_INDEX) for url in declared.indexes if not urls.is_url(url))
+        for each in (*declared.unmet, *odd):
             self._note(messages.not_honoured(name, each))
-        pinned = lockfile.versions("\n".join(packages.pins)).get("torch")
-        if pinned and not is_torch_of(pinned, torch):
-            freed = of_another_torch(packages.pins, torch)
-            if freed or "+" in pinned or not is_torch_of(pinned, _without_variant(torch)):
-                self._note(messages.another_torch(name, pinned, torch, freed))
+        pin = lockfile.pins("\n".join(packages.pins)).get("torch")
+        if pin and not _is_honoured(pin, torch):
+            self._note(
+                messages.another_torch(name, pin, torch, of_another_torch(packages.pins, torch))
+            )
 
     def _note(self, text: str) -> None:
         if text not in self.notes:
@@ -304,8 +315,14 @@ class ProjectSides:
             self._context.progress.say(text)
 
 
-def _without_variant(torch: Build) -> Build:
-    return replace(torch, wheel=None, version=public_version(torch.version))
+def _is_honoured(pin: str, torch: Build) -> bool:
+    """Whether the build is what a lock's line for torch asks for, which may name no variant."""
+    version, url = lockfile.versions(pin)["torch"], pin.partition(" @ ")[2]
+    if url and not local_wheel(pin):
+        own = torch.wheel and torch.wheel.url
+        return unquote(urls.file_url(url).partition("#")[0]) == unquote(own or "")
+    public = replace(torch, wheel=None, version=public_version(torch.version))
+    return is_torch_of(version, torch) or is_torch_of(version, public)
 
 
 def _content(path: Path) -> bytes | None:
@@ -341,7 +358,8 @@ def laid_over(
     def is_new(path: Path, test: str = "") -> bool:
         name = os.path.relpath(path, checkout.top)
         texts = (checkout.read(tree, name) for tree in trees)
-        is_lacking = any(text is None or os.fsencode(test) not in text for text in texts)
+        word = re.compile(rb"\b%s\b" % re.escape(os.fsencode(test)) if test else b"")
+        is_lacking = any(text is None or not word.search(text) for text in texts)
         return path.is_relative_to(checkout.top) and (is_lacking or name not in today)
 
     named = (each for job in jobs for each in _named_files(job))

@@ -151,8 +151,10 @@ class Catalog(Protocol):
     def nightlies(self) -> list[Build]:
         """The listed nightlies, oldest first. Raises InfraError if there is no nightly index."""
 
-    def releases_of(self, package: str, as_of: date | None = None) -> list[str]:
-        """A package's versions on the usual index that have a wheel to run here, oldest first."""
+    def releases_of(
+        self, package: str, as_of: date | None = None, indexes: Iterable[str] = ()
+    ) -> list[str]:
+        """Its versions with a wheel to run here, oldest first. The usual index is asked last."""
 
     def resolve(self, spec: str) -> Build:
         """The build that one BUILD names. A SHA or ref gives a `commit` build with no wheel yet."""

@@ -83,7 +83,10 @@ class ReproFiles:
     def bundle(self) -> str:
         names = set(self._names)
         if checkout := self._checkout:
-            names.update(os.path.relpath(checkout.top / n, self.root) for n in self._bundled.files)
+            # Links are laid with each revision, and a sparse checkout lacks some files.
+            paths = (checkout.top / name for name in self._bundled.files)
+            plain = (path for path in paths if path.is_file() and not path.is_symlink())
+            names.update(os.path.relpath(path, self.root) for path in plain)
         digest = pack_files(self.root, names, self._blobs)
         self.check_unchanged()
         if checkout and checkout.snapshot() is not self._bundled:

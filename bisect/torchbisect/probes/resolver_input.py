@@ -21,7 +21,7 @@ from torchbisect_workers.types import Wheel
 if TYPE_CHECKING:
     from packaging.requirements import Requirement as Pep508
 
-LOGIN = re.compile(r"(?<=http://)[^/\s@]+@|(?<=https://)[^/\s@]+@")  # ssh://git@ is no secret
+LOGIN = re.compile(r"(?<=http://)[^/\s]+@|(?<=https://)[^/\s]+@")  # ssh://git@ is no secret
 
 
 @dataclass(frozen=True)

@@ -114,8 +114,8 @@ def _first_bad_release(lab: CaseLab, pair: Change, names: Group) -> tuple[Change
         pair = replace(_pair(closer, lab, mixes, guilty), untested=closer.untested)
         is_same, names = guilty.names[0] == names[0], guilty.names
         if is_same:
-            break
-    return pair, names, messages.is_first_bad_release(names[0])
+            return pair, names, messages.is_first_bad_release(names[0])
+    return pair, names, messages.handed_on_too_often(names[0])
 
 
 def _among_releases(lab: CaseLab, pair: Change, name: str) -> Change | Stop:
@@ -125,7 +125,9 @@ def _among_releases(lab: CaseLab, pair: Change, name: str) -> Change | Stop:
     if not (old and new):
         return messages.has_no_releases_between(name, *texts)
     try:
-        listed = lab.catalog.releases_of(name)
+        listed = lab.catalog.releases_of(
+            name, indexes=after.packages.indexes if after.packages else ()
+        )
     except (InfraError, UsageError) as error:
         return messages.releases_unavailable(name, error)
     versions = [text for text in listed if min(old, new) < Version(text) < max(old, new)]
