@@ -12,11 +12,23 @@ from speed.matrix import matrix
 from speed.observing import observing
 from speed.overhead import overhead
 from speed.scale import scale
+from speed.steps import steps
 from speed.suite import suite
 
 PARTS = {
     part.__name__: part
-    for part in (matrix, inductor, observing, suite, overhead, folder, scale, history, headline)
+    for part in (
+        matrix,
+        inductor,
+        observing,
+        suite,
+        overhead,
+        folder,
+        scale,
+        steps,
+        history,
+        headline,
+    )
 }
 
 if unknown := set(sys.argv[1:]) - PARTS.keys():

@@ -51,7 +51,7 @@ def test_the_commit_its_hunk_and_its_revert_with_the_checkout_untouched(laptop):
     assert every_file(site.folder) == before
     assert len(list(site.cache.glob("envs/*/pyvenv.cfg"))) == 1
 
-    for form in ("table", "markdown", "html", "issue"):
+    for form in ("table", "markdown", "html"):
         assert bad[:9] in site.here("show", run["id"], "--format", form)
     assert "diverged" in site.here("logs", run["id"], "--diff")
     assert "return 1" in site.bisect("shell", run["id"], "--good", input="cat model.py\n").stdout

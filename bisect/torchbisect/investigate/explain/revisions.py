@@ -72,7 +72,11 @@ def find_commit(case: Case, lab: CaseLab) -> Iterator[Result]:
         yield (found := _latest_needed(trials, found.undone) or found)
     while isinstance(found, ProvenCommit) and (inner := _inside_merge(case, lab, found)):
         yield (found := inner)
-    if isinstance(found, Candidates) and found.causes and found.stop:
+    if (
+        found
+        and found.stop
+        and (len(found.undone) > 1 or (isinstance(found, Candidates) and found.causes))
+    ):
         yield Note(found.stop.text)  # as later levels have stops of their own
     if found and found.witness and lab.symptom.is_mended_before:
         yield from _offer_revert(case, lab, found.witness, found.undone)
