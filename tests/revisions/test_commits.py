@@ -19,7 +19,8 @@ def tidy(history, count):
 def broken(history):
     """The commit that raises the rate, among others that do nothing."""
     tidy(history, 2)
-    bad = history.commit("Raise the rate", {"model.py": MODEL.format(rate=9, name="b")})
+    change = {"model.py": MODEL.format(rate=9, name="b"), "notes.md": "Faster"}
+    bad = history.commit("Raise the rate", change)
     tidy(history, 2)
     history.check_out()
     return bad
@@ -47,7 +48,8 @@ def test_the_commit_its_hunk_and_its_revert_with_the_checkout_untouched(laptop):
     (finding,) = run["findings"]
     assert (finding["cause"], finding["culprit"]["commit"]) == ("project", bad)
     assert "return 9" in finding["culprit"]["diff"] and "NAME" not in finding["culprit"]["diff"]
-    assert [each["text"] for each in finding["workarounds"]] == [f"git revert {bad[:12]}"]
+    (workaround,) = finding["workarounds"]
+    assert workaround["text"] == f"git revert {bad[:12]}, keeping the newer notes.md"
     assert every_file(site.folder) == before
     assert len(list(site.cache.glob("envs/*/pyvenv.cfg"))) == 1
 

@@ -593,12 +593,13 @@ def merged_by(sha: str, merge: "Commit") -> str:
     return f"{sha[:12]} came with the merge {_titled(merge)}"
 
 
-def revert(shas: Sequence[str], *, has_merge: bool, with_stash: bool) -> str:
+def revert(shas: Sequence[str], kept: Sequence[str], *, has_merge: bool, with_stash: bool) -> str:
     steps = ["git stash"] if with_stash else []
     if shas:
         parent = "-m 1 " if has_merge else ""
         steps.append(f"git revert {parent}{' '.join(sha[:12] for sha in shas)}")
-    return " && ".join(steps)
+    clashes = f", keeping the newer {', '.join(kept)}" if kept else ""
+    return " && ".join(steps) + clashes
 
 
 def packages_break_it_too(old: Build) -> str:

@@ -205,8 +205,9 @@ def _project_claim(finding: Finding, noun: str, ends: Phrase) -> Phrase:
         return (
             noun,
             *place,
-            ", which moves " if culprit.commit else ", which move ",
+            " (which moves " if culprit.commit else " (which move ",
             *listed(moved),
+            ")",
         )
     return (f"{noun} in the project", *place)
 

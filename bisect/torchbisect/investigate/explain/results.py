@@ -213,6 +213,7 @@ class ProvenCommit(Result):
     witness: Build | None = None
     notes: tuple[str, ...] = ()
     undone: tuple[Commit, ...] = ()  # in the witness: it, and then the rewrites of its lines
+    kept: tuple[str, ...] = ()  # files that the witness has as the far end does
 
     def onto(self, case: Case) -> Case:
         answer = Answer(

@@ -68,8 +68,9 @@ def find_commit(case: Case, lab: CaseLab) -> Iterator[Result]:
         yield found or result
     if isinstance(found, Candidates):
         yield (found := _by_undoing(trials, found))
-    elif found and found.witness and len(found.undone) > 1:
-        yield (found := _latest_needed(trials, found.undone) or found)
+    if isinstance(found, ProvenCommit) and found.witness and len(found.undone) > 1:
+        alone = _undone_alone(lab, far_end(case.change), found)
+        yield (found := alone or _latest_needed(trials, found.undone) or found)
     while isinstance(found, ProvenCommit) and (inner := _inside_merge(case, lab, found)):
         yield (found := inner)
     if (
@@ -79,7 +80,8 @@ def find_commit(case: Case, lab: CaseLab) -> Iterator[Result]:
     ):
         yield Note(found.stop.text)  # as later levels have stops of their own
     if found and found.witness and lab.symptom.is_mended_before:
-        yield from _offer_revert(case, lab, found.witness, found.undone)
+        kept = found.kept if isinstance(found, ProvenCommit) else ()
+        yield from _offer_revert(case, lab, found.witness, found.undone, kept)
 
 
 def _by_undoing(trials: CommitTrials, left: Candidates) -> Candidates | ProvenCommit:
@@ -160,26 +162,33 @@ def _inside_merge(case: Case, lab: CaseLab, found: ProvenCommit) -> ProvenCommit
     located = lab.locate([builds.listed(far, sha) for sha in shas], "commit", up_to)
     inside = () if isinstance(located, Stop) else branch[located.before : located.after]
     for commit in inside[:FEW]:
-        if witness := _without(lab, far, commit):
-            changed = [change.path for change in commit.changes]
-            culprit = replace(commit.record(repository.web, changed), proof="undo")
-            tight = history.commit_range(repository, commit.parent, commit.sha)
-            notes, stop = (messages.merged_by(commit.sha, merge),), messages.proven_by_undo(far, ())
-            return ProvenCommit(
-                culprit, "revision", tight, None, witness, notes, (commit,), stop=stop
-            )
+        changed = [change.path for change in commit.changes]
+        culprit = replace(commit.record(repository.web, changed), proof="undo")
+        tight = history.commit_range(repository, commit.parent, commit.sha)
+        notes = (messages.merged_by(commit.sha, merge),)
+        likely = ProvenCommit(culprit, "revision", tight, notes=notes, undone=(commit,))
+        if proven := _undone_alone(lab, far, likely):
+            return proven
     return None
 
 
-def _without(lab: CaseLab, bad: Build, commit: Commit) -> Build | None:
-    """The bad build with the commit undone, if that applies and gives the old result."""
-    label = messages.without(bad, messages.some_commits(commit.sha, 1))
-    if not (build := _patched(lab, bad, backwards([commit]), label)):
+def _undone_alone(lab: CaseLab, far: Build, found: ProvenCommit) -> ProvenCommit | None:
+    """It, if its own undo gives the old result. Files in which that clashes stay as they are.
+
+    Otherwise every later commit would have to go too, if each adds a line to a changelog.
+    """
+    commit, repository = found.undone[0], _builds(lab).checkout.repository
+    undo = backwards([commit])
+    kept = sorted({change.path for change in patched(repository, commit_of(far), undo).clashes})
+    changes = [change for change in undo if change.path not in kept]
+    label = messages.without(far, messages.some_commits(commit.sha, 1))
+    if not (changes and (build := _patched(lab, far, changes, label))):
         return None
     for runs in (1, PROVING_RUNS):
         if lab.behaves_like(Trial(build), cold=True, runs=runs) != "before":
             return None
-    return build
+    stop = messages.proven_by_undo(far, ())
+    return replace(found, witness=build, undone=(commit,), kept=tuple(kept), stop=stop)
 
 
 def _patched(lab: CaseLab, base: Build, changes: Sequence[FileChange], label: str) -> Build | None:
@@ -191,13 +200,13 @@ def _patched(lab: CaseLab, base: Build, changes: Sequence[FileChange], label: st
 
 
 def _offer_revert(
-    case: Case, lab: CaseLab, witness: Build, undone: Sequence[Commit]
+    case: Case, lab: CaseLab, witness: Build, undone: Sequence[Commit], kept: Sequence[str]
 ) -> Iterator[Result]:
     checkout = _builds(lab).checkout
     shas = list(dict.fromkeys(commit.sha for commit in reversed(undone)))
     committed = [sha for sha in shas if sha not in checkout.uncommitted]
     has_merge = any(map(checkout.repository.merged_by, committed))
-    text = messages.revert(committed, has_merge=has_merge, with_stash=committed != shas)
+    text = messages.revert(committed, kept, has_merge=has_merge, with_stash=committed != shas)
     proof = Proof(case, lab, Workaround("revert", text))
     yield from proof.in_each_cell(lambda job: in_job(job, Trial(witness)))
 
