@@ -1,10 +1,6 @@
 """Real failures that no version before them is free of. With `-s` it prints evidence.md's rows."""
 
-import json
-import os
 import shlex
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -25,19 +21,6 @@ BUGS = [
     ("uint8_min_idle_lanes", "2.11.0", "inductor", "codegen CppVecKernel"),
     ("aliased_input_view_replay", "2.11.0", "aot_autograd", None),
 ]
-
-
-@pytest.fixture
-def tool(tmp_path):
-    def run(words, code):
-        alone = ("--torch-repo", "none", "--nightly-index", "none", "--json")
-        command = [sys.executable, "-m", "torchbisect", *shlex.split(words), *alone]
-        variables = os.environ | {"TORCHBISECT_HOME": str(tmp_path / "home")}
-        done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
-        assert done.returncode == code, done.stderr[-4000:]
-        return json.loads(done.stdout)
-
-    return run
 
 
 def explained(tool, repro, release):
