@@ -68,6 +68,7 @@ def test_the_installed_wheel_finds_the_regression_of_2_9_from_any_folder(
     assert not list(folder.iterdir())
 
 
+@pytest.mark.long
 def test_the_tutorials_commands_print_what_it_shows(installed, variables, tmp_path):
     page, folder = (ROOT / "docs/tutorial.md").read_text(), tmp_path / "empty"
     folder.mkdir()

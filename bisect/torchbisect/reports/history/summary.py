@@ -7,6 +7,7 @@ from dataclasses import replace
 from torchbisect.history.differences import Differences
 from torchbisect.history.onsets import Onset
 from torchbisect.history.overview import Overview, Row
+from torchbisect.model.builds import Revision
 from torchbisect.model.errors import UsageError
 from torchbisect.model.records import Finding, Run
 from torchbisect.model.words import count, short
@@ -82,10 +83,13 @@ def changed(found: Differences) -> list[Phrase]:
 
 
 def start_command(row: Row, onset: Onset, runs: Sequence[Run]) -> str | None:
-    """The search between the two builds of an onset that has no finding, if they are two."""
+    """The search between the two builds of an onset that has no finding, or else its revisions."""
     if onset.findings or not onset.before:
         return None
     good, bad = onset.before.conditions.build, onset.point.conditions.build
+    revisions = onset.changed.revision if onset.changed and good.label == bad.label else None
+    if revisions:
+        good, bad = (replace(bad, label=sha, revision=Revision(sha)) for sha in revisions)
     if good.label == bad.label or bad.kind in ("wheel", "interpreter"):
         return None
     try:
@@ -102,6 +106,8 @@ def start_command(row: Row, onset: Onset, runs: Sequence[Run]) -> str | None:
         after_build=bad,
         tests=tuple(test for test, _ in onset.failures if test),
     )
+    if revisions:
+        sought = replace(sought, evidence="revision", torch_is_held=True)
     return repeat.one_finding(sought, request)
 
 
