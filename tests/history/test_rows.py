@@ -220,7 +220,7 @@ def test_a_step_is_told_with_what_changed_and_a_broken_run_gives_no_reading(nigh
 
 
 def test_with_torch_unchanged_the_next_step_searches_the_revisions(nights):
-    nights.add(on_nightly(0, outcome={"project_commit": "a" * 40}))
-    nights.add(on_nightly(0, "F", outcome={"project_commit": "b" * 40}))
+    for sign, sha in ((".", "a" * 40), ("F", "b" * 40)):
+        nights.add(on_nightly(0, sign, outcome={"project_commit": sha}))
     start = nights.row()["onsets"][0]["start"]
     assert start.endswith(f"--good rev:{'a' * 12} --bad rev:{'b' * 12} --torch {label(0)}")

@@ -40,6 +40,9 @@ class NightProber(SimulatedProber):
     def packages(self, outcome):
         return {"numpy": outcome.lock}
 
+    def lock(self, outcome):
+        return ""  # as if its text were lost, since there are no environments here to mix
+
     def _finish(self, probe: Probe) -> Outcome:
         self.nights.clock += 1
         plain = super()._finish(probe)

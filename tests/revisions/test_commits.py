@@ -56,7 +56,9 @@ def test_the_commit_its_hunk_and_its_revert_with_the_checkout_untouched(laptop):
     for form in ("table", "markdown", "html"):
         assert bad[:9] in site.here("show", run["id"], "--format", form)
     assert "diverged" in site.here("logs", run["id"], "--diff")
-    assert "return 1" in site.bisect("shell", run["id"], "--good", input="cat model.py\n").stdout
+    assert (
+        "return 1" in site.bisect("shell", run["id"], "--side=good", input="cat model.py\n").stdout
+    )
 
 
 def test_uncommitted_changes_are_the_last_step(site, project):

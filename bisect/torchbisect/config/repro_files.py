@@ -13,7 +13,7 @@ from torchbisect.config import inputs
 from torchbisect.config.document import Place, shown
 from torchbisect.config.entries import ReproEntry
 from torchbisect.config.inputs import untouched_leftovers
-from torchbisect.config.loading import missing_file_advice
+from torchbisect.config.loading import bundled_path, missing_file_advice
 from torchbisect.git import checkout
 from torchbisect.model.options import Selection
 from torchbisect.model.plans import Inputs
@@ -81,7 +81,9 @@ def _locate(entry: ReproEntry, home: Path | None, by_revision: bool) -> ReproPat
     plain = script if not launcher else None
     anchor = script.parent if script else workdir
     original = entry.origin.path if entry.origin else script
-    top = checkout.holding(*([original.parent] if original and not project else []), workdir)
+    top = None
+    if entry.folder != bundled_path().parent:  # which may lie in a venv in the user's checkout
+        top = checkout.holding(*([original.parent] if original and not project else []), workdir)
     tracked = {str(top / name) for name in checkout.tracked(top)} if top and by_revision else ()
     return ReproPaths(
         workdir,

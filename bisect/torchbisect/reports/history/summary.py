@@ -7,7 +7,7 @@ from dataclasses import replace
 from torchbisect.history.differences import Differences
 from torchbisect.history.onsets import Onset
 from torchbisect.history.overview import Overview, Row
-from torchbisect.model.builds import Revision
+from torchbisect.model.builds import Packages
 from torchbisect.model.errors import UsageError
 from torchbisect.model.records import Finding, Run
 from torchbisect.model.words import count, short
@@ -89,7 +89,7 @@ def start_command(row: Row, onset: Onset, runs: Sequence[Run]) -> str | None:
     good, bad = onset.before.conditions.build, onset.point.conditions.build
     revisions = onset.changed.revision if onset.changed and good.label == bad.label else None
     if revisions:
-        good, bad = (replace(bad, label=sha, revision=Revision(sha)) for sha in revisions)
+        good, bad = (replace(bad, label=sha, packages=Packages()) for sha in revisions)
     if good.label == bad.label or bad.kind in ("wheel", "interpreter"):
         return None
     try:
