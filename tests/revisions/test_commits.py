@@ -78,9 +78,10 @@ def test_a_new_test_is_laid_over_each_revision_from_a_date_on(site, project):
     history.committed += 86400 * 3
     bad = broken(history)
     site.write("test_model.py", "import model\ndef test_rate():\n    assert model.rate() < 5\n")
-    sides = ("--good", "2025-06-16", "--bad", "rev:main")
+    sides = ("--good", "2025-06-16", "--bad", "rev:main", "--with", "pytest")
     (finding,) = site.json("start", *sides, "--", "pytest", "test_model.py::test_rate")["findings"]
     assert finding["culprit"]["commit"] == bad
+    assert finding["tests"] == ["test_model.py::test_rate"]
     assert any("test_model.py" in note and "laid over" in note for note in finding["notes"])
 
 
@@ -132,6 +133,7 @@ def test_a_scheduled_run_finds_the_commit_when_torch_has_not_moved(site, project
     assert [each["culprit"]["commit"] for each in run["findings"]] == [bad]
     assert bad[:9] in site.here("show", run["id"], "--format", "markdown")
     assert bad[:9] in site.here("history")
+    assert bad[:9] in site.here("comment", "--pr", "1", "--dry-run")
 
 
 def test_each_commit_of_a_package_runs_its_own_script(site, project):

@@ -42,6 +42,24 @@ def test_the_package_its_first_bad_release_its_lines_and_a_pin(site):
     assert "`private==3.1` cannot be honoured" in notes and "rich==1.0 took its place" in notes
 
 
+def test_locks_are_sides_for_a_metric_a_test_and_diverge(site):
+    site.release("2.9.0")
+    site.offer_pytest()
+    publish(site)
+    site.write("old.txt", lock("1.1", "2.0"))
+    site.write("new.txt", lock("1.2", "2.0"))
+    site.write("train.py", "import kit.core\nprint(f'BISECT_METRIC loss={kit.core.rate()}')\n")
+    site.write("test_kit.py", "import kit.core\ndef test_rate():\n    assert kit.core.rate() < 5\n")
+    for words in (
+        ("train.py", "--metric", "loss"),
+        ("--with=pytest", "--", "pytest", "test_kit.py"),
+    ):
+        (finding,) = site.json("start", *LOCKS, "--depth", "release", *words, code=0)["findings"]
+        assert (finding["package"], finding["after"]) == ("kit", "1.2")
+    (finding,) = site.json("diverge", "train.py", *LOCKS)["findings"]
+    assert (finding["before"], finding["after"]) == ("old.txt", "new.txt")
+
+
 def test_a_freeze_that_names_a_commit_of_the_project_runs_that_commit(site, project):
     history = project({**native.package_sources("own"), "train.py": "import torch\n"})
     good = history.tips["main"]
