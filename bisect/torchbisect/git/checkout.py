@@ -12,7 +12,7 @@ def top(folder: Path) -> str | None:
 
 
 def holding(*folders: Path) -> Path | None:
-    """The top of the checkout in which the first of these lies that lies in any."""
+    """The top of the checkout that holds the first folder, or else a later one."""
     above = (up for folder in map(Path.resolve, folders) for up in (folder, *folder.parents))
     return next((up for up in above if os.path.exists(up / ".git")), None)
 

@@ -125,6 +125,11 @@ class Change:
     def ends(self) -> dict[End, Build]:
         return {"before": self.before.build, "after": self.after.build}
 
+    @property
+    def far_end(self) -> Build:
+        """The newest build that behaves like `after`."""
+        return self.later[-1] if self.later else self.after.build
+
     def doubted(self, confidence: float, untested: Iterable[str] = ()) -> "Change":
         """The change after one more search: no surer than that, and with what it left untested."""
         left = tuple(dict.fromkeys([*self.untested, *untested]))

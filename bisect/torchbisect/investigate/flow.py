@@ -15,6 +15,7 @@ from torchbisect.investigate.explain.loop import explain, unexplained_subjects
 from torchbisect.investigate.lab import Lab, OutOfProbesError
 from torchbisect.investigate.locate import failures, findings, metrics, observables
 from torchbisect.investigate.locate.preflight import NeverStartsError, Preflight
+from torchbisect.investigate.project_sides import as_of_its_day, project_window
 from torchbisect.investigate.question import (
     Question,
     asked,
@@ -71,8 +72,6 @@ def _of_project(
     context: Context, plan: Plan, sides: tuple[Side, Side], hint: FailureTarget | None
 ) -> Investigation:
     """Between revisions or locks. A good side that does not pass is given what it may lack."""
-    # Most searches have no such sides.
-    from torchbisect.investigate.project_sides import as_of_its_day, project_window
 
     def among(window: Window) -> Investigation:
         def search(lab: Lab) -> Investigation:

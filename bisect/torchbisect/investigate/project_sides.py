@@ -140,7 +140,9 @@ class ProjectSides:
         self._context, self._repro = context, plan.repro
         self.builds, self.notes = ProjectBuilds(context, plan.repro), tuple[str, ...]()
         self._content = cache(_content)  # a pipe can be read only once
-        commits = self._commits(sides)
+        locked = [self._locked_commit(side) for side in sides]
+        self._locked_commits_differ = locked[0] != locked[1]
+        commits = self._commits(sides, locked)
         jobs = [replace(job, tests=(*job.tests, *tests)) for job in plan.jobs]
         laid = laid_over(self.checkout, jobs, commits) if all(commits) else ()
         ends = [self._end(side, sha, laid) for side, sha in zip(sides, commits, strict=True)]
@@ -159,12 +161,9 @@ class ProjectSides:
 
     # Which commits
 
-    def _commits(self, sides: tuple[Side, Side]) -> list[str | None]:
-        """None for both, if the project's files are the same on both and as they lie."""
-        specs = [side.revision for side in sides]
-        locked = [self._locked_commit(side) for side in sides]
-        self._has_own_commits = locked[0] != locked[1]
-        specs = [given or own for given, own in zip(specs, locked, strict=True)]
+    def _commits(self, sides: tuple[Side, Side], locked: Sequence[str | None]) -> list[str | None]:
+        """Each side's commit, or None for both if two locks run the files on the disk."""
+        specs = [side.revision or own for side, own in zip(sides, locked, strict=True)]
         if not any(specs):
             is_installed = any(self._installs_project(side) for side in sides)
             if not all(side.lock for side in sides) and not self._repro.checkout:
@@ -213,7 +212,7 @@ class ProjectSides:
         if side.lock and torch and torch.interpreter:
             raise UsageError(messages.NO_LOCK_ON_INTERPRETER)
         python = self._context.catalog.target.python
-        is_named = sha and (side.revision or not side.lock or self._has_own_commits)
+        is_named = sha and (side.revision or not side.lock or self._locked_commits_differ)
         build = Build(
             "release", self.builds.label(sha or "") if is_named else side.lock or "", "", python
         )
@@ -286,7 +285,7 @@ class ProjectSides:
         return [each for _, each in found]
 
     def _without(self, end: Build, unmet: Sequence[Unmet]) -> Build:
-        """What is allowed the ends is allowed every revision between them, and no more."""
+        """The end with these lines replaced, as they will be in every revision between the ends."""
         assert end.packages
         instead = {each.line: each.instead for each in unmet if each.line}
         revision = end.revision and replace(end.revision, instead=tuple(sorted(instead.items())))

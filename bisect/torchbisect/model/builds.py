@@ -18,7 +18,8 @@ class Revision:
     commit: str
     tree: str = ""  # git's name for all those files, submodules included, once it is known
     laid: tuple[tuple[str, Entry], ...] = ()  # the repro's own, which lie over every revision
-    # What else is the revision's own. Each takes in the one before.
+    # How much comes from the revision: only its files; also its packaging's dependencies; also
+    # its lock; also the torch that those ask for.
     brings: Literal["files", "dependencies", "packages", "torch"] = "files"
     install: ProjectSpec | None = None
     # Lines of requirements that cannot be had, each with what takes its place, or with ""

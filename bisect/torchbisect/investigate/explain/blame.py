@@ -34,7 +34,9 @@ def proven(
     culprit = replace(commit.record(repository.web, files), proof=proof)
     witness, notes = undo.step and undo.step.base, tuple(_fate(repository, commit))
     undone = (commit, *undo.undone[0].rewrites)
-    return ProvenCommit(culprit, evidence, tight, None, witness, notes, undone, stop=stop)
+    return ProvenCommit(
+        culprit, evidence, tight, witness=witness, notes=notes, undone=undone, stop=stop
+    )
 
 
 def left_open(trials: CommitTrials, suspects: Suspects) -> Candidates:

@@ -101,7 +101,7 @@ def _has_own_files(case: Case, depth: Depth) -> bool:
 
 def _is_before_later_commits(case: Case, depth: Depth) -> bool:
     change = case.change
-    commits = set(map(revisions.commit_of, (change.after.build, revisions.far_end(change))))
+    commits = set(map(revisions.commit_of, (change.after.build, change.far_end)))
     return change.first is not None and len(commits) > 1
 
 

@@ -25,7 +25,6 @@ from torchbisect.investigate.explain.results import (
     Proven,
     Result,
 )
-from torchbisect.investigate.explain.revisions import far_end
 from torchbisect.investigate.explain.workarounds import Proof, in_job
 from torchbisect.investigate.lab import Trial
 from torchbisect.investigate.project_builds import on_torch
@@ -80,7 +79,7 @@ def _obstacle(change: Change, mixes: Mixes) -> Stop | None:
 def _pair(change: Change, lab: CaseLab, mixes: Mixes, guilty: Guilty) -> Change:
     good, bad = mixes.build(guilty.moved.difference(guilty.names)), mixes.build(guilty.moved)
     lab.each_behaves_like([Trial(good), Trial(bad)], cold=True)  # so that their locks are known
-    pair = lab.between(good, bad, (far_end(change),))
+    pair = lab.between(good, bad, (change.far_end,))
     return replace(pair, level="release", confidence=change.confidence, untested=(), first=None)
 
 
@@ -196,7 +195,7 @@ def _offer_pins(
     case: Case, lab: CaseLab, pair: Change, name: str, held: Mapping[str, str | None]
 ) -> Iterator[Result]:
     """The far end with the last good release, or else with the good side's lines of `held`."""
-    far, good = far_end(case.change), pair.before.build
+    far, good = case.change.far_end, pair.before.build
     lock, last_good = lab.lock(far), lockfile.pins(lab.lock(good)).get(name)
     choices = [({name: last_good}, good), (held, case.change.before.build)]
     for wanted, donor in (each for each in choices if any(each[0].values())):

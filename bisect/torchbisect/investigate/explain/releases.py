@@ -59,7 +59,7 @@ def _may_be_torch(case: Case) -> bool:
 
 def find_fix(case: Case, lab: CaseLab) -> Iterator[Result]:
     """The newest release, or else nightly. If that passes, the first that does, and its lines."""
-    bad = last_bad = (case.change.later or [case.change.after.build])[-1]
+    bad = last_bad = case.change.far_end
     if not lab.searches_torch or bad.kind == "commit" or not _may_be_torch(case):
         return
     for later in _later_builds(lab, bad):

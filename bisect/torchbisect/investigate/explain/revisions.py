@@ -38,10 +38,6 @@ def commit_of(build: Build) -> str:
     return build.revision.commit if build.revision else ""
 
 
-def far_end(change: Change) -> Build:
-    return (change.later or [change.after.build])[-1]
-
-
 def _builds(lab: CaseLab) -> ProjectBuilds:
     return ProjectBuilds(lab.context, lab.job.repro)
 
@@ -64,20 +60,17 @@ def find_commit(case: Case, lab: CaseLab) -> Iterator[Result]:
         if isinstance(result, Candidates) and result.stop:
             found = result
         elif isinstance(result, ProvenCommit) and result.culprit:
-            found = _by_its_undo(result, far_end(case.change))
+            found = _by_its_undo(result, case.change.far_end)
         yield found or result
     if isinstance(found, Candidates):
         yield (found := _by_undoing(trials, found))
     if isinstance(found, ProvenCommit) and found.witness and len(found.undone) > 1:
-        alone = _undone_alone(lab, far_end(case.change), found)
+        alone = _undone_alone(lab, case.change.far_end, found)
         yield (found := alone or _latest_needed(trials, found.undone) or found)
     while isinstance(found, ProvenCommit) and (inner := _inside_merge(case, lab, found)):
         yield (found := inner)
-    if (
-        found
-        and found.stop
-        and (len(found.undone) > 1 or (isinstance(found, Candidates) and found.causes))
-    ):
+    has_causes = isinstance(found, Candidates) and found.causes
+    if found and found.stop and (has_causes or len(found.undone) > 1):
         yield Note(found.stop.text)  # as later levels have stops of their own
     if found and found.witness and lab.symptom.is_mended_before:
         kept = found.kept if isinstance(found, ProvenCommit) else ()
@@ -110,13 +103,10 @@ def _by_undoing(trials: CommitTrials, left: Candidates) -> Candidates | ProvenCo
 def _on_its_lines(trials: CommitTrials, commit: Commit) -> list[Commit]:
     """The commit and each later one that changes its lines, or those of a revert of it."""
     later = list(rewrites(trials.repository, commit.changes, trials.onward.after(commit)))
+    commits = [commit, *(each.commit for each in later)]
     if later and later[-1].takes_back:
-        return [
-            commit,
-            *(each.commit for each in later[:-1]),
-            *_on_its_lines(trials, later[-1].commit),
-        ]
-    return [commit, *(each.commit for each in later)]
+        return commits[:-1] + _on_its_lines(trials, commits[-1])
+    return commits
 
 
 def _latest_needed(trials: CommitTrials, commits: Sequence[Commit]) -> ProvenCommit | None:
@@ -146,7 +136,7 @@ def _inside_merge(case: Case, lab: CaseLab, found: ProvenCommit) -> ProvenCommit
 
     The branch is taken back from the far end: by itself it may work, or fail for other causes.
     """
-    builds, merge, far = _builds(lab), found.undone[0], far_end(case.change)
+    builds, merge, far = _builds(lab), found.undone[0], case.change.far_end
     repository = builds.checkout.repository
     if not (branch := repository.merged_by(merge.sha)):
         return None
@@ -173,9 +163,10 @@ def _inside_merge(case: Case, lab: CaseLab, found: ProvenCommit) -> ProvenCommit
 
 
 def _undone_alone(lab: CaseLab, far: Build, found: ProvenCommit) -> ProvenCommit | None:
-    """It, if its own undo gives the old result. Files in which that clashes stay as they are.
+    """The commit as proven, if undoing it without any later one gives the old result.
 
-    Otherwise every later commit would have to go too, if each adds a line to a changelog.
+    Files in which the undo clashes stay as they are. Otherwise a changelog would take every later
+    commit along.
     """
     commit, repository = found.undone[0], _builds(lab).checkout.repository
     undo = backwards([commit])
@@ -256,7 +247,7 @@ def _telling(
 def _around_culprit(case: Case, lab: CaseLab) -> tuple[Build, Build]:
     """The far end without it and with it, or else its parent and itself."""
     if witness := case.answer.witness:
-        return witness, far_end(case.change)
+        return witness, case.change.far_end
     commit = _culprit(case, lab)
     assert commit
     at = partial(_builds(lab).at, case.change.after.build)
@@ -275,7 +266,7 @@ def _step(lab: CaseLab, good: Build, bad: Build) -> PythonStep:
 
 
 def _between(case: Case, lab: CaseLab, good: Build, bad: Build) -> Change:
-    far = far_end(case.change)
+    far = case.change.far_end
     return replace(lab.between(good, bad, () if bad == far else (far,)), first=None, untested=())
 
 
@@ -340,7 +331,7 @@ def find_hunks(case: Case, lab: CaseLab) -> Iterator[Result]:
 
 def follow_to_far_end(case: Case, lab: CaseLab) -> Iterator[Result]:
     """The packages broke an old revision. Are they what breaks the newest?"""
-    change, far = case.change, far_end(case.change)
+    change, far = case.change, case.change.far_end
     before = change.before.build
     then = crossed(far, before, lab.lock(before))
     seen = lab.behaves_like(Trial(then), cold=True)
