@@ -8,7 +8,7 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, is_dataclass, replace
+from dataclasses import dataclass, fields, is_dataclass, replace
 from enum import Enum, auto
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
@@ -47,6 +47,10 @@ Repros = Annotated[Texts, Argument(metavar="[REPRO]...", help="Names, or scripts
 OneRepro = Annotated[
     str | None,
     Argument(metavar="REPRO", help="A name, a script, notebook or issue, or -- COMMAND..."),
+]
+RunId = Annotated[str | None, Argument(metavar="[ID]", help="Default: the latest run.")]
+Which = Annotated[
+    int | None, flag("N", "Which finding. Default: the first that is located.", "--finding", min=1)
 ]
 Json = Annotated[bool, flag(None, "Print one JSON document on stdout.", "--json")]
 ConfigPath = Annotated[
@@ -326,6 +330,27 @@ class DivergeRequest(Request):
     def project_sides(self) -> tuple[Side, Side] | None:
         sides = parse_sides(self.good, self.bad, self.torch)
         return sides if any(side.is_of_project for side in sides) else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReduceRequest(Request):
+    """The rest comes from the command that made the finding."""
+
+    name = "reduce"
+    unused = tuple(
+        each.name
+        for each in fields(Request)
+        if each.name not in ("budget", "jobs", "ray_address", "json")
+    )
+
+    id: RunId = None
+    finding: Which = None
+    output: Annotated[str | None, flag("FILE", "Where to write it. Default: reduced.py.")] = None
+    force: Annotated[bool, flag(None, "Replace that file if it exists.", "--force")] = False
+
+    @property
+    def operands(self) -> list[str]:
+        return [] if self.id is None else [self.id]
 
 
 def split_at_dashes(argv: Sequence[str]) -> tuple[list[str], list[str]]:

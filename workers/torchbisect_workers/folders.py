@@ -20,6 +20,7 @@ from pathlib import Path
 
 from torchbisect_workers.errors import InfraError
 from torchbisect_workers.files import readable, remove, walk
+from torchbisect_workers.inside.mounts import mount_points
 from torchbisect_workers.inside.protocol import BOOT
 from torchbisect_workers.locking import try_locked
 from torchbisect_workers.types import digest_of
@@ -212,7 +213,8 @@ class Folders:
         wanted = [path for path in map(Path.resolve, private) if path != path.parent]
         outermost = (next(p for p in sorted(wanted) if path.is_relative_to(p)) for path in wanted)
         own = tuple(dict.fromkeys(outermost))
-        common = {*map(Path.resolve, shared), *_mount_points()}
+        # An overlay would hide the file systems that are mounted inside its folder.
+        common = {*map(Path.resolve, shared), *map(Path, mount_points())}
         inside = tuple(sorted(path for path in common if set(own).intersection(path.parents)))
         # One that lies in a shared folder, as a notebook's copy may, is private all the same.
         again = [path for path in wanted if set(inside).intersection(path.parents)]
@@ -357,10 +359,3 @@ def _changed_in(upper: Path, folder: Path) -> list[str]:
         if stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode):
             names.append(name)
     return names
-
-
-def _mount_points() -> Iterator[Path]:
-    """An overlay would hide the file systems that are mounted inside its folder."""
-    for line in Path("/proc/self/mounts").read_bytes().splitlines():
-        path = re.sub(rb"\\(\d{3})", lambda octal: bytes([int(octal[1], 8)]), line.split()[1])
-        yield Path(os.fsdecode(path))

@@ -70,12 +70,25 @@ class Needs:
 
 
 @dataclass(frozen=True)
+class Candidate:
+    """A text that runs in place of the repro's own program, as `bisect reduce` made it."""
+
+    text: str = field(repr=False)
+    # From the working folder: the one whose files lie beside it. None: it runs in an empty one.
+    among: str | None
+    warm: WarmPlan | None = None
+    # The commands that it may start. None: it is the original, uncut, and so is not confined.
+    programs: tuple[str, ...] | None = ()
+
+
+@dataclass(frozen=True)
 class Script:
     """A Python script, which the node launches on every rank."""
 
-    path: str  # relative to the root of the repro's files
+    path: str  # relative to the root of the repro's files; of a candidate, only its name
     args: Words = ()
     torchrun: bool = False
+    candidate: Candidate | None = None
 
     @property
     def words(self) -> tuple[Words, ...]:
@@ -126,6 +139,10 @@ class ProbeOrder:
     def call(self) -> PythonCall | None:
         """The one Python call that its commands amount to, if they do."""
         return self.program.call if isinstance(self.program, Commands) else None
+
+    @property
+    def candidate(self) -> Candidate | None:
+        return self.program.candidate if isinstance(self.program, Script) else None
 
     @property
     def in_memory(self) -> "ProbeOrder | None":

@@ -49,6 +49,13 @@ def sockets_of(session: str) -> Path:
     return Path(f"/tmp/{PREFIX}{session}")
 
 
+def remove_sockets(session: str) -> None:
+    """With the folders of its probes, whose names begin the same."""
+    sockets = sockets_of(session)
+    for folder in (sockets, *sockets.parent.glob(f"{sockets.name}-*")):
+        shutil.rmtree(folder, ignore_errors=True)
+
+
 def sweep(cache: Path) -> None:
     """Remove this user's folders whose makers are gone. One without the mark is not ours."""
     require_shared_locks(cache, "TORCHBISECT_CACHE")
@@ -59,5 +66,5 @@ def sweep(cache: Path) -> None:
                 is_ours = not found.is_symlink() and found.stat().st_uid == os.getuid()
                 if is_ours and (found / _MARK).exists() and not is_locked(found / _MARK):
                     if pattern == "work/*":
-                        shutil.rmtree(sockets_of(found.name), ignore_errors=True)
+                        remove_sockets(found.name)
                     shutil.rmtree(found, ignore_errors=True)

@@ -9,7 +9,7 @@ import msgspec
 
 Installer = Literal["uv", "pip-tools"]
 Words = tuple[str, ...]
-Recorded = Literal["lines", "operators", "time", "tensors"]
+Recorded = Literal["lines", "operators", "time", "tensors", "values"]
 
 RECORDING = "recording*.gz"  # in the folder of a probe that recorded; one for each node
 TENSOR_RECORDING = "tensors*.gz"  # the same for tensors; one for each process

@@ -16,11 +16,14 @@ from torchbisect.request import (
     Jobs,
     Json,
     LockFlags,
+    ReduceRequest,
     Repros,
     Request,
+    RunId,
     RunRequest,
     StartRequest,
     Texts,
+    Which,
     WithCommand,
     flag,
     grouped,
@@ -32,11 +35,7 @@ _PLAIN = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
 app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings=_PLAIN)
 env = typer.Typer(rich_markup_mode=None, help="Look at and prune the cached environments.")
 
-RunId = Annotated[str | None, Argument(metavar="[ID]", help="Default: the latest run.")]
 ProbeOrRun = Annotated[str | None, Argument(metavar="[ID]", help="A run's, or one probe's.")]
-Which = Annotated[
-    int | None, flag("N", "Which finding. Default: the first that is located.", "--finding", min=1)
-]
 Against = Annotated[str | None, flag("ID", "Compare with this run.")]
 
 
@@ -92,6 +91,15 @@ def diverge(context: typer.Context, request: DivergeRequest) -> int:
     from torchbisect.cli.diverge import diverge
 
     return diverge(replace(request, command=tuple(context.args)), context.obj)
+
+
+@app.command()
+@grouped
+def reduce(context: typer.Context, request: ReduceRequest) -> int:
+    """Cut a finding down to one small script that shows it."""
+    from torchbisect.cli.reduce import reduce
+
+    return reduce(request, context.obj)
 
 
 @app.command()

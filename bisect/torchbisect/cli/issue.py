@@ -1,12 +1,9 @@
 """`bisect show --format issue`: gathers the bad side's files, commands and environment."""
 
-import getpass
 import os
 import re
 import shlex
-import socket
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -15,24 +12,25 @@ from torchbisect.cli.stored_probe import StoredProbe, revisit
 from torchbisect.model.builds import Build
 from torchbisect.model.errors import InfraError, UsageError
 from torchbisect.model.plans import Repro
+from torchbisect.model.records import Reduced, Reduction
 from torchbisect.plumbing.decoding import decode
 from torchbisect.plumbing.imports import with_imports
 from torchbisect.probes.commands import launch_steps, python_call, shell_line, shell_quoted
 from torchbisect.probes.warm_plan import entry_files
 from torchbisect.reports import repeat
-from torchbisect.reports.issue import Material, render_issue
-from torchbisect.reports.scrubbing import Scrubber
+from torchbisect.reports.issue import Material, render_issue, without_own_code
 from torchbisect.reports.sides import Sides
 from torchbisect_workers.envs import lockfile
 from torchbisect_workers.envs.commands import run
-from torchbisect_workers.redact import placeholder, redact_variables, redact_words, secrets_of
+from torchbisect_workers.redact import placeholder, redact_variables, redact_words
 
 LARGEST = 60_000
 _PYTORCHS_INDEX = "download.pytorch.org"
 _WITH_TORCH = ("numpy", "setuptools")  # which every environment has, though torch may not ask
 
 
-def print_issue(sides: Sides) -> int:
+def print_issue(sides: Sides, reduction: Reduction | None) -> int:
+    """With a reduction, its script stands for the repro, and no line of that is shown."""
     bad = sides.of("bad")
     if sides.finding and sides.finding.kind in ("no_failure", "inconclusive"):
         raise UsageError(f"run {sides.run.id} found nothing to report. See `bisect show`.")
@@ -44,6 +42,9 @@ def print_issue(sides: Sides) -> int:
         )
 
     with revisit(sides.run, bad, with_secrets=False) as stored:
+        if reduction and reduction.reduced:
+            print(_of_small_script(sides, stored, Path(reduction.output).name, reduction.reduced))
+            return 0
         if stored.has_changed:
             raise UsageError(
                 "the repro's files are no longer those that failed. Undo the edit, or run its"
@@ -53,12 +54,33 @@ def print_issue(sides: Sides) -> int:
         files, left_out = _files(stored, sides.test)
         commands = "\n".join(_commands(stored, packages, sides.test, "".join(files.values())))
         material = Material(files, left_out, commands, _versions(stored, packages))
-        scrubber = _scrubber(stored)
+        scrubber = stored.scrubber()
         for name, source in files.items():
             if name.endswith(".py"):
                 scrubber.learn(source)
         print(render_issue(sides, material, scrubber))
     return 0
+
+
+def _of_small_script(sides: Sides, stored: StoredProbe, name: str, reduced: Reduced) -> str:
+    packages = stored.packages()
+    pins = [*reduced.requires, *_pinned(_WITH_TORCH, packages)]
+    commands = "\n".join([*_installing(stored.build, pins), reduced.command])
+    material = Material(
+        {name: reduced.script.strip("\n")}, [], commands, _versions(stored, packages)
+    )
+    return render_issue(without_own_code(sides, reduced), material, stored.scrubber())
+
+
+def _pinned(names: Iterable[str], packages: dict[str, str]) -> list[str]:
+    return [f"{name}=={packages[name]}" for name in names if name in packages]
+
+
+def _installing(build: Build, pins: Iterable[str]) -> Iterator[str]:
+    yield f"python{build.python} -m venv venv && . venv/bin/activate"
+    yield shlex.join(["pip", "install", *_torch(build), *dict.fromkeys(pins), *build.pins])
+    if build.patch or build.kind not in ("release", "nightly"):
+        yield f"# The torch that fails is {build.name}, which may differ from the published one."
 
 
 def _base(repro: Repro) -> Path:
@@ -82,7 +104,7 @@ def _files(stored: StoredProbe, test: str) -> tuple[dict[str, str], list[str]]:
         paths |= {repro.inputs.root / name for name in repro.inputs.files}
     for path in sorted(paths):
         name = os.path.relpath(path, _base(repro))
-        if path in scripts[:1] and len(content := stored.read(path)) <= LARGEST:
+        if path in scripts[:1] and len(content := stored.file(path) or b"") <= LARGEST:
             files[name] = decode(content).strip("\n")
         else:
             left_out.append(path.name if name.startswith("..") else name)
@@ -97,11 +119,7 @@ def _commands(
     names = dict.fromkeys([*(need.name for need in repro.requires), *_WITH_TORCH])
     if build.packages:  # a lock does not say which of them the repro needs
         names = dict.fromkeys(n for n in packages if n != "torch" and not lockfile.is_runtime(n))
-    pins = [f"{name}=={packages[name]}" for name in names if name in packages]
-    yield f"python{build.python} -m venv venv && . venv/bin/activate"
-    yield shlex.join(["pip", "install", *_torch(build), *pins, *build.pins])
-    if build.patch or build.kind not in ("release", "nightly"):
-        yield f"# The torch that fails is {build.name}, which may differ from the published one."
+    yield from _installing(build, _pinned(names, packages))
     if repro.project and repro.project.install != "none":
         yield "pip install --no-deps ."
     yield from (shell_line([redact_words(words)]) for words in repro.setup)
@@ -142,19 +160,3 @@ def _versions(stored: StoredProbe, packages: dict[str, str]) -> str:
     relevant = (n for n in packages if n in wanted or re.search(r"torch|numpy|triton|nvidia", n))
     listed = "\n".join(f"[pip3] {name}=={packages[name]}" for name in relevant)
     return f"{said}\n\nVersions of relevant libraries:\n{listed}"
-
-
-def _scrubber(stored: StoredProbe) -> Scrubber:
-    repro, outcome = stored.repro, stored.outcome
-    names = [socket.gethostname(), outcome.node.partition(":")[0]]
-    with suppress(KeyError, OSError):
-        names.append(getpass.getuser())
-    passed = {name: os.environ.get(name, "") for name in repro.pass_env}
-    commands = [*repro.setup, *stored.job.commands]
-    secrets = secrets_of({**passed, **stored.job.env}, commands, repro.pass_env)
-    folders = [repro.workdir]
-    if repro.script:
-        folders.append(repro.script.parent)
-    if repro.origin:
-        folders.append(repro.origin.path.parent)
-    return Scrubber(folders, [*names, Path.home().name], secrets)

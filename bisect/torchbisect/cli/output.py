@@ -105,6 +105,8 @@ class StderrProgress:
 
     def ran(self, probe: Probe, outcome: Outcome) -> None:
         self._ran += 1
+        if probe.job.candidate and not probe.cold:  # there are hundreds, and most are to fail
+            return
         how = [duration(outcome.seconds)]
         if probe.cold:
             how.append("cold")

@@ -26,6 +26,7 @@ from torchbisect.cli.output import StderrProgress
 from torchbisect.config.sides import side_plans
 from torchbisect.git.opening import Repositories
 from torchbisect.investigate.context import Context
+from torchbisect.investigate.reduction import scope
 from torchbisect.model.errors import InfraError, OutOfBudgetError, UsageError
 from torchbisect.model.options import SearchOptions, Settings, Target
 from torchbisect.model.plans import Plan, Repro
@@ -34,7 +35,7 @@ from torchbisect.model.sides import parse_sides
 from torchbisect.model.words import count
 from torchbisect.probes import shell_variables
 from torchbisect.probes.prober import PoolProber
-from torchbisect.reports import repeat
+from torchbisect.reports import repeat, sides
 from torchbisect.request import DivergeRequest, Request, StartRequest
 from torchbisect.store import Store
 from torchbisect_workers import temporary
@@ -57,8 +58,8 @@ def plans_for(request: Request, loaded: config.Config) -> list[Plan]:
         selection = replace(selection, python=next(others, None))
     home = options.settings(request).home
     if isinstance(request, DivergeRequest):
-        sides = parse_sides(request.good, request.bad, request.torch)
-        return side_plans(lambda own: config.plan(loaded, own, home)[0], selection, sides)
+        pair = parse_sides(request.good, request.bad, request.torch)
+        return side_plans(lambda own: config.plan(loaded, own, home)[0], selection, pair)
     return config.plan(loaded, selection, home)
 
 
@@ -183,16 +184,24 @@ class Session:
         told = []
         for number, finding in enumerate(findings, 1):
             if not finding.repeat:
+                steps = repeat.next_steps(finding, self._request, run, number)
+                if self._can_be_reduced(finding):
+                    steps.append(f"bisect reduce {sides.name_of(run, finding)}")
                 finding = replace(
                     finding,
                     run=run.id,
                     torch_is_held=finding.torch_is_held or self._torch_is_held,
                     repeat=repeat.one_finding(finding, self._request),
-                    next=tuple(repeat.next_steps(finding, self._request, run, number)),
+                    next=tuple(steps),
                     notes=(*finding.notes, *cpu_caveat(repros[finding.repro])),
                 )
             told.append(finding)
         return tuple(told)
+
+    def _can_be_reduced(self, finding: Finding) -> bool:
+        jobs = [job for plan in self.plans if plan.repro.name == finding.repro for job in plan.jobs]
+        job = next((job for job in jobs if job.cell == finding.cell), None)
+        return job is not None and scope.objection(finding, job) is None
 
     def conduct(self, work: Callable[[], None]) -> int:
         """The exit code, after `work` has set the run's results and it is saved and printed."""

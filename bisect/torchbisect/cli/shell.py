@@ -55,9 +55,11 @@ def shell(id: str | None, asked: ShellOptions) -> int:
         if asked.side or asked.finding:
             raise UsageError(f"{id} is one probe. --side and --finding go with a run's ID.")
         run, result = found
+        if run.reduction:
+            raise UsageError(f"{id} ran a cut script, which is gone. Try `bisect shell {run.id}`.")
     else:
-        run = store.load_run(id)
-        both = sides.sides(store, run, asked.finding)
+        both = sides.sides(store, store.load_run(id), asked.finding)
+        run = both.run
         default_side = "good" if both.good and not both.bad else "bad"
         result, test = both.of(asked.side or default_side), both.test
         finding = both.finding

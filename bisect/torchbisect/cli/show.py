@@ -50,7 +50,10 @@ def _log_diffs(store: Store, run: Run) -> Iterator[tuple[str, str]]:
 
 
 def diff(id: str | None, number: int | None) -> int:
-    run = load_run(Store(options.settings().home), id)
+    store = Store(options.settings().home)
+    run = load_run(store, id)
+    if run.reduction:
+        number, run = number or run.reduction.finding, store.source_of(run)
     finding = sides.finding_of(run, number)
     culprit = finding and (finding.culprit or finding.diagnosis.backport)
     if not (culprit and culprit.diff):
@@ -63,7 +66,9 @@ def issue(id: str | None, number: int | None) -> int:
     from torchbisect.cli.issue import print_issue
 
     store = Store(options.settings().home)
-    return print_issue(sides.sides(store, load_run(store, id), number))
+    both = sides.sides(store, load_run(store, id), number)
+    reducing = store.recall("reduced", both.name)
+    return print_issue(both, store.load_run(reducing).reduction if reducing else None)
 
 
 def comment(

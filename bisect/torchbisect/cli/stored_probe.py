@@ -1,15 +1,24 @@
 """Sets a stored probe up again on this machine, from the command that ran it."""
 
+import getpass
 import os
+import socket
+import sys
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from torchbisect import config
 from torchbisect.cli import options, output
-from torchbisect.cli.resume import go_back_to
-from torchbisect.cli.session import Wiring, device_builds, hide_secrets, new_id, plans_for
+from torchbisect.cli.session import (
+    KEPT_VARIABLES,
+    Wiring,
+    device_builds,
+    hide_secrets,
+    new_id,
+    plans_for,
+)
 from torchbisect.config.project_files import ProjectFiles
 from torchbisect.lines import recordings
 from torchbisect.model.builds import Build
@@ -19,13 +28,22 @@ from torchbisect.model.plans import Job, Plan, Repro
 from torchbisect.model.records import Outcome, Result, Run, cell_text
 from torchbisect.probes import overlay_archive
 from torchbisect.probes.locks import lock_digest
+from torchbisect.reports.scrubbing import Scrubber
+from torchbisect.request import Request
 from torchbisect.store import Store
 from torchbisect_workers import revisions
 from torchbisect_workers import variables as rules
 from torchbisect_workers.envs import Cache, Environment
 from torchbisect_workers.folders import Folders, View
 from torchbisect_workers.machine import require_linux, this_node
-from torchbisect_workers.redact import redact_variables
+from torchbisect_workers.redact import (
+    MASK,
+    PLACEHOLDER,
+    redact_variables,
+    remember,
+    secrets_of,
+    without_credentials,
+)
 
 
 @dataclass(frozen=True)
@@ -47,15 +65,31 @@ class StoredProbe:
         """The version of each package that the probe had."""
         return self.wiring.prober.packages(self.outcome)
 
-    def read(self, path: Path) -> bytes:
+    def file(self, path: Path) -> bytes | None:
         """One of the repro's files, as the probe had it."""
         checkout = self.wiring.prober.environments.checkout(self.repro, self.build)
         tree = self.build.revision.tree if self.build.revision else ""
-        return ProjectFiles(self.repro, checkout, tree).read(path) or b""
+        return ProjectFiles(self.repro, checkout, tree).read(path)
 
     @property
     def has_changed(self) -> bool:
         return self.outcome.inputs not in ("", self.repro.inputs.digest)
+
+    def scrubber(self) -> Scrubber:
+        """Takes out of a text what a stranger should not learn of the repro or this machine."""
+        repro, outcome = self.repro, self.outcome
+        names = [socket.gethostname(), outcome.node.partition(":")[0]]
+        with suppress(KeyError, OSError):
+            names.append(getpass.getuser())
+        passed = {name: os.environ.get(name, "") for name in repro.pass_env}
+        commands = [*repro.setup, *self.job.commands]
+        secrets = secrets_of({**passed, **self.job.env}, commands, repro.pass_env)
+        folders = [repro.workdir]
+        if repro.script:
+            folders.append(repro.script.parent)
+        if repro.origin:
+            folders.append(repro.origin.path.parent)
+        return Scrubber(folders, [*names, Path.home().name], secrets)
 
     @contextmanager
     def environment(self) -> Iterator[Environment]:
@@ -117,13 +151,13 @@ def revisit(run: Run, result: Result, *, with_secrets: bool = True) -> Iterator[
     loaded = config.load(request.config)
     plans = plans_for(request, loaded)
     hide_secrets(plans)
-    job = _job_of(run, result, plans)
+    job = job_of(run, result, plans)
     builds = device_builds(request, loaded)
     with closing(Wiring(settings, search, Store(settings.home), new_id(), builds)) as wiring:
         yield StoredProbe(job, result.outcome, settings, wiring)
 
 
-def _job_of(run: Run, result: Result, plans: Sequence[Plan]) -> Job:
+def job_of(run: Run, result: Result, plans: Sequence[Plan]) -> Job:
     wanted = (result.repro, redact_variables(result.cell))
     for job in (job for plan in plans for job in plan.jobs):
         for each in filter(None, (job, job.baseline)):
@@ -136,3 +170,49 @@ def _job_of(run: Run, result: Result, plans: Sequence[Plan]) -> Job:
             return unplanned
     cell = f"{result.repro} {cell_text(result.cell)}".strip()
     raise UsageError(f"the config no longer has {cell}, which run {run.id} ran.")
+
+
+def go_back_to(run: Run, *, with_secrets: bool = True) -> Request:
+    """Take on the run's folder and variables, and return its request.
+
+    Its secrets were not stored, so they are asked for again, or else are left masked.
+    """
+    settings = options.settings()
+    if with_secrets and any(MASK in word for word in run.argv):
+        raise UsageError(
+            f"run {run.id} had a secret in its command, whose name was not stored."
+            " Type the command again."
+        )
+    if with_secrets:
+        _ask_for_secrets(run)
+
+    def filled(text: str) -> str:
+        return PLACEHOLDER.sub(lambda found: os.environ.get(found[1], MASK), text)
+
+    try:
+        os.chdir(run.cwd)
+    except OSError as error:
+        raise UsageError(f"run {run.id} started in {run.cwd}: {error.strerror}.") from None
+    os.environ.update(TORCHBISECT_HOME=str(settings.home), TORCHBISECT_CACHE=str(settings.cache))
+    for name in KEPT_VARIABLES:
+        value = filled(run.variables.get(name, ""))
+        if without_credentials(os.environ.get(name, "")) != value:
+            os.environ[name] = value
+    # The run has already resolved afresh; again, that could change its locks.
+    return replace(Request.from_argv([filled(word) for word in run.argv]), relock=False)
+
+
+def _ask_for_secrets(run: Run) -> None:
+    """Set each variable that the run has a placeholder for."""
+    names = dict.fromkeys(PLACEHOLDER.findall(" ".join([*run.argv, *run.variables.values()])))
+    for name in names:
+        if name not in os.environ and sys.stdin and sys.stdin.isatty():
+            with suppress(EOFError):
+                os.environ[name] = getpass.getpass(f"Run {run.id} needs {name}: ")
+    if missing := [name for name in names if name not in os.environ]:
+        raise UsageError(
+            f"run {run.id} needs {' and '.join(missing)}, and such values are never stored."
+            f" Set {'them' if missing[1:] else 'it'} in the environment, and try again."
+        )
+    for name in PLACEHOLDER.findall(" ".join(run.argv)):
+        remember(os.environ[name], name)

@@ -63,7 +63,7 @@ def _words_for(
     if run_id is None:
         return _words_of(StartRequest(repro=repro, config=config_path or None))
     with suppress(UsageError):  # the run was forgotten, or its config is gone
-        if request := _from_this_folder(store.load_run(run_id), repro):
+        if request := _from_this_folder(store.source_of(store.load_run(run_id)), repro):
             line = " ".join(request.to_argv())
             if MASK not in line and not PLACEHOLDER.search(line):
                 return _words_of(request)

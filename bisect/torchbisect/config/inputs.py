@@ -166,8 +166,18 @@ def noting_leftovers(home: Path, plans: Iterable[Plan]) -> Iterator[None]:
     finally:
         for folder, known in before.items():
             new = set(project_files(folder)) - known
-            states = {file: _state(file) for file in new if not file.endswith(_CODE)}
-            note = _leftovers_note(home, folder)
-            with contextlib.suppress(OSError):  # losing the note only costs a rerun
-                note.parent.mkdir(parents=True, exist_ok=True)
-                write_whole(note, json.dumps(states).encode())
+            _note(home, folder, [file for file in new if not file.endswith(_CODE)])
+
+
+def note_as_output(home: Path, plans: Iterable[Plan], file: Path) -> None:
+    """A script that a command has written into a project does not change that project."""
+    for folder in {plan.repro.workdir for plan in plans if plan.repro.project}:
+        _note(home, folder, [str(file)])
+
+
+def _note(home: Path, folder: Path, files: Iterable[str]) -> None:
+    states = {file: _state(file) for file in (*untouched_leftovers(home, folder), *files)}
+    note = _leftovers_note(home, folder)
+    with contextlib.suppress(OSError):  # losing the note only costs a rerun
+        note.parent.mkdir(parents=True, exist_ok=True)
+        write_whole(note, json.dumps(states).encode())

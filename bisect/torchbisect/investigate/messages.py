@@ -10,9 +10,11 @@ from torchbisect.model.builds import Build, Packages
 from torchbisect.model.plans import Job
 from torchbisect.model.records import (
     Cell,
+    Finding,
     MetricStep,
     Outcome,
     PackageChanges,
+    Reduced,
     Signature,
     Stop,
     cell_text,
@@ -1207,3 +1209,115 @@ def of_comparison(
         yield f"they were compared up to where {failed[-1]} fails"
     elif found.good.steps != found.bad.steps:
         yield f"{sides[found.bad.steps > found.good.steps]} goes on after the other has ended"
+
+
+# Reducing a finding
+
+GATHERING = "gather   the program's own modules into one script"
+CONFIRMING_SCRIPT = "confirm  the script, cold and alone in an empty folder"
+WITHOUT_COMPILER = "without torch.compile"
+NO_GOOD_SIDE = (
+    "that finding has no good build, workaround or passing cell, so nothing could tell its bug from"
+    " one that a cut has made."
+)
+NOTHING_TO_REDUCE = "that run found nothing to reduce. See `bisect show`."
+OWN_COMMIT_HAS_TWO_SIDES = (
+    "that finding is a commit of your own project, whose two sides no one script can hold. See its"
+    " diff, or choose torch's or a package's finding with --finding."
+)
+NO_VALUE_DIFFERS = (
+    "no value in the script's own code differs between the sides and repeats from run to run. Seed"
+    " the job, or have it assert what is wrong, and search again."
+)
+
+
+def not_one_program(commands: Sequence[Sequence[str]]) -> str:
+    what = f"`{commands[0][0]}`" if len(commands) == 1 else f"{len(commands)} commands"
+    return (
+        f"that finding comes from {what}, and only one Python program can be reduced. Search again"
+        " with the `python` or `torchrun` line itself, on one node and with few options."
+    )
+
+
+def cost_changes_with_cuts(metric: str) -> str:
+    return (
+        f"{metric} is a cost, which every cut changes. Have the script assert a limit, and search"
+        " for that failure."
+    )
+
+
+def not_own_module(module: str) -> str:
+    return f"`-m {module}` is no module of the working folder, so there is no code of yours to cut."
+
+
+def not_a_plain_test(test: str) -> str:
+    what = f"{test} has parameters" if test else "that finding is of no one test"
+    return f"{what}, and only a plain test can be reduced. Call it from a script, and search that."
+
+
+def cannot_parse(error: str) -> str:
+    return f"this Python cannot read {error}. Install torchbisect under the job's own Python."
+
+
+def not_shown(side: str, outcome: Outcome) -> str:
+    did = outcome.reason or ("passes" if outcome.status == "pass" else "fails")
+    for signature in outcome.signatures[:1]:
+        gist = signature.message.strip().partition("\n")[0]
+        did = f"fails with {signature.type}: {gist[:200]}"
+    return (
+        f"as one script, the program does not do what the finding says: {side} it {did}. It may"
+        f" have changed, or need its files as they lie. The logs are in {outcome.log}."
+    )
+
+
+def on_build(build: Build, finding: Finding | None) -> str:
+    if finding and finding.torch_is_held and finding.package:
+        is_before = finding.before_build is not None and finding.before_build.label == build.label
+        version = finding.before if is_before else finding.after
+        return f"with {finding.package} {short(version or '')}, on torch {build.torch.name}"
+    return f"on torch {build.torch.name}"
+
+
+def in_other_cell(moved: Cell, build: Build, bad: Build) -> str:
+    return f"as with {cell_text(moved)}" + (f" on torch {build.name}" if build != bad else "")
+
+
+def with_the_switch(side: str, switch: str, ranks: int | None) -> str:
+    launch = f" on {count(ranks, 'rank')}" if ranks else ""
+    return f"with {switch} = False{launch}, {side}"
+
+
+def with_the_diff(build: Build) -> str:
+    return f"on {build.name} with the finding's diff"
+
+
+def guard_does_not_hold(side: str) -> str:
+    return f"as one script, the program's result does not flip {side}, so no cut was held to that"
+
+
+def value_differs(bad: Sequence[float] | str, good: Sequence[float] | str) -> str:
+    if isinstance(bad, str) or isinstance(good, str) or len(bad) != len(good):
+        return "its assertion fails"
+    ours, theirs = max(zip(bad, good, strict=True), key=lambda pair: abs(pair[0] - pair[1]))
+    return f"its assertion fails, with {ours:.6g} in place of {theirs:.6g}"
+
+
+def lines_left(lines: int, passes: Sequence[str]) -> str:
+    how = ", ".join(name.replace("_", " ") for name in passes[:4])
+    return f"lines    {lines}" + (f" ({how}{', ...' if passes[4:] else ''})" if how else "")
+
+
+def script_heading(reduced: Reduced, build: Build) -> list[str]:
+    sentences = [
+        f"Fails {reduced.fails[0]} (Python {build.python}, {build.device}).",
+        f"Passes {', and '.join(reduced.passes)}.",
+        f"Run: {reduced.command}",
+        f"Expected: exit code 0. Seen: {reduced.seen}",
+    ]
+    if not reduced.is_alone:
+        sentences.append("Unfinished: it must still be run from the repro's own folder.")
+    elif not reduced.is_confirmed:
+        sentences.append(
+            "Unconfirmed: it has run only in forks of a process that had imported torch."
+        )
+    return sentences

@@ -8,6 +8,7 @@ from typing import Literal
 from torchbisect.model.builds import Build, Packages, Revision
 from torchbisect.model.options import Target
 from torchbisect.model.records import Cell, Outcome, Signature
+from torchbisect_workers.orders import Candidate
 from torchbisect_workers.types import ProjectSpec, Recorded, Words
 
 BUILT_IN = ("seconds", "peak_rss_mib")  # the metrics that no repro has to print
@@ -144,6 +145,7 @@ class Job:
     test: str | None = None
     # Gives a run its verdict by what it printed. What is stored is the run's own.
     check: Callable[[Outcome], Outcome] | None = None
+    candidate: Candidate | None = None  # runs in place of the repro's script or commands
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ StopCode = Literal[
     "unrecorded",  # the finding was stored with a sentence alone
 ]
 UNFINISHED: tuple[StopCode, ...] = ("budget", "errors", "max_probes")  # ended before its answer
-Command = Literal["start", "run", "diverge"]
+Command = Literal["start", "run", "diverge", "reduce"]
 Phase = Literal["start", "forward", "recompute", "backward", "update"]
 MAP_PHASES: tuple[Phase, ...] = ("forward", "backward", "update")  # of each step, in a map
 WorkaroundKind = Literal["setting", "cell", "release", "revert"]  # the cheapest first
@@ -390,8 +390,36 @@ class LeftOut:
 
 
 @dataclass(frozen=True)
+class Reduced:
+    """A script that shows a finding."""
+
+    script: str
+    command: str
+    seen: str
+    fails: tuple[str, ...]  # each a side, such as `on torch 2.9.0`
+    passes: tuple[str, ...]
+    is_alone: bool  # it needs no file of the repro's
+    is_confirmed: bool  # cold, on every side
+    reads: tuple[str, ...] = ()  # the files that it needs otherwise
+    requires: tuple[str, ...] = ()
+    ranks: int | None = None
+    signature: Signature | None = None  # of its cold run
+
+
+@dataclass(frozen=True)
+class Reduction:
+    run: str  # whose finding it is
+    finding: int | None  # from 1. None: that run's most urgent failure
+    output: str
+    reduced: Reduced | None = None  # the best so far
+    lines_before: int = 0
+    lines: int = 0  # without blank ones and comments
+    next: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Run:
-    """One `bisect start`, `bisect run` or `bisect diverge`."""
+    """One `bisect start`, `run`, `diverge` or `reduce`."""
 
     id: str
     command: Command
@@ -412,6 +440,7 @@ class Run:
     pid: int | None = None
     metrics: dict[str, tuple[str, ...]] = field(default_factory=dict)  # each repro's declared ones
     pins: tuple[Pin, ...] = ()
+    reduction: Reduction | None = None
 
 
 @dataclass(frozen=True)

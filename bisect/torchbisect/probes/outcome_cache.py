@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import astuple, replace
 from typing import Literal
 
 from packaging.utils import canonicalize_name
@@ -53,6 +53,8 @@ class OutcomeCache:
         may_fork = self._settings.launcher == "auto" and not probe.cold
         # A command's recorders start from its environment's hook, which a fork does not run.
         warm = may_fork and not (call and job.record) and files.may_start_warm(call)
+        if job.candidate:
+            warm = may_fork and job.candidate.warm is not None
         passed = self._passed_on(job, files)
         recipe = recipe_of(probe, passed, needs.machine or "", warm)
         if self._package:
@@ -167,6 +169,7 @@ def recipe_of(probe: Probe, passed: Mapping[str, str], machine: str, warm: bool)
         *filter(None, [job.record]),
         *([ascii((job.junit, job.tests, job.tests_done))] if is_of_suite else []),
         *([ascii(of_project)] if any(of_project) else []),
+        *([ascii(astuple(job.candidate))] if job.candidate else []),
     )
 
 

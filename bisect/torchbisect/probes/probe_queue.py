@@ -23,6 +23,7 @@ from torchbisect_workers.types import EnvSpec
 
 # Two probes with the same slot are the same run, though their jobs may be different objects.
 Slot = tuple[str, Build, int, bool, float]
+CANDIDATE = "repro.py"  # the name under which one runs
 
 
 def new_id() -> str:
@@ -81,9 +82,9 @@ class PendingProbe:
         # Probes that ran side by side would read each other's JUnit file, if it lies outside.
         shares_file = job.junit is not None and job.junit.startswith(("/", ".."))
         alone = self.needs.alone or self.caution.alone or shares_file
-        plan = (
-            self.files.plan(self.call, job.tests) if self.warm and not self.caution.cold else None
-        )
+        plan = None
+        if self.warm and not self.caution.cold:
+            plan = job.candidate.warm if job.candidate else self.files.plan(self.call, job.tests)
         if plan and self.package:  # it must be imported where the probe is watched
             plan = plan.without_libraries()
         revision, packages = self.build.revision, self.build.packages
@@ -115,6 +116,8 @@ class PendingProbe:
 
     def _program(self) -> Script | Commands:
         job = self.job
+        if job.candidate:
+            return Script(CANDIDATE, torchrun=job.ranks is not None, candidate=job.candidate)
         if self.files.script:
             args = job.commands[0] if job.commands else ()
             return Script(self.files.script, args, torchrun=job.ranks is not None)
@@ -146,10 +149,10 @@ class PendingProbe:
         for archive in reply.archives:
             unpack_folder(archive, folder)
         job = self.job
-        whole = judge(reply.end, folder, job.repro.metrics)
+        whole = judge(reply.end, folder, () if job.candidate else job.repro.metrics)
         verdict = suite_verdict(whole, reply.end, folder, job.tests)
         may_need_gpu = verdict.status == "pass" and build.device == "cpu" and not verdict.tests
-        if may_need_gpu and (why := why_nothing_was_tested(job)):
+        if may_need_gpu and not job.candidate and (why := why_nothing_was_tested(job)):
             verdict = Verdict("error", reason=why)
         return replace(
             self.unrun(verdict.status, verdict.reason),

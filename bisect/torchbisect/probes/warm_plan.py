@@ -16,6 +16,7 @@ from pathlib import Path
 
 from torchbisect.plumbing.imports import module_files, parse_python, parsed, with_imports
 from torchbisect.probes.commands import pytest_paths
+from torchbisect_workers.inside.preload import STAGES
 from torchbisect_workers.orders import PythonCall, WarmPlan
 
 # These libraries' imports look at neither the working folder nor the arguments.
@@ -23,11 +24,9 @@ OVER_TORCH = (
     *("accelerate", "diffusers", "lightning", "peft", "pytorch_lightning", "timm", "torchao"),
     *("torchaudio", "torchmetrics", "torchvision", "transformers", "trl"),
 )
+_SLOW = (*OVER_TORCH, "datasets", "pandas", "scipy", "sklearn")
 _HARMLESS = frozenset(
-    {
-        *("torch", *OVER_TORCH, "datasets", "pandas", "scipy", "sklearn"),
-        *("numpy", "einops", "safetensors", "tokenizers", "tqdm", "yaml", "PIL"),
-    }
+    {"torch", *_SLOW, "numpy", "einops", "safetensors", "tokenizers", "tqdm", "yaml", "PIL"}
 )
 _SKIPPED = frozenset({*sys.stdlib_module_names, "pytest"})  # importing them later changes nothing
 
@@ -163,6 +162,18 @@ def _chains(tree: ast.AST, aliases: dict[str, str]) -> Iterator[str]:
 
 def _is_under(name: str, parent: str) -> bool:
     return name == parent or name.startswith(f"{parent}.")
+
+
+def candidate_plan(uncut: ast.Module, text: str) -> WarmPlan:
+    """For a cut script: all of torch, and what the uncut one took from the slow libraries it has.
+
+    That changes seldom, so a few warm processes serve every cut. A cold run has the last word.
+    """
+    imports = (s for s in uncut.body if isinstance(s, ast.Import | ast.ImportFrom))
+    slow = [name for each in imports for name in _names(each) if _top(name) in _SLOW]
+    kept = (n for n in slow if n[-1] != "*" and re.search(rf"(?m)^(import|from) {_top(n)}\b", text))
+    stages = tuple((stage, modules[0]) for stage, modules in STAGES.items())
+    return WarmPlan(tuple((name, "") for name in ("torch", *kept)), stages)
 
 
 MOST_ENTRIES = 2000  # test files

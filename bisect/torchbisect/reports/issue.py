@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from torchbisect.model.records import Finding, cell_text
+from torchbisect.model.records import Finding, Reduced, cell_text
 from torchbisect.model.words import short
 from torchbisect.reports.findings import claim, finding_entry, traceback_of
 from torchbisect.reports.markdown import as_markdown, fact_list, fence, fold, table_of
@@ -42,6 +42,40 @@ def render_issue(sides: Sides, material: Material, scrub: Scrubber) -> str:
         if len(text.encode()) < LIMIT:
             break
     return text.encode()[: LIMIT - 1].decode(errors="ignore")
+
+
+def without_own_code(sides: Sides, reduced: Reduced) -> Sides:
+    """The sides as the small script shows them: with its failure, and no line of the repro's."""
+    finding = sides.finding
+    if finding:
+        compiler, parting = finding.diagnosis.compiler, finding.parting
+        if compiler:
+            steps = tuple(replace(step, frames=()) for step in compiler.steps)
+            compiler = replace(compiler, steps=steps)
+        if parting and parting.tensor:
+            parting = replace(parting, tensor=replace(parting.tensor, frames=()))
+        workarounds = tuple(
+            replace(each, replaces=None, cells=())
+            for each in finding.diagnosis.workarounds
+            if each.kind != "cell"
+        )
+        diagnosis = replace(
+            finding.diagnosis, compiler=compiler, workarounds=workarounds, least_cell=None
+        )
+        finding = replace(
+            finding,
+            signature=reduced.signature,
+            signature_before=None,
+            diagnosis=diagnosis,
+            parting=parting if finding.compared else None,
+            cells=(),
+            workaround=None,
+            fails_when=None,
+            printed=(),
+            tests=(),
+        )
+    bad = replace(sides.of("bad"), cell={})
+    return replace(sides, bad=bad, finding=finding, test="", signature=reduced.signature)
 
 
 class _Issue:

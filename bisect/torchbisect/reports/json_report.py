@@ -17,6 +17,7 @@ from torchbisect.model.records import (
     InCompiler,
     Location,
     Parting,
+    Reduction,
     Result,
     Run,
     Signature,
@@ -74,6 +75,7 @@ def render_json(run: Run, against: Run | None = None) -> str:
         "left_out": [{"repro": x.repro, "cell": x.cell, "reason": x.reason} for x in run.left_out],
         "notes": run.notes,
         "upgrade": _upgrade(run),
+        "reduction": run.reduction and _reduction(run.reduction),
         "pins": [
             {
                 "repro": pin.repro,
@@ -90,6 +92,26 @@ def render_json(run: Run, against: Run | None = None) -> str:
     if against:
         document["against"] = _against(run, against)
     return dumps(document)
+
+
+def _reduction(reduction: Reduction) -> Object:
+    reduced = reduction.reduced
+    return {
+        "run": reduction.run,
+        "finding": reduction.finding,
+        "output": reduced and reduction.output,
+        "script": reduced and reduced.script,
+        "lines": reduced and reduction.lines,
+        "lines_before": reduced and reduction.lines_before,
+        "command": reduced and reduced.command,
+        "seen": reduced and reduced.seen,
+        "fails": reduced.fails if reduced else (),
+        "passes": reduced.passes if reduced else (),
+        "requires": reduced.requires if reduced else (),
+        "alone": bool(reduced and reduced.is_alone),
+        "confirmed": bool(reduced and reduced.is_confirmed),
+        "next": reduction.next,
+    }
 
 
 def build_object(build: Build | None) -> Object | None:

@@ -26,7 +26,7 @@ def render_junit(run: Run, against: Run | None = None) -> str:
     ]
     if run.findings:
         suites.append(_suite(run, "findings", [_finding(finding) for finding in run.findings]))
-    if run.state != "finished" or not (run.findings or summary.tested):
+    if run.state != "finished" or not (run.findings or summary.tested or run.exit_code == 0):
         # Without this, CI would show a run that was cut short or tested nothing as green.
         case = _case("torchbisect", f"bisect {run.command}", 0)
         SubElement(case, "error", message=one_line(words(summary.verdict)))

@@ -11,10 +11,10 @@ from pathlib import PurePath
 from torchbisect.git.commits import is_sha
 from torchbisect.model.builds import Build
 from torchbisect.model.errors import UsageError
-from torchbisect.model.records import LOCATED, Cell, Culprit, Finding, Result, Run
+from torchbisect.model.records import LOCATED, Cell, Culprit, Finding, Reduced, Result, Run
 from torchbisect.model.sides import REVISION, WORKING_TREE, parse_sides
 from torchbisect.model.words import short
-from torchbisect.reports.sides import finding_of
+from torchbisect.reports.sides import Sides, name_of
 from torchbisect.request import (
     CELLS,
     PROBE,
@@ -138,8 +138,7 @@ def _beside_torch(finding: Finding, search: StartRequest, request: RunRequest) -
 
 def next_steps(finding: Finding, request: Request, run: Run, number: int) -> list[str]:
     """The one or two commands that make sense after the run's finding of this number."""
-    is_default = finding is finding_of(run, None)
-    chosen = run.id if is_default else f"{run.id} --finding {number}"
+    chosen = name_of(run, finding)
     if isinstance(request, DivergeRequest):
         return _after_diverge(finding, request, run, chosen)
     culprit = finding.culprit or Culprit()
@@ -187,6 +186,27 @@ def _after_diagnosis(finding: Finding, request: Request, run: Run, chosen: str) 
     itself = _in_cell(request.keeping(DivergeRequest, PROBE), finding.cell, None, request)
     operand, torch = _operand(finding.repro, request), _as_given(build, request.builds)
     return [line(replace(itself, repro=operand, torch=torch).to_argv())]
+
+
+def after_reduction(both: Sides, reduced: Reduced, file: str) -> list[str]:
+    """The report with the small script, and the search that goes on from it."""
+    if not reduced.is_confirmed:
+        return []
+    request, finding = _parsed(both.run.argv), both.finding
+    bad = both.of("bad").outcome.build
+    search = replace(request.keeping(StartRequest, PROBE), command=(), config=None, blocks=None)
+    search = replace(
+        search, repro=file, ranks=reduced.ranks, requirements=None, parity=None, on_cpu=False
+    )
+    good = both.good.outcome.build if both.good else bad
+    ends = [_as_given(build.torch, request.builds) for build in (good, bad)]
+    if ends[0] == ends[1]:
+        search = replace(search, torch=ends[1])
+    else:
+        search = replace(search, good=ends[0], bad=ends[1])
+    if finding and finding.torch_is_held:
+        search = replace(search, package=finding.package, good=finding.before, bad=finding.after)
+    return [f"bisect show {both.name} --format issue", line(search.to_argv())]
 
 
 def _with_remedy(finding: Finding, request: Request) -> Request:

@@ -43,6 +43,15 @@ class Sides:
     test: str = ""
     signature: Signature | None = None
 
+    @property
+    def number(self) -> int | None:
+        """Of the finding, from 1."""
+        return self.run.findings.index(self.finding) + 1 if self.finding else None
+
+    @property
+    def name(self) -> str:
+        return name_of(self.run, self.finding)
+
     def of(self, side: str) -> Result:
         if result := self.good if side == "good" else self.bad:
             return result
@@ -71,7 +80,17 @@ def finding_of(run: Run, number: int | None) -> Finding | None:
     return run.findings[number - 1]
 
 
+def name_of(run: Run, finding: Finding | None) -> str:
+    """The words by which a command is given it."""
+    if finding is None or finding is finding_of(run, None):
+        return run.id
+    return f"{run.id} --finding {run.findings.index(finding) + 1}"
+
+
 def sides(store: Store, run: Run, number: int | None = None) -> Sides:
+    """Those of a reduction are the sides of what it reduced."""
+    if run.reduction:
+        number, run = number or run.reduction.finding, store.source_of(run)
     finding = finding_of(run, number)
     return of_finding(run, finding, used(store, run)) if finding else _of_failure(run)
 

@@ -11,7 +11,7 @@ from torchbisect.failures.suites import outside
 from torchbisect.model.records import LOCATED, Finding, Result, Run, Standing, cell_text
 from torchbisect.model.words import count, short
 from torchbisect.plumbing.grouping import grouped
-from torchbisect.reports import repeat, suites
+from torchbisect.reports import reduction, repeat, suites
 from torchbisect.reports.findings import (
     brief_entry,
     claim,
@@ -111,6 +111,8 @@ class Summary:
         return (first[:1].upper() + first[1:] if isinstance(first, str) else first, *body[1:], ".")
 
     def _search_verdict(self, located: Sequence[Finding]) -> Phrase:
+        if self.run.reduction:
+            return reduction.claim(self.run, self.run.reduction)
         if self.run.command == "diverge":
             return self._diverge_verdict(located)
         if located:
@@ -259,6 +261,8 @@ class Summary:
 
         With `brief`, what fails at both ends does not crowd out a located change.
         """
+        if self.run.reduction:
+            return reduction.entries(self.run, self.run.reduction), 0
         brief = brief and any(finding.kind in LOCATED for finding in self.findings)
         pairs = [(finding, self.grid.failure_in(finding)) for finding in self.findings]
         searched = {failure.letter for _, failure in pairs if failure}

@@ -37,6 +37,7 @@ T = TypeVar("T")
 NoteKind = Literal[
     "run",  # by a TORCHBISECT_RUN_NAME: the ID of the latest run that had it
     "probes used",  # by run ID: UsedProbe's
+    "reduced",  # by run ID and finding: the ID of the latest run that confirmed a script for it
     "searched",  # by a digest of the scope, repro and channel: PastSearch's
     "variables",  # by run ID: those of the user's that its probes may depend on
     "key",  # by run ID and probe: the key of its outcome, which another terminal would not find
@@ -110,6 +111,10 @@ class Store:
             hint = f" The latest: {', '.join(row[0] for row in recent)}." if recent else ""
             raise UsageError(f"{'several runs match' if rows else 'no run has'} ID {id!r}.{hint}")
         return self._decode(rows[0][1], Run)
+
+    def source_of(self, run: Run) -> Run:
+        """The run itself, or else the one whose finding it reduces."""
+        return self.load_run(run.reduction.run) if run.reduction else run
 
     def runs(self, config: str | None = None, limit: int | None = None) -> list[Run]:
         rows = self._read(
@@ -322,7 +327,10 @@ class Store:
 # These fields find something again or make a patch, so they must stay exact, as a `Build` must.
 # A command is a list of words, in which `with_placeholders` has already hidden what it must.
 _EXACT = frozenset(
-    {"id", "run", "repro", "config", "cwd", "log", "lock", "inputs", "job", "diff", "argv"}
+    {
+        *("id", "run", "repro", "config", "cwd", "log", "lock", "inputs", "job", "diff", "argv"),
+        *("output", "script"),  # a reduced script has been through the scrubber
+    }
 )
 
 

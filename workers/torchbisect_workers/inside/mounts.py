@@ -5,12 +5,15 @@ It takes a mount namespace, and for anyone but root a user namespace with the sa
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import json
 import os
+import re
 
 _NEW_MOUNTS, _NEW_USER = 0x20000, 0x10000000
-_BIND, _RECURSIVE, _SLAVE = 0x1000, 0x4000, 0x80000
+_READ_ONLY, _AGAIN, _BIND, _RECURSIVE, _SLAVE = 0x1, 0x20, 0x1000, 0x4000, 0x80000
+_LOCKED = 0x2 | 0x4 | 0x8  # nosuid, nodev and noexec, which a user namespace may not lift
 _CAPABILITIES_V3 = 0x20080522
 
 
@@ -20,16 +23,7 @@ def enter(mounts: dict[str, list[str]]) -> None:
     The first layer holds `upper`, which takes the writes, and `work`. The rest are only read.
     Raises OSError if the system forbids this.
     """
-    uid, gid = os.geteuid(), os.getegid()
-    try:
-        _call("unshare", _NEW_MOUNTS)
-    except PermissionError:
-        _call("unshare", _NEW_USER | _NEW_MOUNTS)
-        maps = {"setgroups": "deny", "uid_map": f"{uid} {uid} 1", "gid_map": f"{gid} {gid} 1"}
-        for name, text in maps.items():
-            with open(f"/proc/self/{name}", "w") as file:
-                file.write(text)
-    _mount("none", "/", None, _RECURSIVE | _SLAVE, None)  # so that no other process sees these
+    _unshare()
     # Opened first, since one mount may cover the next one's path. It also spares any quoting.
     paths = {*mounts, *(layer for layers in mounts.values() for layer in layers)}
     opened = {path: os.open(path, os.O_PATH) for path in paths}
@@ -47,6 +41,42 @@ def enter(mounts: dict[str, list[str]]) -> None:
     for descriptor in opened.values():
         os.close(descriptor)
     _drop_capabilities()
+
+
+def read_only_but(folders: list[str]) -> None:
+    """Let this process write only in these. Raises OSError if the system forbids this."""
+    here = os.getcwd()
+    _unshare()
+    kept = tuple(f"{folder}/" for folder in folders if os.path.isdir(folder))
+    for folder in kept:
+        _mount(folder, folder, None, _BIND | _RECURSIVE, None)
+    for path in mount_points():
+        if not f"{path}/".startswith(kept) and os.access(path, os.X_OK):
+            flags = _AGAIN | _BIND | _READ_ONLY | os.statvfs(path).f_flag & _LOCKED
+            with contextlib.suppress(OSError) if path != "/" else contextlib.nullcontext():
+                _mount("none", path, None, flags, None)  # one that another covers is out of reach
+    os.chdir(here)  # or it would stay under its new mount
+    _drop_capabilities()
+
+
+def mount_points() -> list[str]:
+    with open("/proc/self/mounts", "rb") as file:
+        escaped = [line.split()[1] for line in file]
+    unescaped = (re.sub(rb"\\(\d{3})", lambda octal: bytes([int(octal[1], 8)]), p) for p in escaped)
+    return list(map(os.fsdecode, unescaped))
+
+
+def _unshare() -> None:
+    uid, gid = os.geteuid(), os.getegid()
+    try:
+        _call("unshare", _NEW_MOUNTS)
+    except PermissionError:
+        _call("unshare", _NEW_USER | _NEW_MOUNTS)
+        maps = {"setgroups": "deny", "uid_map": f"{uid} {uid} 1", "gid_map": f"{gid} {gid} 1"}
+        for name, text in maps.items():
+            with open(f"/proc/self/{name}", "w") as file:
+                file.write(text)
+    _mount("none", "/", None, _RECURSIVE | _SLAVE, None)  # so that no other process sees these
 
 
 def join(pid: int) -> None:

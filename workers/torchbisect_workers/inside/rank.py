@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from resource import struct_rusage
 
 CELLS_LEFT = "__cells_left__"  # a variable that the copy of a notebook keeps up to date
+CONFINEMENT = "confinement"  # the file in the scratch folder with the limits, if it has any
 
 # Dropping the first main module would clear the globals of code that is still running.
 _KEPT = [sys.modules["__main__"]]
@@ -33,6 +34,13 @@ def redirect(scratch: str, name: str) -> None:
     os.dup2(pipe, 1)
     os.dup2(pipe, 2)
     os.close(pipe)
+
+
+def confine(scratch: str) -> None:
+    if os.path.exists(os.path.join(scratch, CONFINEMENT)):
+        from torchbisect_workers.inside import confinement
+
+        confinement.install(os.path.join(scratch, CONFINEMENT))
 
 
 def run(scratch: str, rank: int | None, kind: str, target: str, args: list[str]) -> None:
@@ -104,6 +112,7 @@ def main(scratch: str, script: str, *args: str) -> None:
     if pid == 0:
         redirect(scratch, f"rank{rank}")
         tell(scratch, "started", rank, os.getpid())
+        confine(scratch)
         run(scratch, rank, "script", script, list(args))
     # torchrun gives exit code 1 for every failure, and kills the other ranks at once.
     # So the true end goes to the supervisor, and torchrun sees a success.

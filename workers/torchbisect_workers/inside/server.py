@@ -183,6 +183,7 @@ def _become(
 
     rank.redirect(scratch, log)
     torch.become({**order["variables"], **variables})
+    rank.confine(scratch)
     warm_safety.watch(torch, call, give_up)
     if warm["swap"]:
         _swap(warm, scratch)

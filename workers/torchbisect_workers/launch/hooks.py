@@ -122,6 +122,7 @@ _RECORDERS: dict[Recorded, str] = {
     "operators": "operators.py",
     "time": "sampling.py",
     "tensors": "tensor_hook.py",
+    "values": "values.py",
 }
 
 

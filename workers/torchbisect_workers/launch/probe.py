@@ -36,10 +36,11 @@ from torchbisect_workers.inside.protocol import (
     Verdict,
     Warm,
 )
-from torchbisect_workers.launch import cold, hooks, logs, suite, warm
+from torchbisect_workers.launch import candidates, cold, hooks, logs, suite, warm
 from torchbisect_workers.launch.channel import Channel
 from torchbisect_workers.machine import memory_limit
 from torchbisect_workers.orders import (
+    Candidate,
     Commands,
     Host,
     NodeShare,
@@ -85,12 +86,21 @@ class ProbeLaunch:
         return self.scratch.with_name(f"{self.scratch.name}-revision")
 
     @property
+    def _temporary(self) -> Path:
+        """A confined script's. It must be short enough to hold a socket."""
+        return temporary.sockets_of(f"{self.order.session}-{self.scratch.name}")
+
+    @property
     def _tests(self) -> Path:
         return self.scratch / "tests"
 
     @property
     def _workdir(self) -> Path:
         return (self.root / self.order.workdir).resolve()
+
+    @property
+    def _is_alone(self) -> bool:
+        return self.order.candidate is not None and self.order.candidate.among is None
 
     @cached_property
     def _common(self) -> list[Path]:
@@ -102,6 +112,9 @@ class ProbeLaunch:
 
     def _choose_folders(self) -> Iterator[Folders]:
         """The ways to give the probe its own folders, the best first. Copying is the last."""
+        if self._is_alone:
+            yield Folders((), (), ())
+            return
         laid = revisions.lay(self.order.env.revision, self._workdir, self.host.cache, self._layer)
         own = [self.root]
         if self.order.root:
@@ -152,13 +165,15 @@ class ProbeLaunch:
                     break
             return end
         finally:
-            for folder in (self.scratch, self._layer):
+            for folder in (self.scratch, self._layer, self._temporary):
                 shutil.rmtree(folder, ignore_errors=True)
 
     def _run(self, folders: Folders) -> ProbeEnd:
         why_cold, plan = "", None if self.span else self.order.warm
         for each in dict.fromkeys(filter(None, [plan, plan and plan.without_libraries()])):
-            end: ProbeEnd | WarmPlan | str = replace(each, stages=self._known_stages())
+            end: ProbeEnd | WarmPlan | str = replace(
+                each, stages=self._known_stages() or each.stages
+            )
             while isinstance(end, WarmPlan):
                 with self._fresh_view(folders) as view:
                     end = self._run_warm(end, view)
@@ -296,6 +311,8 @@ class ProbeLaunch:
     def _message(self, view: View, reuse: Reuse) -> Order:
         """The order as the supervisor takes it for a cold launch."""
         order, workdir = self.order, view.inward(str(self._workdir))
+        if self._is_alone:
+            workdir = str(candidates.folder_in(self.scratch))
         log = self.scratch / "watched"
         log.touch()
         message: Order = {
@@ -357,10 +374,24 @@ class ProbeLaunch:
         first = each * self.span.position if self.span else 0
         path = self.root / script.path
         message["script"] = view.inward(str(path.parent.resolve() / path.name))
+        if script.candidate:
+            self._add_candidate(message, script.candidate, script.path, view)
         message["args"] = list(map(self._words(view), script.args))
         message["log"] = f"launcher{first or ''}"
         message["ranks"] = list(range(first, first + each))
         message["torchrun"] = script.torchrun
+
+    def _add_candidate(self, message: Order, candidate: Candidate, name: str, view: View) -> None:
+        path = candidates.folder_in(self.scratch) / name
+        candidates.write(candidate, path, Path(message["workdir"]))
+        message["script"] = str(path)
+        if self._is_alone:
+            message["variables"].pop("PYTHONPATH", None)
+        if candidate.programs is not None:
+            downloads = download_caches(message["variables"], self._workdir)
+            self._temporary.mkdir(mode=0o700, exist_ok=True)
+            caches = [self.env.scratch, self.env.base_scratch, *downloads]
+            candidates.confine(path, candidate.programs, view, caches, self._temporary)
 
     def _add_commands(
         self, message: Order, commands: Commands, view: View, *, has_hook: bool

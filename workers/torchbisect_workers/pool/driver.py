@@ -2,7 +2,6 @@
 
 import os
 import queue
-import shutil
 import sys
 import threading
 import time
@@ -69,7 +68,7 @@ class Driver:
         # An embedded Ray holds nothing of value, and its orderly shutdown would take a second.
         self._leaving.acquire()
         processes.kill_descendants()
-        shutil.rmtree(temporary.sockets_of(self._setup.session), ignore_errors=True)
+        temporary.remove_sockets(self._setup.session)
         self._folders.close()
         os._exit(0)
 

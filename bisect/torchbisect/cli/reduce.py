@@ -1,0 +1,192 @@
+"""`bisect reduce`."""
+
+import json
+import os
+import shlex
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from torchbisect import config
+from torchbisect.cli import options, output
+from torchbisect.cli.session import Session
+from torchbisect.cli.stored_probe import StoredProbe, go_back_to, job_of
+from torchbisect.investigate import messages
+from torchbisect.investigate.lab import Lab, Setup
+from torchbisect.investigate.reduction import scope
+from torchbisect.investigate.reduction.baseline import Preparation
+from torchbisect.investigate.reduction.flow import Reducer, Wording
+from torchbisect.investigate.reduction.sides import Problem
+from torchbisect.model.errors import UsageError
+from torchbisect.model.plans import Plan
+from torchbisect.model.records import Reduced, Reduction, Result, Run
+from torchbisect.model.words import count
+from torchbisect.probes import overlay_archive, shell_variables
+from torchbisect.reduce.finishing import lines_of_code
+from torchbisect.reports import repeat, sides
+from torchbisect.reports.sides import Sides
+from torchbisect.reports.text import headline
+from torchbisect.request import ReduceRequest
+from torchbisect.store import Store
+from torchbisect_workers.temporary import write_whole
+
+DEFAULT_OUTPUT = "reduced.py"
+
+
+def reduce(request: ReduceRequest, argv: Sequence[str], resumed: Run | None = None) -> int:
+    store, here = Store(options.settings().home), os.getcwd()
+    earlier = resumed.reduction if resumed else None
+    both = sides.sides(
+        store, resumed or store.load_run(request.id), None if resumed else request.finding
+    )
+    if not both.bad:
+        raise UsageError(messages.NOTHING_TO_REDUCE)
+    path = Path(
+        earlier.output
+        if earlier
+        else os.path.abspath(os.path.expanduser(request.output or DEFAULT_OUTPUT))
+    )
+    own = earlier.reduced.script if earlier and earlier.reduced else None
+    replaced = _check_output(path, own, is_forced=request.force and not resumed)
+    source = replace(
+        go_back_to(both.run),
+        budget=request.budget,
+        jobs=request.jobs,
+        ray_address=request.ray_address,
+        json=request.json,
+        reuse=False,
+    )
+    inherited = _take_variables(store, both.run)
+    session = Session(source, argv, resumed)
+    reduction = earlier or Reduction(both.run.id, both.number, str(path))
+    session.run = replace(session.run, command="reduce", cwd=here, reduction=reduction)
+    command = _Command(session, both, request, path, replaced)
+    return session.conduct(lambda: command.work(inherited))
+
+
+def _check_output(path: Path, own: str | None, *, is_forced: bool) -> bytes | None:
+    """What the file holds, if it exists and may be replaced. `own` is what this run wrote there."""
+    if path.is_dir():
+        raise UsageError(f"--output: {path} is a folder. Name a file.")
+    if not os.access(path.parent, os.W_OK | os.X_OK):
+        raise UsageError(f"--output: cannot write in {path.parent}.")
+    if not os.path.lexists(path):
+        return None
+    held = path.read_bytes() if path.exists() else b""
+    if is_forced or (own is not None and held == own.encode()):
+        return held
+    if output.StderrProgress().confirm(f"Replace {path}?"):
+        return held
+    how = "Move it away first" if own is not None else "Name another with --output, or add --force"
+    raise UsageError(f"{path} exists. {how}.")
+
+
+def _take_variables(store: Store, run: Run) -> dict[str, str]:
+    """The user's own that the run's probes had. Now a probe has them only from its script."""
+    noted: dict[str, str | None] = json.loads(store.recall("variables", run.id) or "{}")
+    shell_variables.restore(os.environ, noted, ())
+    return {name: os.environ.pop(name) for name in noted if name in os.environ}
+
+
+class _Command:
+    def __init__(
+        self,
+        session: Session,
+        both: Sides,
+        request: ReduceRequest,
+        path: Path,
+        replaced: bytes | None,
+    ) -> None:
+        self._session, self._both, self._request = session, both, request
+        self._path, self._replaced = path, replaced
+        self._progress = session.wiring.progress
+        self._lines = 0
+
+    def work(self, inherited: dict[str, str]) -> None:
+        session, bad = self._session, self._both.of("bad")
+        problem = self._problem()
+        job = problem.bad.job
+        if objection := scope.objection(problem.finding, job):
+            raise UsageError(objection)
+        lab = Lab(session.wiring.context(job.repro))
+        stored = StoredProbe(job, bad.outcome, lab.settings, session.wiring)
+        self._check_not_an_input(problem.plan)
+        if stored.has_changed:
+            self._progress.say("The repro's files have changed since it ran. These are today's.")
+        baseline = Preparation(lab, problem, stored.file, inherited).baseline()
+        self._amend(lines_before=baseline.lines)
+        session.run = replace(session.run, notes=tuple(baseline.notes))
+        scrubber = stored.scrubber()
+        scrubber.learn(baseline.shown.script.text)
+        wording = Wording(shlex.quote(self._path.name), scrubber, stored.packages(), headline)
+        try:
+            reducer = Reducer(baseline, wording, self._take)
+            reducer.shrink()
+            reduced = reducer.confirmed()
+            self._amend(reduced=reduced, lines=lines_of_code(reduced.script))
+        finally:
+            self._hand_over(problem)
+        state = "out_of_budget" if reducer.is_out_of_time else "finished"
+        session.run = replace(session.run, state=state, exit_code=0 if reduced.is_confirmed else 1)  # type: ignore[arg-type]
+
+    def _problem(self) -> Problem:
+        both, plans, settings = self._both, self._session.plans, options.settings()
+
+        def setup(result: Result) -> Setup:
+            return Setup(
+                job_of(both.run, result, plans), overlay_archive.build_of(result.outcome, settings)
+            )
+
+        bad = setup(both.of("bad"))
+        plan = next(plan for plan in reversed(plans) if plan.repro is bad.job.repro)
+        is_failure = both.signature and both.signature.kind != "mismatch"
+        signature = both.signature if is_failure else None
+        return Problem(
+            plan, bad, setup(both.good) if both.good else None, both.finding, signature, both.test
+        )
+
+    def _check_not_an_input(self, plan: Plan) -> None:
+        inputs, origin = plan.repro.inputs, plan.repro.origin
+        files = [*(inputs.root / name for name in inputs.files), *([origin.path] if origin else [])]
+        if self._path.resolve() in map(Path.resolve, files):
+            raise UsageError(
+                f"--output: {self._path} is one of the repro's own files. Name another."
+            )
+
+    def _amend(self, **fields: object) -> None:
+        run = self._session.run
+        assert run.reduction
+        self._session.run = replace(run, reduction=replace(run.reduction, **fields))  # type: ignore[arg-type]
+
+    def _take(self, reduced: Reduced, passes: Sequence[str]) -> None:
+        """Each is stored at once, so that not even a kill loses it."""
+        lines = lines_of_code(reduced.script)
+        self._amend(reduced=reduced, lines=lines)
+        self._session.store.save_run(self._session.run)
+        self._progress.range = f"{count(lines, 'line')} left"
+        if lines != self._lines:
+            self._progress.say(messages.lines_left(lines, passes))
+        self._lines = lines
+
+    def _hand_over(self, problem: Problem) -> None:
+        session, path = self._session, self._path
+        reduction = session.run.reduction
+        if not (reduction and reduction.reduced):
+            return
+        reduced = reduction.reduced
+        if (path.read_bytes() if path.exists() else None) != (self._replaced or None):
+            path = path.with_name(
+                f"{path.stem}-{session.run.id}{path.suffix}"
+            )  # it is new, or edited
+        write_whole(path, reduced.script.encode())
+        config.note_as_output(options.settings().home, session.plans, path)
+        shown = min(os.path.relpath(path, session.run.cwd), str(path), key=len)
+        self._amend(
+            output=str(path), next=tuple(repeat.after_reduction(self._both, reduced, shown))
+        )
+        if reduced.is_confirmed:
+            session.store.remember("reduced", self._both.name, session.run.id)
+        else:
+            self._progress.say(
+                f"The best script so far, of {count(reduction.lines, 'line')}, is in {shown}."
+            )

@@ -1,0 +1,275 @@
+"""From a finding to its uncut script: one file that shows it, with its sides and what it does."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from torchbisect.failures import signatures
+from torchbisect.failures.signatures.identity import traits
+from torchbisect.investigate import messages
+from torchbisect.investigate.lab import Lab, Trial
+from torchbisect.investigate.reduction import program as programs
+from torchbisect.investigate.reduction import sides
+from torchbisect.investigate.reduction.judge import (
+    Judge,
+    Refused,
+    Shown,
+    is_own_check,
+    is_same_failure,
+    runs_for,
+    statements_in,
+)
+from torchbisect.investigate.reduction.running import Runner, Task, recorded
+from torchbisect.investigate.reduction.sides import Problem, Side
+from torchbisect.model.errors import InfraError, UsageError
+from torchbisect.model.records import Finding, Frame, Outcome, Signature
+from torchbisect.reduce import numbers
+from torchbisect.reduce.facts import (
+    Facts,
+    Instrumented,
+    Vocabulary,
+    words_in_code,
+    words_in_settings,
+)
+from torchbisect.reduce.gather import MAIN, Gathered, gather
+from torchbisect.reduce.script import Launch, Script, invoked
+
+
+class Baseline(NamedTuple):
+    shown: Shown
+    judge: Judge
+    good: Side  # the one of its sides that was chosen as such
+    facts: Facts
+    vocabulary: Vocabulary
+    lines: int  # of the modules that were gathered
+    notes: Sequence[str]
+
+
+def profiled(runner: Runner, script: Script, good: Side) -> Task[Facts]:
+    """What the script does on the good side's build, without the compiler, in each cell."""
+    instrumented = Instrumented(script.tree)
+    cells = [Side("", Trial(good.trial.base)), *([good] if good.cell else [])]
+    outcomes = yield [runner.probe(instrumented.text, script.launch, side) for side in cells]
+    facts = instrumented.facts(*([events for _, events in recorded(o)] for o in outcomes))
+    return replace(facts, is_whole=outcomes[-1].status == "pass")
+
+
+def _run(runner: Runner, text: str, launch: Launch, on: Sequence[Side]) -> Task[list[Outcome]]:
+    """Raises InfraError."""
+    outcomes = yield [runner.probe(text, launch, side) for side in on]
+    for outcome in outcomes:
+        if outcome.status == "error":
+            raise InfraError(messages.errors(outcome.build.name, outcome.reason).text)
+    return outcomes
+
+
+@dataclass
+class Preparation:
+    lab: Lab
+    problem: Problem
+    read: programs.Read
+    inherited: dict[str, str]
+
+    def __post_init__(self) -> None:
+        """Raises UsageError if the job is not one Python program."""
+        job = self.problem.bad.job
+        self._program = programs.program_of(job, self.problem.test, self.read)
+        self._invocation = programs.invocation_of(job, self.inherited)
+        self._runner = Runner(self.lab, job, self._program.folder)
+        self._bad = sides.bad_side(self.problem)
+        self._notes: list[str] = []
+
+    def baseline(self) -> Baseline:
+        """Raises UsageError if no one script shows the finding and has a good side."""
+        options = list(sides.good_sides(self.lab, self.problem))
+        if not options:
+            raise UsageError(messages.NO_GOOD_SIDE)
+        self.lab.say(messages.GATHERING)
+        gathered, lines = self._gathered(options[0])
+        guards = list(sides.undoing_sides(self.lab, self.problem))
+        refusals = []
+        while options:
+            good = options.pop(0)
+            found = self._with_good_side(gathered, good, guards)
+            if isinstance(found, Side):  # a better one
+                options.insert(0, found)
+            elif isinstance(found, Refused):
+                refusals.append(found)
+            else:
+                return self._confined(*found, good, lines)
+        raise UsageError(messages.not_shown(refusals[0].side.name, refusals[0].outcome))
+
+    def _gathered(self, good: Side) -> tuple[Gathered, int]:
+        runner, program, imported = self._runner, self._program, []
+        for job in filter(None, (self.problem.bad.job, good.cell)):
+            invocation = programs.invocation_of(job, self.inherited)
+            launch = Launch(invocation.ranks, tuple(invocation.variables.items()))
+            text, side = program.surveying(invocation.arguments), Side("", Trial(good.trial.base))
+            [outcome] = runner.finish(_run(runner, text, launch, [side]))
+            imported += [
+                e[1:] for _, events in recorded(outcome) for e in events if e[0] == "module"
+            ]
+        sources = programs.own_sources(runner.job, imported, self.read) | {MAIN: program.main}
+        lines = sum(
+            bool(line.strip()) for each in sources.values() for line in each.text.splitlines()
+        )
+        try:
+            return gather(sources), lines
+        except SyntaxError as error:
+            raise UsageError(messages.cannot_parse(str(error))) from None
+
+    def _with_good_side(
+        self, gathered: Gathered, good: Side, guards: Sequence[Side]
+    ) -> tuple[Shown, Judge, Facts] | Refused | Side:
+        runner, finding = self._runner, self.problem.finding
+        other = programs.invocation_of(good.cell, self.inherited) if good.cell else None
+        script = invoked(gathered.tree, self._invocation, other)
+        pointed_at = ((frame.file.rpartition("/")[2], frame.line) for frame in _frames(finding))
+        script = replace(
+            script, hints=frozenset(filter(None, map(gathered.places.get, pointed_at)))
+        )
+        runner.first, runner.ranks_of_cell = script.tree, other.ranks if other else None
+        may_compile = "compile" in script.text and not good.is_eager
+        eager = [sides.eager_side(self.problem)] if may_compile else []
+        if self.problem.signature:
+            return self._of_failure(script, good, guards, eager if good.cell else [])
+        return self._of_numbers(script, good, guards, eager)
+
+    def _of_failure(
+        self, script: Script, good: Side, guards: Sequence[Side], eager: Sequence[Side]
+    ) -> tuple[Shown, Judge, Facts] | Refused | Side:
+        runner, finding, wanted = self._runner, self.problem.finding, self.problem.signature
+        assert wanted
+        runner.hangs = wanted.kind == "timeout"
+        others = [good, *guards, *eager]
+        tasks: list[Task[object]] = [profiled(runner, script, good)]
+        tasks.append(
+            _run(
+                runner, script.text, script.launch, others if runner.hangs else [*others, self._bad]
+            )
+        )
+        facts, outcomes = runner.finish_all(tasks)
+        assert isinstance(facts, Facts) and isinstance(outcomes, list)
+        ran: dict[Side, Outcome] = dict(zip(others, outcomes, strict=False))
+        if eager and ran[eager[0]].status == "pass":
+            return eager[0]
+        if ran[good].status != "pass":
+            return Refused(good, ran[good])
+        if runner.hangs:
+            runner.timeout = limit_after(ran[good].seconds)
+        runs = runs_for(finding.failure_rate if finding else None, self.lab.options.confidence)
+        seen = self._failure_of(script, wanted, runs)
+        if is_own_check(seen):
+            script = replace(script, check=statements_in(seen, script, script.text)[-1])
+        holding = self._holding(
+            guards, [(ran[g].status == "pass") != g.fails or (g.fails and runs > 1) for g in guards]
+        )
+        judge = Judge(runner, [self._bad, good, *holding], seen, runs)
+        if good.cell and (is_own_check(seen) or seen.kind == "exit"):
+            judge.kept = Shown(script, 0)
+        verdict = runner.finish(judge.trial(script, is_likely=True))
+        assert isinstance(verdict, Shown | Refused)
+        return (verdict, judge, facts) if isinstance(verdict, Shown) else verdict
+
+    def _failure_of(self, script: Script, wanted: Signature, runs: int) -> Signature:
+        """As the one file shows it. Raises UsageError."""
+        for attempt in range(runs):
+            [outcome] = self.lab.run(
+                [self._runner.probe(script.text, script.launch, self._bad, attempt)]
+            )
+            for seen in outcome.signatures:
+                if signatures.same(seen, wanted) or _is_same_but_for_the_file(seen, wanted):
+                    return seen
+        raise UsageError(messages.not_shown(self._bad.name, outcome))
+
+    def _of_numbers(
+        self, script: Script, good: Side, guards: Sequence[Side], eager: Sequence[Side]
+    ) -> tuple[Shown, Judge, Facts] | Refused | Side:
+        runner = self._runner
+        facts = runner.finish(profiled(runner, script, good))
+        sights = numbers.sights(script, facts)
+        watched = numbers.watching(script, sights)
+        on = [self._bad, good, *eager, *guards]
+        again = runner.probe(watched.text, script.launch, good, 1)
+        *outcomes, repeat = self.lab.run(
+            [*(runner.probe(watched.text, script.launch, s) for s in on), again]
+        )
+        ran = dict(zip(on, outcomes, strict=True))
+        if spoiled := [side for side in on[:2] if ran[side].status != "pass"]:
+            return Refused(spoiled[0], ran[spoiled[0]])
+        read = {side: numbers.readings_of(recorded(outcome)) for side, outcome in ran.items()}
+        steady = [read[good], numbers.readings_of(recorded(repeat))]
+        if (index := numbers.first_to_differ(read[self._bad], steady)) is None:
+            raise UsageError(messages.NO_VALUE_DIFFERS)
+
+        def agrees(side: Side) -> bool:
+            own = {key: values for key, values in read[self._bad].items() if key[0] == index}
+            return numbers.first_to_differ(own, [*steady, read[side]]) is not None
+
+        references = [side for side in eager if agrees(side)]
+        if references and good.cell:
+            return references[0]
+        holding = self._holding(guards, [agrees(side) != side.fails for side in guards])
+        judge = Judge(runner, [self._bad, *references, good, *holding], None)
+        verdict = runner.finish(
+            judge.trial(numbers.comparing(script, sights[index]), is_likely=True)
+        )
+        if not isinstance(verdict, Shown):
+            raise UsageError(messages.NO_VALUE_DIFFERS)
+        assert verdict.difference
+        judge.first_gap = numbers.gap(verdict.difference.bad, verdict.difference.good)
+        judge.kept = verdict if good.cell else None
+        return verdict, judge, facts
+
+    def _holding(self, guards: Sequence[Side], hold: Sequence[bool]) -> list[Side]:
+        pairs = list(zip(guards, hold, strict=True))
+        self._notes = [
+            messages.guard_does_not_hold(side.name) for side, holds in pairs if not holds
+        ]
+        return [side for side, holds in pairs if holds]
+
+    def _confined(
+        self, shown: Shown, judge: Judge, facts: Facts, good: Side, lines: int
+    ) -> Baseline:
+        """From here on, no script may do more than this one did."""
+        runner, job, script = self._runner, self._runner.job, shown.script
+        runner.programs = tuple(facts.names_of("start"))
+        if judge.kept:
+            judge.kept = shown
+        files = (job.repro.workdir / name for name in facts.names_of("read"))
+        given = [*self._invocation.arguments, *dict(script.launch.variables).values()]
+        texts = [*programs.settings_among(files, self.read), *given, self.problem.bad.build.device]
+        words = words_in_code(script.tree) | words_in_settings(texts) | set(given)
+        return Baseline(
+            shown,
+            judge,
+            good,
+            facts,
+            Vocabulary(words, facts.names_of("write")),
+            lines,
+            self._notes,
+        )
+
+
+def limit_after(seconds: float) -> float:
+    """For a script that is like one which took so long. A cut may have made it hang."""
+    return float(round(2.5 * seconds + 6))
+
+
+def _frames(finding: Finding | None) -> list[Frame]:
+    """The job's own lines that the finding points at."""
+    if finding is None:
+        return []
+    compiler, tensor = finding.diagnosis.compiler, finding.parting and finding.parting.tensor
+    frames = [frame for step in (compiler.steps if compiler else ()) for frame in step.frames]
+    return [*frames, *(tensor.frames if tensor else ())]
+
+
+def _is_same_but_for_the_file(seen: Signature, wanted: Signature) -> bool:
+    """Gathering rewrites a check's line, and pytest had rewritten its message."""
+    if not is_own_check(wanted):
+        return is_same_failure(seen, wanted)
+    places = [traits(each).place for each in (seen, wanted)]
+    return (
+        is_same_failure(seen, wanted) and len({place and place.function for place in places}) == 1
+    )

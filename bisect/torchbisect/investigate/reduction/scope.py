@@ -1,0 +1,26 @@
+"""Which findings can be reduced, as far as is known without running anything."""
+
+from torchbisect.investigate import messages
+from torchbisect.investigate.targets import is_cost
+from torchbisect.model.plans import BUILT_IN, Job
+from torchbisect.model.records import LOCATED, Finding
+from torchbisect.probes.commands import python_call
+
+
+def objection(finding: Finding | None, job: Job) -> str | None:
+    """Why it cannot be. With no finding, it is a failure of a matrix."""
+    if not job.repro.script and not python_call(job.commands):
+        return messages.not_one_program(job.commands)
+    if finding is None:
+        return None
+    if finding.kind in ("no_failure", "inconclusive"):
+        return messages.NOTHING_TO_REDUCE
+    if finding.evidence == "revision":
+        return messages.OWN_COMMIT_HAS_TWO_SIDES
+    if (metric := finding.metric) and (metric.name in BUILT_IN or is_cost(metric.name)):
+        return messages.cost_changes_with_cuts(metric.name)
+    if finding.compared and not any(finding.compared.sides):
+        return messages.NO_GOOD_SIDE
+    diagnosis = finding.diagnosis
+    mends = diagnosis.workarounds or diagnosis.compiler or finding.workaround or job.baseline
+    return None if finding.kind in LOCATED or mends else messages.NO_GOOD_SIDE

@@ -1,0 +1,72 @@
+"""Makes a script fit to hand over: its variables inside it, formatted, and with a heading."""
+
+import ast
+import subprocess
+import sys
+import textwrap
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from ruff.__main__ import find_ruff_bin
+
+from torchbisect.plumbing.imports import parse_python
+from torchbisect.reduce import tree as trees
+from torchbisect.reduce.script import Script
+from torchbisect.reduce.tree import Import, updated, walk
+
+WIDTH = 100
+_WITH_TORCH = ("torch", "numpy")  # which every environment has
+
+
+def with_strings_of(script: Script, text: str) -> Script:
+    """The script with the strings of a text that differs from its own in nothing else."""
+    ours = (node for node in walk(script.tree) if isinstance(node, ast.Constant))
+    theirs = (node for node in walk(parse_python(text)) if isinstance(node, ast.Constant))
+    pairs = [
+        (old, new) for old, new in zip(ours, theirs, strict=False) if isinstance(old.value, str)
+    ]
+    changes = {
+        trees.uid(old): [updated(old, value=new.value)]
+        for old, new in pairs
+        if old.value != new.value
+    }
+    return replace(script, tree=trees.rebuilt(script.tree, changes)) if changes else script
+
+
+def with_variables_inside(script: Script) -> Script:
+    """They are set before anything is imported that could read them."""
+    if not script.launch.variables:
+        return script
+    lines = ["import os", *(f"os.environ[{n!r}] = {v!r}" for n, v in script.launch.variables)]
+    future = [each for each in script.tree.body if getattr(each, "module", "") == "__future__"]
+    rest = [s for s in script.tree.body if s not in future and ast.unparse(s) != "import os"]
+    tree = updated(script.tree, body=[*future, *trees.statements("\n".join(lines)), *rest])
+    return replace(script, tree=tree, launch=script.launch._replace(variables=()))
+
+
+def formatted(text: str) -> str:
+    words = [find_ruff_bin(), "format", "--isolated", "--no-cache", f"--line-length={WIDTH}", "-"]
+    words.append("--config=format.skip-magic-trailing-comma=true")
+    return subprocess.run(words, input=text, capture_output=True, encoding="utf-8").stdout or text
+
+
+def lines_of_code(text: str) -> int:
+    return sum(line.strip()[:1] not in ("", "#") for line in text.splitlines())
+
+
+def other_packages(script: Script) -> set[str]:
+    """The top-level names of what it imports, apart from torch and Python's own."""
+    names = script.names
+    aliases = (alias for node in names.nodes if isinstance(node, Import) for alias in node.names)
+    tops = {names.target_of(alias).partition(".")[0] for alias in aliases}
+    return tops.difference(sys.stdlib_module_names, _WITH_TORCH)
+
+
+def heading(sentences: Iterable[str], requirements: Sequence[str]) -> str:
+    """Comments. The requirements are a PEP 723 block, which `bisect` and `uv run` both read."""
+    options = {"break_long_words": False, "break_on_hyphens": False, "subsequent_indent": "    "}
+    lines = [line for each in sentences for line in textwrap.wrap(each, WIDTH - 2, **options)]  # type: ignore[arg-type]
+    if requirements:
+        listed = ", ".join(f'"{each}"' for each in requirements)
+        lines += ["/// script", f"dependencies = [{listed}]", "///"]
+    return "".join(f"# {line}\n" for line in lines)
