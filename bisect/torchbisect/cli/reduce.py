@@ -15,7 +15,8 @@ from torchbisect.investigate import messages
 from torchbisect.investigate.lab import Lab, Setup
 from torchbisect.investigate.reduction import scope
 from torchbisect.investigate.reduction.baseline import Preparation
-from torchbisect.investigate.reduction.flow import Reducer, Wording
+from torchbisect.investigate.reduction.flow import Reducer
+from torchbisect.investigate.reduction.results import Writer
 from torchbisect.investigate.reduction.sides import Problem
 from torchbisect.model.errors import UsageError
 from torchbisect.model.plans import Plan
@@ -118,11 +119,12 @@ class _Command:
         session.run = replace(session.run, notes=tuple(baseline.notes))
         scrubber = stored.scrubber()
         scrubber.learn(baseline.shown.script.text)
-        wording = Wording(shlex.quote(self._path.name), scrubber, stored.packages(), headline)
+        writer = Writer(
+            baseline.judge, shlex.quote(self._path.name), scrubber, stored.packages(), headline
+        )
         try:
-            reducer = Reducer(baseline, wording, self._take)
-            reducer.shrink()
-            reduced = reducer.confirmed()
+            reducer = Reducer(baseline, writer, self._take)
+            reduced = reducer.reduced()
             self._amend(reduced=reduced, lines=lines_of_code(reduced.script))
         finally:
             self._hand_over(problem)

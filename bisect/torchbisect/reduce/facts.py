@@ -44,7 +44,7 @@ class Call(NamedTuple):
     subscripts: str  # from its result to a tensor
     has_gradient: bool
     options: str | None  # of the `torch.compile` that it ran under
-    is_training: bool
+    set_up: Sequence[str]  # calls of the module's methods
     autocast: str
 
 

@@ -197,14 +197,14 @@ def _sole_reader(subject: Subject, statement: ast.stmt, target: ast.Name) -> ast
         return None
     for later in block[block.index(statement) + 1 :]:
         inside = [each for each in readers if later in names.ancestors(each)]
-        is_set = any(
-            names.statement(each) is later for each in names.stores[names.variable[target]]
-        )
-        if inside or is_set:
-            is_last = is_set or isinstance(later, ast.Return) or len(readers) == 1
+        stores = [
+            each for each in names.stores[names.variable[target]] if later in names.ancestors(each)
+        ]
+        if inside or stores:
+            is_set = isinstance(later, ast.Assign) and bool(stores)
+            is_last = is_set or isinstance(later, ast.Return) or (len(readers) == 1 and not stores)
             is_once = len(inside) == 1 and names.statement(inside[0]) is later
-            is_read = not isinstance(later, ast.While | ast.AugAssign) or not is_set
-            return inside[0] if is_last and is_once and is_read else None
+            return inside[0] if is_last and is_once and not isinstance(later, ast.While) else None
     return None
 
 

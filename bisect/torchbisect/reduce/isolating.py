@@ -38,7 +38,9 @@ def one_part_alone(subject: Subject) -> Iterator[Cut]:
             tried.add(what)
             for variant, driver in _drivers(subject, call, made, root, compares=compares):
                 last = [*_set_up(subject), *driver]
-                yield Cut((*what, variant), changes, chance, last=last, worth=script.size / 2)
+                # A call that was recorded before a parameter went is worth another try afterwards.
+                given = sum(isinstance(node, ast.expr) for node in walk(made))
+                yield Cut((*what, variant, given), changes, chance, last=last, worth=script.size / 2)
 
 
 def _is_kept(statement: ast.stmt) -> bool:
@@ -99,7 +101,7 @@ def _drivers(
     callee, model = ast.unparse(made.func), ""
     if isinstance(made.func, ast.Call):
         callee = model = assigned("model", made.func)
-        lines += [] if call.is_training else [f"{model}.eval()"]
+        lines += [f"{model}.{each}" for each in call.set_up]
     leaves = []
     own = next((m for m in getattr(root, "body", ()) if getattr(m, "name", "") == "forward"), root)
     wanted = (

@@ -121,14 +121,15 @@ def seeded_tensors(subject: Subject) -> Iterator[Cut]:
         if not (value and (is_given or isinstance(parent, ast.Assign | ast.Return | ast.keyword))):
             continue
         is_dataset = value.kind == "object" and value.source.startswith("[")
-        forms = {each.form for each in facts.values[uid(node)]}
-        if not (value.kind in ("tensor", "data") or is_dataset) or len(forms) > 1:
+        forms = {each.form for each in facts.values[uid(node)][:2]}
+        if not (value.kind in ("tensor", "data") or is_dataset):
             continue
         new = _seeded(subject, node, value)
         if new is None or subject.is_on_path(node) or _is_seeded(node):
             continue
         is_activation = value.is_compiled or "requires_grad" in value.source
-        cut = partial(Cut, uid(node), chance=0.35 if is_activation else 0.7, replaces_data=True)
+        chance = (0.35 if is_activation else 0.7) / len(forms)
+        cut = partial(Cut, uid(node), chance=chance, replaces_data=True)
         if is_activation and subject.function_of(node):
             # In a graph it would be drawn anew, and otherwise than in eager.
             targets = getattr(parent, "targets", [node])

@@ -72,7 +72,6 @@ class Attempt:
     script: Script
     base: Script
     keys: frozenset[Key]
-    chance: float
     replaces_data: bool
 
     @property
@@ -109,7 +108,7 @@ class Shrinker:
             if script and _identity(script) not in self._rejected | {_identity(self.best)}:
                 self._busy |= keys
                 replaces_data = any(self._cuts[key].replaces_data for key in keys)
-                return Attempt(script, self.best, keys, math.prod(group.values()), replaces_data)
+                return Attempt(script, self.best, keys, replaces_data)
             self._fail(keys)
         return None
 
@@ -134,6 +133,14 @@ class Shrinker:
             self._erring[error] = keys
         self._fail(keys)
 
+    def withdrawn(self, attempt: Attempt) -> None:
+        self._busy -= attempt.keys
+
+    def go_back(self, script: Script) -> None:
+        """To an earlier best. The cuts since then are no longer taken to hold."""
+        self.best, self._held, self._gains = script, {}, {}
+        self._propose()
+
     def is_overtaken(self, attempt: Attempt) -> bool:
         """Whether the best script has since become one that this would not improve on."""
         return attempt.base is not self.best and _rank(attempt.script) >= _rank(self.best)
@@ -149,8 +156,8 @@ class Shrinker:
         self._failed = [rest for keys in self._failed if (rest := keys - attempt.keys)]
         self.best = script
         self._propose()
-        if any(self._cuts.keys() & attempt.keys):  # it changed nothing of its own
-            self._failed += [frozenset([key]) for key in self._cuts.keys() & attempt.keys]
+        # One that is proposed again has changed nothing that lasts.
+        self._failed += [frozenset([key]) for key in self._cuts if key in attempt.keys]
 
     def _fail(self, keys: frozenset[Key]) -> None:
         self._failed.append(keys)

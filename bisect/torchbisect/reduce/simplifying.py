@@ -56,6 +56,8 @@ def _called_by(statement: ast.stmt) -> str:
 
 def _chance_if_sliced(subject: Subject, statement: ast.stmt) -> float:
     match statement:
+        case ast.Expr(ast.Yield() | ast.YieldFrom()):
+            return 0.05
         case ast.Expr() if _called_by(statement) in _SETTING_UP:
             return 0.25
         case ast.Expr() | ast.AugAssign() | ast.If() | ast.For() | ast.With():

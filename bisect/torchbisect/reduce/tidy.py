@@ -317,6 +317,8 @@ def _folded(node: ast.AST) -> ast.AST:
                 return ast.Constant(_OPERATORS[type(op)](a, b))
         case ast.Subscript(container, ast.Constant(key), ast.Load()):
             return _items(container).get(key, node)
+        case ast.Call(ast.Name("super"), [ast.Name(), ast.Name("self")]):
+            return trees.updated(node, args=[])
         case ast.Call():
             return _spelled_out(node)
     return node

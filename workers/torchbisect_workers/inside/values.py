@@ -5,7 +5,7 @@ A script is rewritten to call `_bisect`, which is a `Recorder`. Each event is a 
 ran       INDEX                                      a statement, the first time
 value     INDEX KIND SOURCE FORM SUM IS_COMPILED     one of the first few that an expression had
 items     INDEX COUNT                                of a loop that has ended
-call      INDEX CALLEE ARGUMENTS RESULT OPTIONS IS_TRAINING AUTOCAST
+call      INDEX CALLEE ARGUMENTS RESULT OPTIONS SET_UP AUTOCAST
                                                      enough to make that call again
 effect    KIND NAME LINES                            `read`, `write` or `start`, by those lines
 module    NAME FILE                                  one that was imported
@@ -109,15 +109,24 @@ class Describer:
             return Value("constant", source)
         if name := _name_of(value):
             return Value("constant", name)
+        if (fields := _fields(value)) and _name_of(kind) and depth < MOST_DEPTH:
+            parts = self._container(fields, depth)
+            source = f"{_name_of(kind)}({self.arguments((), fields, depth)})"
+            is_batch = parts.kind == "data"
+            return (
+                parts._replace(source=source)
+                if is_batch
+                else Value("object", source, kind.__name__)
+            )
         if isinstance(value, (tuple, list, Mapping)) and depth < MOST_DEPTH:
             return self._container(value, depth)
         is_module = isinstance(value, getattr(getattr(torch, "nn", None), "Module", ()))
         source = self._object(value, depth) if depth < MOST_DEPTH else UNKNOWN
         return Value("module" if is_module else "object", source, kind.__name__)
 
-    def arguments(self, args: Iterable[Any], keywords: Mapping[str, Any]) -> str:
-        sources = [self.value(each, 1).source for each in args]
-        sources += [f"{name}={self.value(each, 1).source}" for name, each in keywords.items()]
+    def arguments(self, args: Iterable[Any], keywords: Mapping[str, Any], depth: int = 0) -> str:
+        sources = [self.value(each, depth + 1).source for each in args]
+        sources += [f"{name}={self.value(v, depth + 1).source}" for name, v in keywords.items()]
         return ", ".join(sources)
 
     def _text(self, value: Any) -> Value:
@@ -160,8 +169,17 @@ class Describer:
         if id(value) in self.made:
             return self.made[id(value)][1]
         if type(value).__name__.endswith("Namespace"):
-            return f"types.SimpleNamespace({self.arguments((), vars(value))})"
+            return f"types.SimpleNamespace({self.arguments((), vars(value), depth)})"
         return UNKNOWN
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    """Of a named tuple, or of a data class that has no more to it."""
+    kind = type(value)
+    if hasattr(kind, "__dataclass_fields__") and not isinstance(value, Mapping):
+        names = [name for name, each in kind.__dataclass_fields__.items() if each.init]
+        return {name: getattr(value, name) for name in names}
+    return dict(zip(kind._fields, value)) if hasattr(kind, "_fields") else {}
 
 
 def _name_of(value: Any) -> str:
@@ -290,7 +308,7 @@ class Recorder:
             describer.made[id(result)] = result, f"{source}({describer.arguments(args, keywords)})"
             self._sites[id(result)] = index
         if self._counts["call", index] == 1 and not isinstance(callee, str):
-            self._tell_call(index, source, describer.arguments(args, keywords), result, True)
+            self._tell_call(index, source, describer.arguments(args, keywords), result, [])
 
     def _callee(self, function: Any) -> str:
         if isinstance(function, str):
@@ -299,10 +317,12 @@ class Recorder:
             return f"{self._describer.value(function.__self__).source}.{function.__name__}"
         return _name_of(function) or UNKNOWN
 
-    def _tell_call(self, site: int, callee: str, given: str, result: Any, trains: bool) -> None:
+    def _tell_call(
+        self, site: int, callee: str, given: str, result: Any, set_up: list[str]
+    ) -> None:
         options = self._compiling[-1] if self._compiling else None
         if UNKNOWN not in callee and (found := _first_tensor(result)):
-            self._tell("call", site, callee, given, found, options, trains, _autocast())
+            self._tell("call", site, callee, given, found, options, set_up, _autocast())
 
     def _without_compiler(self) -> None:
         """Dynamo would trace the recorder too. What it would have compiled is noted."""
@@ -316,6 +336,9 @@ class Recorder:
             is_torchs = caller.f_globals["__name__"].startswith("torch.")
             if is_torchs and caller.f_code.co_name != "compile":  # as `cond`, which needs it
                 return real(model, **options)
+            if is_torchs:  # `module.compile()`, which then calls what this returns
+                compile(model.__self__, **options)
+                return model
             if model is None:
                 return functools.partial(compile, **options)
             given = ", ".join(f"{k}={v!r}" for k, v in options.items() if v is not None)
@@ -350,7 +373,11 @@ class Recorder:
 
     def _note_forward(self, site: int, module: Any, args: Any, keywords: Any, result: Any) -> None:
         callee, given = self._describer.value(module), self._describer.arguments(args, keywords)
-        self._tell_call(site, callee.source, given, result, module.training)
+        set_up = [] if module.training else ["eval()"]
+        for name, part in list(module.named_modules())[1:]:
+            if id(part) in self._compiled:
+                set_up.append(f"get_submodule({name!r}).compile({self._compiled[id(part)][1]})")
+        self._tell_call(site, callee.source, given, result, set_up)
 
     # What it reads, writes and starts
 

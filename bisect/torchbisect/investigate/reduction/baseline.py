@@ -164,11 +164,10 @@ class Preparation:
         holding = self._holding(
             guards, [(ran[g].status == "pass") != g.fails or (g.fails and runs > 1) for g in guards]
         )
-        judge = Judge(runner, [self._bad, good, *holding], seen, runs)
-        if good.cell and (is_own_check(seen) or seen.kind == "exit"):
-            judge.kept = Shown(script, 0)
-        verdict = runner.finish(judge.trial(script, is_likely=True))
-        assert isinstance(verdict, Shown | Refused)
+        is_own = is_own_check(seen) or seen.kind == "exit"
+        keeps_numbers = is_own and good.cell is not None
+        judge = Judge(runner, [self._bad, good, *holding], seen, runs, keeps_numbers=keeps_numbers)
+        verdict = runner.finish(judge.whole(script))
         return (verdict, judge, facts) if isinstance(verdict, Shown) else verdict
 
     def _failure_of(self, script: Script, wanted: Signature, runs: int) -> Signature:
@@ -211,15 +210,11 @@ class Preparation:
             return references[0]
         holding = self._holding(guards, [agrees(side) != side.fails for side in guards])
         judge = Judge(runner, [self._bad, *references, good, *holding], None)
-        verdict = runner.finish(
-            judge.trial(numbers.comparing(script, sights[index]), is_likely=True)
-        )
-        if not isinstance(verdict, Shown):
+        verdict = runner.finish(judge.whole(numbers.comparing(script, sights[index])))
+        if not (isinstance(verdict, Shown) and verdict.difference):
             raise UsageError(messages.NO_VALUE_DIFFERS)
-        assert verdict.difference
-        judge.first_gap = numbers.gap(verdict.difference.bad, verdict.difference.good)
-        judge.kept = verdict if good.cell else None
-        return verdict, judge, facts
+        gap = numbers.gap(verdict.difference.bad, verdict.difference.good)
+        return verdict, replace(judge, first_gap=gap, keeps_numbers=good.cell is not None), facts
 
     def _holding(self, guards: Sequence[Side], hold: Sequence[bool]) -> list[Side]:
         pairs = list(zip(guards, hold, strict=True))
@@ -234,8 +229,6 @@ class Preparation:
         """From here on, no script may do more than this one did."""
         runner, job, script = self._runner, self._runner.job, shown.script
         runner.programs = tuple(facts.names_of("start"))
-        if judge.kept:
-            judge.kept = shown
         files = (job.repro.workdir / name for name in facts.names_of("read"))
         given = [*self._invocation.arguments, *dict(script.launch.variables).values()]
         texts = [*programs.settings_among(files, self.read), *given, self.problem.bad.build.device]

@@ -1,232 +1,189 @@
-"""The loop of a reduction: try cuts side by side, keep the best script, and confirm it cold."""
+"""The loop of a reduction: try cuts side by side, and keep the best script that holds.
+
+Nearly every cut that keeps the failure also passes on the good sides. So the loop goes on from such
+a script at once, and runs the other sides only on every few. If one fails there, it goes back.
+"""
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Protocol
-
-from packaging.utils import canonicalize_name
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 from torchbisect.investigate import messages
 from torchbisect.investigate.reduction.baseline import Baseline, limit_after, profiled
-from torchbisect.investigate.reduction.judge import Overtaken, Refused, Shown
+from torchbisect.investigate.reduction.judge import Refused, Shown, has_same_numbers
+from torchbisect.investigate.reduction.results import Writer
 from torchbisect.investigate.reduction.running import Tasks
-from torchbisect.investigate.reduction.sides import Side
 from torchbisect.model.errors import InfraError
-from torchbisect.model.records import Frame, Reduced, Signature
-from torchbisect.probes.probe_queue import CANDIDATE
-from torchbisect.reduce import finishing, numbers
+from torchbisect.model.records import Reduced
 from torchbisect.reduce.facts import Facts
-from torchbisect.reduce.script import SWITCH, Script
+from torchbisect.reduce.script import Script
 from torchbisect.reduce.shrinker import Attempt, Shrinker
 
-LIKELY = 0.75  # the chance from which all of an attempt's sides start at once
 OUT_OF_DATE = 0.85  # of the size that was last profiled
+MOST_UNVERIFIED = 4  # scripts, each cut from the one before
+LEAP = 0.6  # of the verified size, below which a script is verified at once
 MOST_ERRORS = 5  # in a row
 COLD_START = 8.0  # seconds, roughly, that a cold run takes beyond a warm one
-MOST_CONFIRMED = 4  # scripts, ever further back
-_PROFILE = "profile"
-_ASSERTION = Signature(
-    "", "exception", "AssertionError", "", frames=(Frame(CANDIDATE, "<module>"),)
-)
+_PROFILING, _VERIFYING = "profiling", "verifying"
 
 
-class Scrubber(Protocol):
-    def __call__(self, text: str) -> str: ...
-
-    def python(self, source: str) -> str: ...
-
-
-@dataclass(frozen=True)
-class Wording:
-    """What only the command knows of the script's heading."""
-
-    file: str
-    scrub: Scrubber
-    packages: dict[str, str]  # the version of each on the bad side
-    headline: Callable[[Signature], str]
+class Step(NamedTuple):
+    attempt: Attempt
+    shown: Shown
 
 
 class Reducer:
     def __init__(
         self,
         baseline: Baseline,
-        wording: Wording,
+        writer: Writer,
         on_better: Callable[[Reduced, Sequence[str]], None],
     ) -> None:
-        """`on_better` gets each smaller script, and the passes that made it."""
-        self._judge, self._runner = baseline.judge, baseline.judge.runner
-        self._lab, self._wording, self._on_better = self._runner.lab, wording, on_better
-        self._good = baseline.good
-        self._history = [baseline.shown]
+        """`on_better` gets each smaller script that holds on every side, with its passes."""
+        self._judge, self._runner, self._good = baseline.judge, baseline.judge.runner, baseline.good
+        self._lab, self._writer, self._on_better = self._runner.lab, writer, on_better
+        script = baseline.shown.script
         self._shrinker = Shrinker(
-            baseline.shown.script,
-            baseline.facts,
-            baseline.vocabulary,
-            keeps_numbers=bool(self._judge.kept),
+            script, baseline.facts, baseline.vocabulary, keeps_numbers=self._judge.keeps_numbers
         )
-        self._profiled = baseline.shown.script
+        self._verified = [baseline.shown]
+        self._steps: list[Step] = []  # since then
+        self._checked = 0  # how many of those the running verification covers
+        self._wrong: tuple[int, Refused] | None = None  # the first that is known not to hold
+        self._stride = 2
+        self._abandoned: set[Script] = set()
+        self._profiled = script
         self._errors = 0
         self.is_out_of_time = False
-        on_better(self._draft(baseline.shown), ())
+        on_better(writer.draft(baseline.shown, baseline.facts), ())
 
-    # Shrinking
-
-    def shrink(self) -> None:
-        """Until no cut is left, or only the time to confirm the script is."""
+    def reduced(self) -> Reduced:
+        """When no cut is left, or only the time to confirm the script is."""
         with Tasks(self._lab) as tasks:
-            while not self._is_late():
-                self._runner.timeout = limit_after(max(each.seconds for each in self._history[-3:]))
-                self._fill(tasks)
-                if not tasks:
-                    if not self._shrinker.sweep_again():
-                        return
-                elif result := tasks.step():
+            while self._goes_on(tasks):
+                if result := tasks.step():
                     self._take(*result)
-        self.is_out_of_time = True
+        scripts = [*self._verified, *(step.shown for step in self._steps if not self._wrong)]
+        confirmed = self._writer.confirmed(scripts)
+        return confirmed or self._writer.draft(self._verified[-1], self._shrinker.facts)
+
+    # What to run
+
+    def _goes_on(self, tasks: Tasks) -> bool:
+        self.is_out_of_time = self._is_late()
+        while not self.is_out_of_time:
+            self._runner.timeout = limit_after(max(each.seconds for each in self._verified[-3:]))
+            self._fill(tasks)
+            if tasks:
+                return True
+            if not self._shrinker.sweep_again():
+                break
+        return False
 
     def _fill(self, tasks: Tasks) -> None:
-        shrinker, runner = self._shrinker, self._runner
-        best = shrinker.best
+        best = self._shrinker.best
+        is_due = (
+            len(self._steps) >= self._stride or best.size < LEAP * self._verified[-1].script.size
+        )
+        if is_due or self._wrong:
+            self._verify(tasks)
+        if self._wrong:
+            return
         if best.size < OUT_OF_DATE * self._profiled.size:
             self._profile(tasks)
-        width = self._lab.width(replace(runner.job, ranks=best.launch.ranks))
-        while tasks.probes < width and (attempt := shrinker.next()):
-            attempt = self._scrubbed(attempt)
-            trial = self._judge.trial(
-                attempt.script,
-                keeps_numbers=not attempt.replaces_data,
-                is_likely=attempt.chance > LIKELY and width > 1,
-                is_overtaken=partial(shrinker.is_overtaken, attempt),
-            )
-            tasks.start(attempt, trial)
+        while tasks.probes < self._width and (attempt := self._shrinker.next()):
+            if attempt.script.launch.is_alone and not best.launch.is_alone:
+                attempt = replace(attempt, script=self._writer.scrubbed(attempt.script))
+            tasks.start(attempt, self._judge.screen(attempt.script))
         if not tasks:
+            self._verify(tasks)
             self._profile(tasks)
 
+    def _verify(self, tasks: Tasks) -> None:
+        """The latest script. After one that does not hold, the one halfway to that."""
+        if self._steps and _VERIFYING not in tasks:
+            self._checked = (self._wrong[0] + 1) // 2 if self._wrong else len(self._steps)
+            tasks.start(_VERIFYING, self._judge.verify(self._steps[self._checked - 1].shown))
+
     def _profile(self, tasks: Tasks) -> None:
-        if _PROFILE not in tasks and self._profiled is not self._shrinker.best:
+        if _PROFILING not in tasks and self._profiled is not self._shrinker.best:
             self._profiled = self._shrinker.best
-            tasks.start(_PROFILE, profiled(self._runner, self._profiled, self._good))
+            tasks.start(_PROFILING, profiled(self._runner, self._profiled, self._good))
 
-    def _scrubbed(self, attempt: Attempt) -> Attempt:
-        """A script that goes alone must do so without its secrets and private paths."""
-        script, scrub = attempt.script, self._wording.scrub
-        if not script.launch.is_alone or attempt.base.launch.is_alone:
-            return attempt
-        script = finishing.with_strings_of(script, scrub.python(script.text))
-        variables = tuple((name, scrub(text)) for name, text in script.launch.variables)
-        return replace(
-            attempt, script=replace(script, launch=script.launch._replace(variables=variables))
-        )
-
-    def _take(self, attempt: object, result: object) -> None:
-        shrinker = self._shrinker
-        if isinstance(result, Facts):
-            if result.is_whole or not shrinker.facts.is_whole:
-                shrinker.learn(result)
-            return
-        assert isinstance(attempt, Attempt)
-        is_error = isinstance(result, Refused) and result.outcome.status == "error"
-        self._errors = self._errors + 1 if is_error else 0
-        if isinstance(result, Refused):
-            if self._errors >= MOST_ERRORS:
-                raise InfraError(
-                    messages.errors(result.outcome.build.name, result.outcome.reason).text
-                )
-            shrinker.rejected(attempt, next((each.id for each in result.outcome.signatures), None))
-        elif isinstance(result, Overtaken) or shrinker.is_overtaken(attempt):
-            shrinker.promising(attempt)
-        elif isinstance(result, Shown):
-            shrinker.accepted(attempt, result.script)
-            self._history.append(result)
-            self._judge.kept = self._judge.kept and result
-            self._on_better(self._draft(result), attempt.names)
+    @property
+    def _width(self) -> int:
+        return self._lab.width(replace(self._runner.job, ranks=self._shrinker.best.launch.ranks))
 
     def _is_late(self) -> bool:
         lab, judge = self._lab, self._judge
-        runs = len(judge.sides) * judge.runs
-        rounds = math.ceil(
-            runs / lab.width(replace(self._runner.job, ranks=self._shrinker.best.launch.ranks))
-        )
-        needed = (rounds + 1) * (2 * self._history[-1].seconds + COLD_START)
+        rounds = math.ceil(len(judge.sides) * judge.runs / self._width)
+        needed = (rounds + 1) * (2 * self._verified[-1].seconds + COLD_START)
         budget = lab.settings.budget or math.inf
         return time.monotonic() - lab.context.began > budget - min(needed, budget / 3)
 
-    # The result
+    # What came of it
 
-    def confirmed(self) -> Reduced:
-        """The smallest script that holds when launched cold, or else the smallest of all."""
-        alone = [each for each in reversed(self._history) if each.script.launch.is_alone]
-        for back in (2**n - 1 for n in range(MOST_CONFIRMED)):
-            for shown in alone[back : back + 1]:
-                self._lab.say(messages.CONFIRMING_SCRIPT)
-                for script in self._endings(shown):
-                    reduced = self._written(shown, script, is_confirmed=True)
-                    judge = replace(
-                        self._judge, signature=self._judge.signature or _ASSERTION, kept=None
-                    )
-                    task = judge.of_failure(script, reduced.script, cold=True, is_likely=True)
-                    if isinstance(cold := self._runner.finish(task), Shown):
-                        return replace(reduced, signature=cold.signature)
-        return self._draft(self._history[-1])
+    def _take(self, name: object, result: object) -> None:
+        if isinstance(result, Facts):
+            is_usable = result.is_whole or not self._shrinker.facts.is_whole
+            if not is_usable:  # it ran on a good side, so that is likely to fail too
+                self._stride = 1
+            elif self._profiled not in self._abandoned:
+                self._shrinker.learn(result)
+            return
+        assert isinstance(result, Shown | Refused)
+        is_error = isinstance(result, Refused) and result.outcome.status == "error"
+        self._errors = self._errors + 1 if is_error else 0
+        if isinstance(result, Refused) and self._errors >= MOST_ERRORS:
+            raise InfraError(messages.errors(result.outcome.build.name, result.outcome.reason).text)
+        if isinstance(name, Attempt):
+            self._take_screened(name, result)
+        else:
+            self._take_verified(result)
 
-    def _endings(self, shown: Shown) -> Iterator[Script]:
-        """The script as it could be handed over, the best way first."""
-        script = shown.script
-        endings = [script]
-        if shown.difference:
-            endings = [numbers.against_good_value(script, shown.difference)]
-            is_numeric = not isinstance(shown.difference.good, str)
-            if (
-                any(side.is_eager for side in self._judge.sides)
-                and is_numeric
-                and not script.launch.ranks
-            ):
-                endings.insert(0, numbers.against_eager(script, shown.difference))
-        return map(finishing.with_variables_inside, endings)
+    def _take_screened(self, attempt: Attempt, result: Shown | Refused) -> None:
+        shrinker = self._shrinker
+        if attempt.base in self._abandoned:
+            shrinker.withdrawn(attempt)
+        elif isinstance(result, Refused):
+            shrinker.rejected(attempt, _error_of(result))
+        elif self._judge.keeps_numbers and not self._keeps_numbers(attempt, result):
+            shrinker.rejected(attempt)
+        elif self._wrong or shrinker.is_overtaken(attempt):
+            shrinker.promising(attempt)
+        else:
+            shrinker.accepted(attempt, result.script)
+            self._steps.append(Step(attempt, result))
 
-    def _draft(self, shown: Shown) -> Reduced:
-        *_, plainest = self._endings(shown)
-        return self._written(shown, plainest, is_confirmed=False)
+    def _keeps_numbers(self, attempt: Attempt, shown: Shown) -> bool:
+        earlier = (*self._verified, *(step.shown for step in self._steps))
+        base = next(each for each in earlier if each.script is attempt.base)
+        return attempt.replaces_data or has_same_numbers(shown, base)
 
-    def _written(self, shown: Shown, script: Script, *, is_confirmed: bool) -> Reduced:
-        wording, (bad, *others) = self._wording, self._judge.sides
-        ranks = script.launch.ranks
-        command = (
-            f"torchrun --nproc_per_node={ranks} {wording.file}"
-            if ranks
-            else f"python {wording.file}"
-        )
-        seen = wording.headline(shown.signature) if shown.signature else ""
-        if shown.difference:
-            seen = messages.value_differs(shown.difference.bad, shown.difference.good)
-        reads = () if script.launch.is_alone else self._shrinker.facts.names_of("read")
-        reduced = Reduced(
-            script="",
-            command=command,
-            seen=wording.scrub(seen),
-            fails=tuple(side.name for side in (bad, *others) if side.fails),
-            passes=tuple(self._name_of(side) for side in others if not side.fails),
-            is_alone=script.launch.is_alone,
-            is_confirmed=is_confirmed,
-            reads=tuple(map(wording.scrub, reads)),
-            requires=self._requirements(script),
-            ranks=ranks,
-        )
-        sentences = map(wording.scrub, messages.script_heading(reduced, bad.trial.base))
-        code = finishing.formatted(wording.scrub.python(script.text))
-        return replace(reduced, script=finishing.heading(sentences, reduced.requires) + code)
+    def _take_verified(self, result: Shown | Refused) -> None:
+        if isinstance(result, Refused):
+            self._wrong, self._stride = (self._checked - 1, result), 1
+        else:
+            done, self._steps = self._steps[: self._checked], self._steps[self._checked :]
+            self._verified += [*(step.shown for step in done[:-1]), result]
+            passes = dict.fromkeys(name for step in done for name in step.attempt.names)
+            self._on_better(self._writer.draft(result, self._shrinker.facts), list(passes))
+            if self._wrong:
+                self._wrong = self._wrong[0] - self._checked, self._wrong[1]
+            else:
+                self._stride = min(self._stride + 1, MOST_UNVERIFIED)
+        if self._wrong and self._wrong[0] == 0:
+            self._go_back(self._wrong[1])
 
-    def _name_of(self, side: Side) -> str:
-        if not side.cell:
-            return side.name
-        return messages.with_the_switch(side.name, SWITCH, self._runner.ranks_of_cell)
+    def _go_back(self, refusal: Refused) -> None:
+        """To the last script that holds. The first step from there is what failed."""
+        self._abandoned.update(step.shown.script for step in self._steps)
+        self._shrinker.go_back(self._verified[-1].script)
+        self._shrinker.rejected(self._steps[0].attempt, _error_of(refusal))
+        self._steps, self._wrong = [], None
 
-    def _requirements(self, script: Script) -> tuple[str, ...]:
-        """With any other package come all that the repro asks for, since one may need another."""
-        imported, packages = finishing.other_packages(script), self._wording.packages
-        asked = [need.name for need in self._runner.job.repro.requires] if imported else []
-        names = dict.fromkeys([*map(canonicalize_name, sorted(imported)), *asked])
-        return tuple(f"{name}=={packages[name]}" for name in names if name in packages)
+
+def _error_of(refusal: Refused) -> str | None:
+    return next((signature.id for signature in refusal.outcome.signatures), None)

@@ -2,15 +2,14 @@
 
 import math
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from torchbisect.failures import signatures
 from torchbisect.failures.signatures.identity import identified, is_users, location, traits
 from torchbisect.investigate.reduction.running import Runner, Task, recorded
 from torchbisect.investigate.reduction.sides import Side
-from torchbisect.model.plans import Probe
-from torchbisect.model.records import Outcome, Signature
+from torchbisect.model.records import Frame, Outcome, Signature
 from torchbisect.probes.probe_queue import CANDIDATE
 from torchbisect.reduce import numbers
 from torchbisect.reduce.numbers import Difference, Gap, Readings
@@ -18,18 +17,27 @@ from torchbisect.reduce.script import Script
 from torchbisect.reduce.tree import statements_by_line
 
 SAME = 1e-5  # the relative change of a number that is kept
+_ASSERTION = Signature("", "exception", "AssertionError", "", frames=(Frame(CANDIDATE, ""),))
 _LINE = re.compile(rf'/{re.escape(CANDIDATE)}", line (\d+)')
+
+
+Ran = dict[tuple[Side, int], Outcome]  # by side and attempt
 
 
 @dataclass(frozen=True)
 class Shown:
-    """A script that shows the finding, and how."""
+    """A script that shows the finding, on the sides that it has run on."""
 
     script: Script
-    seconds: float  # of its slowest run that ended
+    ran: Ran
     signature: Signature | None = None
     difference: Difference | None = None
-    readings: Sequence[Readings] = ()  # by side
+
+    @property
+    def seconds(self) -> float:
+        """Of its slowest run that ended."""
+        ended = (o for o in self.ran.values() if all(s.kind != "timeout" for s in o.signatures))
+        return max((outcome.seconds for outcome in ended), default=0.0)
 
 
 @dataclass(frozen=True)
@@ -38,11 +46,7 @@ class Refused:
     outcome: Outcome
 
 
-class Overtaken:
-    """It showed the finding, but a smaller script was found before its other runs."""
-
-
-Verdict = Shown | Refused | Overtaken
+Verdict = Shown | Refused
 
 
 def is_own_check(signature: Signature) -> bool:
@@ -79,107 +83,90 @@ def runs_for(rate: float | None, confidence: float) -> int:
     return math.ceil(math.log(1 - confidence) / math.log(1 - rate)) if rate and rate < 1 else 1
 
 
-@dataclass
+@dataclass(frozen=True)
 class Judge:
     runner: Runner
     sides: Sequence[Side]  # the bad one first, and then the cheapest of the others
     signature: Signature | None  # None: the script shows a value
-    runs: int = 1
+    runs: int = 1  # of a side, before a flaky failure counts as absent
     first_gap: Gap | None = None
-    # The best so far, if nothing but its numbers tells the bug from one that a cut has made
-    kept: Shown | None = field(default=None, repr=False)
+    # If the good side is another cell, only its numbers tell the bug from one that a cut has made.
+    keeps_numbers: bool = False
 
-    def trial(
-        self,
-        script: Script,
-        *,
-        keeps_numbers: bool = False,
-        is_likely: bool = False,
-        is_overtaken: Callable[[], bool] = lambda: False,
-    ) -> Task[Verdict]:
-        watched = numbers.watching_check(script) if self.kept else script
+    def screen(self, script: Script) -> Task[Verdict]:
+        """On the fewest sides that can show the finding. Most cuts that fail do so here."""
+        if self.keeps_numbers:
+            return (yield from self.whole(script))
+        verdict = yield from self._on(self.sides[:1], Shown(script, {}))
+        if isinstance(verdict, Shown) and not self.signature:
+            return (yield from self._on(self.sides[1:2], verdict))
+        return verdict
+
+    def verify(self, shown: Shown) -> Task[Verdict]:
+        """On the rest."""
+        return self._on(self.sides, shown)
+
+    def whole(self, script: Script) -> Task[Verdict]:
+        return self._on(self.sides, Shown(script, {}))
+
+    def cold(self, script: Script, text: str) -> Task[Verdict]:
+        """`text` is the script as it is handed over, which ends in a failure of some kind."""
+        judge = replace(self, signature=self.signature or _ASSERTION)
+        return judge._of_failure(self.sides, Shown(script, {}), script, text, cold=True)
+
+    def _on(self, sides: Sequence[Side], shown: Shown) -> Task[Verdict]:
         if self.signature is None:
-            verdict = yield from self._of_numbers(script, is_likely, is_overtaken)
-        else:
-            verdict = yield from self.of_failure(
-                watched, watched.text, False, is_likely, is_overtaken
-            )
-        if not isinstance(verdict, Shown):
-            return verdict
-        if self.kept and keeps_numbers and not _has_same_numbers(verdict, self.kept):
-            return Refused(self.sides[0], Outcome("pass", self.sides[0].trial.base))
-        return replace(verdict, script=replace(script, path=verdict.script.path))
+            return self._of_numbers(sides, shown)
+        script = numbers.watching_check(shown.script) if self.keeps_numbers else shown.script
+        return self._of_failure(sides, shown, script, script.text, cold=False)
 
-    def of_failure(
-        self,
-        script: Script,
-        text: str,
-        cold: bool,
-        is_likely: bool = False,
-        is_overtaken: Callable[[], bool] = lambda: False,
+    def _of_failure(
+        self, sides: Sequence[Side], shown: Shown, script: Script, text: str, *, cold: bool
     ) -> Task[Verdict]:
-        """`text` is the script's, perhaps formatted."""
-
-        def probes(sides: Sequence[Side], attempt: int) -> list[Probe]:
-            return [self.runner.probe(text, script.launch, s, attempt, cold=cold) for s in sides]
-
-        bad, *others = self.sides
-        stages = [self.sides] if is_likely else [[bad], others]
-        last: dict[Side, Outcome] = {}
-        for stage in stages:
-            if last and is_overtaken():
-                return Overtaken()
-            waiting = list(stage)
-            for attempt in range(self.runs):
-                last |= zip(waiting, (yield probes(waiting, attempt)), strict=True)
-                if spoiled := [
-                    s
-                    for s in waiting
-                    if last[s].status != "pass" and not self._found(s, last[s], script, text)
-                ]:
-                    return Refused(spoiled[0], last[spoiled[0]])
-                waiting = [side for side in waiting if last[side].status == "pass"]
-            if passing := [side for side in waiting if side.fails]:
-                return Refused(passing[0], last[passing[0]])
-        signature = self._found(bad, last[bad], script, text)
-        assert signature
-        path = frozenset(statements_in(signature, script, text))
-        readings = [numbers.readings_of(recorded(last[side])) for side in self.sides if self.kept]
-        return Shown(replace(script, path=path), _slowest(last), signature, None, readings)
-
-    def _found(self, side: Side, outcome: Outcome, script: Script, text: str) -> Signature | None:
-        assert self.signature
-        for seen in outcome.signatures if side.fails else ():
-            is_at_check = script.check is None or statements_in(seen, script, text)[-1:] == [
-                script.check
+        ran, signature = dict(shown.ran), shown.signature
+        waiting = [side for side in sides if (side, 0) not in ran]
+        for attempt in range(self.runs):
+            probes = [
+                self.runner.probe(text, script.launch, s, attempt, cold=cold) for s in waiting
             ]
-            if is_at_check and is_same_failure(seen, self.signature):
+            for side, outcome in zip(waiting, (yield probes), strict=True):
+                ran[side, attempt] = outcome
+                found = self._found(outcome, script, text) if side.fails else None
+                if outcome.status != "pass" and not found:
+                    return Refused(side, outcome)
+                if side is self.sides[0]:
+                    signature = found
+            waiting = [side for side in waiting if ran[side, attempt].status == "pass"]
+        if passing := [side for side in waiting if side.fails]:
+            return Refused(passing[0], ran[passing[0], 0])
+        assert signature
+        if shown.signature:
+            return replace(shown, ran=ran)
+        path = frozenset(statements_in(signature, script, text))
+        return Shown(replace(shown.script, path=path), ran, signature)
+
+    def _found(self, outcome: Outcome, script: Script, text: str) -> Signature | None:
+        assert self.signature
+        for seen in (each for each in outcome.signatures if is_same_failure(each, self.signature)):
+            if script.check is None or script.check in statements_in(seen, script, text)[-1:]:
                 return seen
         return None
 
-    def _of_numbers(
-        self, script: Script, is_likely: bool, is_overtaken: Callable[[], bool]
-    ) -> Task[Verdict]:
-        others = self.sides[1:]
-        runs = [(side, 0) for side in self.sides]
-        if sum(not side.fails for side in others) < 2:  # a second run shows what varies anyway
-            runs.append((others[0], 1))
-        stages = [runs] if is_likely else [runs[:1], runs[1:2], runs[2:]]
-        ran: dict[tuple[Side, int], Outcome] = {}
-        difference = None
-        for stage in stages:
-            if len(ran) > 1 and is_overtaken():
-                return Overtaken()
-            probes = [self.runner.probe(script.text, script.launch, *run) for run in stage]
-            ran |= zip(stage, (yield probes), strict=True)
-            if spoiled := [run for run in stage if ran[run].status != "pass"]:
-                return Refused(spoiled[0][0], ran[spoiled[0]])
-            readings = [numbers.readings_of(recorded(outcome)) for outcome in ran.values()]
-            difference = self._difference([side for side, _ in ran], readings)
-            if not readings[0] or (len(ran) > 1 and not difference):
-                return Refused(stage[-1][0], ran[stage[-1]])
-        slowest = _slowest({side: outcome for (side, _), outcome in ran.items()})
-        return Shown(script, slowest, None, difference, readings)
+    def _of_numbers(self, sides: Sequence[Side], shown: Shown) -> Task[Verdict]:
+        script, runs = shown.script, [(side, 0) for side in sides]
+        if sides is self.sides and sum(not side.fails for side in sides) < 2:
+            runs.append((sides[1], 1))  # a second run shows what varies anyway
+        runs = [run for run in runs if run not in shown.ran]
+        outcomes = yield [self.runner.probe(script.text, script.launch, *run) for run in runs]
+        ran = shown.ran | dict(zip(runs, outcomes, strict=True))
+        readings = [numbers.readings_of(recorded(outcome)) for outcome in ran.values()]
+        for (side, _), outcome, read in zip(ran, ran.values(), readings, strict=True):
+            if outcome.status != "pass" or not read:
+                return Refused(side, outcome)
+        difference = self._difference([side for side, _ in ran], readings)
+        if len(ran) > 1 and not difference:
+            return Refused(self.sides[0], ran[self.sides[0], 0])
+        return Shown(script, ran, None, difference)
 
     def _difference(self, sides: Sequence[Side], readings: Sequence[Readings]) -> Difference | None:
         """On the first rank where every side that is to fail differs from all the others."""
@@ -193,16 +180,14 @@ class Judge:
         return None
 
 
-def _slowest(outcomes: dict[Side, Outcome]) -> float:
-    ended = (o for o in outcomes.values() if all(s.kind != "timeout" for s in o.signatures))
-    return max((outcome.seconds for outcome in ended), default=0.0)
-
-
-def _has_same_numbers(new: Shown, old: Shown) -> bool:
+def has_same_numbers(new: Shown, old: Shown) -> bool:
     if new.signature and old.signature and new.signature.message != old.signature.message:
         return False
-    for ours, theirs in zip(new.readings, old.readings, strict=False):
-        now, before = numbers.last_readings(ours), numbers.last_readings(theirs)
+    for run in old.ran.keys() & new.ran.keys():
+        now, before = (
+            numbers.last_readings(numbers.readings_of(recorded(each.ran[run])))
+            for each in (new, old)
+        )
         if any(
             key not in now or numbers.gap(now[key], before[key]).relative > SAME for key in before
         ):

@@ -97,7 +97,7 @@ class Tasks:
         return len(self._asked) + len(self._ended)
 
     def __contains__(self, name: object) -> bool:
-        return name in self._asked
+        return name in self._asked or any(name is ended for ended, _ in self._ended)
 
     @property
     def probes(self) -> int:
