@@ -40,7 +40,9 @@ def one_part_alone(subject: Subject) -> Iterator[Cut]:
                 last = [*_set_up(subject), *driver]
                 # A call that was recorded before a parameter went is worth another try afterwards.
                 given = sum(isinstance(node, ast.expr) for node in walk(made))
-                yield Cut((*what, variant, given), changes, chance, last=last, worth=script.size / 2)
+                yield Cut(
+                    (*what, variant, given), changes, chance, last=last, worth=script.size / 2
+                )
 
 
 def _is_kept(statement: ast.stmt) -> bool:

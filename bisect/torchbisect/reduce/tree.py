@@ -133,7 +133,10 @@ def check_syntax(text: str) -> None:
 def own_size(node: ast.AST) -> int:
     if isinstance(node, ast.Constant) and isinstance(node.value, str | bytes):
         return 1 + len(node.value) // 20
-    return 1 + STATEMENT_SIZE if isinstance(node, ast.stmt | ast.ExceptHandler) else 1
+    lines = isinstance(node, ast.stmt | ast.ExceptHandler) + len(
+        getattr(node, "decorator_list", ())
+    )
+    return 1 + STATEMENT_SIZE * lines
 
 
 def size(*roots: ast.AST) -> int:
