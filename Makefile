@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-QUICK := compiler config failures investigate reporting search store tensors
+QUICK := compiler config failures investigate reduce reporting search store tensors
 # Without bytecode every Ray worker compiles Ray and this project again.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -42,6 +42,7 @@ acceptance: .venv/.dev
 bench: .venv/.dev .venv/.bench
 	$(BIN)/python benchmarks/search.py
 	$(BIN)/python benchmarks/diverge.py
+	$(BIN)/python benchmarks/reduce.py
 	$(BIN)/python benchmarks/overlay.py
 	$(BIN)/python benchmarks/triage.py
 	PYTHONPATH=benchmarks:tests $(BIN)/python -m speed

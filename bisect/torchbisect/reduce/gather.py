@@ -143,11 +143,20 @@ class _Gathering:
         if stores and all(isinstance(store, ast.alias) for store in stores):
             own = {self._imported(module, store) for store in stores}
             targets = {names.target_of(store) for store in stores}
-            if len(own) == 1 and None not in own:
-                return own.pop()
+            thing = next(iter(own))
+            if len(own) == 1 and thing and not self._is_set_later(thing):
+                return thing
             if own == {None} and len(targets) == 1 and is_global:
                 return Thing(targets.pop(), variable.name, is_external=True)
         return Thing(module.name, variable.name) if stores and is_global else None
+
+    def _is_set_later(self, thing: Thing) -> bool:
+        """Whether a function gives it other values. An import of it is then only a copy."""
+        if thing.is_external or thing.module not in self._modules:
+            return False
+        names = self._modules[thing.module].names
+        stores = names.stores.get(Variable(names.tree, thing.name), ())
+        return any(names.scope[store] is not names.tree for store in stores)
 
     def _find_uses(self, module: _Module) -> None:
         names = module.names

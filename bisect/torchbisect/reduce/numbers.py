@@ -217,7 +217,8 @@ def last_readings(readings: Readings) -> Mapping[tuple[int, str], Reading]:
 
 def _tolerance(difference: Difference) -> float:
     found = gap(difference.bad, difference.good).absolute
-    largest = max((abs(each) for each in difference.good if isinstance(each, float)), default=0)
+    finite = (each for each in difference.good if isinstance(each, float) and math.isfinite(each))
+    largest = max(map(abs, finite), default=0)
     return float(f"{found / 4 if math.isfinite(found) else largest / 100:.1g}")
 
 
@@ -236,6 +237,8 @@ def against_good_value(script: Script, difference: Difference) -> Script:
         if len(good) >= MOST_NUMBERS / 2:  # only every so many were read
             value = f"{RESULT}.flatten()[{at} * ({RESULT}.numel() // {MOST_NUMBERS} + 1)].item()"
         line = f"assert abs({RESULT} - {good[at]:.7g}) <= {_tolerance(difference)}, {RESULT}"
+        if not math.isfinite(good[at]):
+            line = f"assert str({RESULT}) == '{good[at]}', {RESULT}"
         line = f"{RESULT} = {value}\n{line}"
     ending = trees.statements(line)
     check = uid(ending[-1])
