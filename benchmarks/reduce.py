@@ -40,7 +40,9 @@ def search(case: Case) -> None:
     words += [f"--with={requirement}" for requirement in case["requires"]]
     if case["entry"].startswith("-m"):
         ranks = case["ranks"]
-        launcher = ["torchrun", f"--nproc-per-node={ranks}", "--standalone"] if ranks else ["python"]
+        launcher = (
+            ["torchrun", f"--nproc-per-node={ranks}", "--standalone"] if ranks else ["python"]
+        )
         words += ["--", *launcher, *case["entry"].split(), *case["args"]]
     else:
         words += [case["entry"], *([f"--ranks={case['ranks']}"] if case["ranks"] else [])]
@@ -103,7 +105,9 @@ def main(names: list[str]) -> int:
     print("| Trainer | Kind | Lines | Reduced | Seconds | Same bug | pysource-minimize |")
     results = [measure(case) for case in cases if not names or case["name"] in names]
     small, same = (sum(column) for column in zip(*results, strict=True))
-    print(f"\nOf {len(results)}, {small} have at most {MOST_LINES} lines, and {same} their own bug.")
+    print(
+        f"\nOf {len(results)}, {small} have at most {MOST_LINES} lines, and {same} their own bug."
+    )
     return 0 if small >= SHARE * len(results) and same == len(results) else 1
 
 

@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-from torchbisect_workers.inside.confinement import SKIP, command_of
+from torchbisect_workers.inside.confinement import command_of
+from torchbisect_workers.inside.protocol import SKIP_CODE
 
 START = """
 import sys
@@ -29,6 +30,8 @@ def confined(request, tmp_path):
     (own / "link").symlink_to(outside)
     limits = {"script": "script", "own": [str(own)], "shared": [str(own / "shared")], "caches": []}
     limits |= {"temporary": str(own), "programs": [command_of(KNOWN)]}
+    limits |= {"unreadable": [str(tmp_path / "rows.csv")], "unset": ["HOME"]}
+    (tmp_path / "rows.csv").touch()
     (tmp_path / "limits").write_text(json.dumps(limits))
 
     def run(code):
@@ -51,20 +54,21 @@ def confined(request, tmp_path):
         "os.chmod('../outside/data', 0)",
         "open('shared/new', 'w')",
         "shutil.rmtree('.', ignore_errors=True)",
+        "open('../rows.csv')",
         "os.system('true')",
         "import subprocess; subprocess.run(['sh', '-c', 'echo'])",
     ],
 )
 def test_an_attempt_ends_the_script_even_if_it_would_catch_the_error(confined, code):
-    assert confined(code) == SKIP
+    assert confined(code) == SKIP_CODE
 
 
 def test_native_code_and_known_programs_cannot_write_outside_either(confined):
     assert confined(f"{NATIVE}\nimport subprocess; assert subprocess.run({KNOWN}).returncode") == 0
 
 
-def test_it_may_read_anywhere_and_write_in_its_own_folder(confined):
-    code = """import tempfile
+def test_it_may_read_other_files_and_write_in_its_own_folder(confined):
+    code = """import tempfile; assert 'HOME' not in os.environ
 os.makedirs('a/b'); os.makedirs('../outside', exist_ok=True)
 open('a/b/c', 'w').write(open('../outside/data').read()); os.rename('a/b/c', 'a/c')
 tempfile.mkstemp(); open(os.devnull, 'w'); shutil.rmtree('a')"""

@@ -6,12 +6,13 @@ import textwrap
 
 import pytest
 
+from torchbisect.reduce.finishing import with_variables_inside
 from torchbisect.reduce.gather import MAIN, Source, gather
 from torchbisect.reduce.script import Invocation, invoked, switched_off
 
 PROGRAMS = {
     "one name for different things": {
-        "main.py": "import a\nfrom b import size\ndef f():\n    return 0\nprint(f(), a.f(), size())",
+        "main.py": "import a\nfrom b import size\ndef f(): return 0\nprint(f(), a.f(), size())",
         "a.py": "LIMIT = 1\ndef f():\n    return LIMIT",
         "b.py": "LIMIT = 2\ndef len(x):\n    return LIMIT\ndef size():\n    return len('abc')",
     },
@@ -39,13 +40,27 @@ PROGRAMS = {
         "main.py": "from a import *\nprint(X, os.sep, f())",
         "a.py": "import os\nX = _y = 1\ndef f():\n    return _y",
     },
+    "stars in a cycle": {
+        "main.py": "from a import *\nprint(A, B)",
+        "a.py": "A = 1\nfrom b import *",
+        "b.py": "from a import *\nB = A + 1",
+    },
+    "a star with __all__, and a name under a condition": {
+        "main.py": "lr = 1\nfrom a import *\nfrom b import *\nprint(lr, X, DEVICE)",
+        "a.py": "__all__ = ['X']\nX = lr = 2",
+        "b.py": "if len('a'):\n    DEVICE = 'cpu'",
+    },
+    "paths from __file__": {
+        "main.py": "import os, a\nprint(os.path.relpath(a.OUT))",
+        "a.py": "import os\nOUT = os.path.dirname(__file__) + '/tmp'",
+    },
     "state of another module": {
         "main.py": "import a\ndef f():\n    a.n = 5\n    a.bump()\nf()\nprint(a.n)",
         "a.py": "n = 0\ndef bump():\n    global n\n    n += 1",
     },
     "an import in a function, against a cycle": {
         "main.py": "import a\nprint(a.make().name)",
-        "a.py": "def make():\n    from b import Child\n    return Child()\nclass Base:\n    name = 'b'",
+        "a.py": "def make():\n    from b import Child\n    return Child()\nclass Base: name = 1",
         "b.py": "from a import Base\nclass Child(Base):\n    pass",
     },
     "an import that may fail": {
@@ -122,12 +137,13 @@ def test_a_file_that_cannot_be_parsed_is_named():
 
 
 def test_the_switch_gives_the_other_cells_arguments_and_variables(tmp_path):
-    text = "import os, sys\nprint(sys.argv[1:], os.environ['BISECT_TP'])"
-    cells = (Invocation([f"--tp={n}"], {"BISECT_TP": n, "SAME": "1"}, None) for n in "21")
-    script = one_script({"main.py": text}, *cells)
-    assert script.launch.variables == (("SAME", "1"),)
-    assert printed(tmp_path, script.text) == b"['--tp=2'] 2\n"
-    assert printed(tmp_path, switched_off(script.text)) == b"['--tp=1'] 1\n"
+    text = "import os, sys\nprint(sys.argv[1:], os.environ['BISECT_TP'], os.environ.get('ONLY'))"
+    bad = Invocation(["--tp=2"], {"BISECT_TP": "2", "ONLY": "x"}, None)
+    script = one_script({"main.py": text}, bad, Invocation(["--tp=1"], {"BISECT_TP": "1"}, None))
+    whole = with_variables_inside(script).text
+    assert printed(tmp_path, whole) == b"['--tp=2'] 2 x\n"
+    assert printed(tmp_path, switched_off(whole)) == b"['--tp=1'] 1 None\n"
+    assert whole.index("BISECT_TP") < whole.index("import sys")
 
 
 def test_variables_that_are_set_before_an_import_stay_before_it():
@@ -138,5 +154,5 @@ def test_variables_that_are_set_before_an_import_stay_before_it():
         import json
     """)
     script = one_script({"main.py": text}, Invocation((), {"B": "3"}, None))
-    assert dict(script.launch.variables) == {"A": "1", "B": "3"}
+    assert script.launch.environment() == {"A": "1", "B": "3"}
     assert "environ" not in script.text

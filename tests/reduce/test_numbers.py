@@ -41,7 +41,15 @@ def test_the_value_that_differs_first_is_chosen_and_never_one_that_varies():
 
 
 @pytest.mark.parametrize(
-    ("bad", "good"), [(2.5, 3.0), (math.nan, 3.0), (3.0, math.inf), (0.0, -1e-9), ("int", "float")]
+    ("bad", "good"),
+    [
+        (2.5, 3.0),
+        (math.nan, 3.0),
+        (3.0, math.inf),
+        (0.0, -1e-9),
+        (2.5000001, 2.50000033),
+        ("int", "float"),
+    ],
 )
 def test_the_assertion_holds_for_the_good_value_alone(bad, good):
     difference = Difference("0", *([v] if isinstance(v, float) else v for v in (bad, good)))

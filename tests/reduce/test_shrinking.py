@@ -230,7 +230,8 @@ def test_inlining_and_dropping_what_never_ran_change_no_result(text):
     [
         ("tiled", "'tiled'"),
         ("Alice", None),
-        ((16, 24), "(16, 24)"),
+        ((3, 3), "(3, 3)"),
+        ((54, 120, 80), None),
         ([101, 2054, 2003], None),
         ((51.5, 0.12), None),
         (0.123456789, "0.123"),

@@ -5,7 +5,6 @@ import re
 import shlex
 import signal
 import subprocess
-import sys
 
 import pytest
 
@@ -137,7 +136,9 @@ def test_a_project_becomes_one_small_script_that_shows_its_bug_alone(project, tm
     assert len(code_of(script)) == project.reduction["lines"] <= 4
     assert list(exit_codes(project, tmp_path, script)) == [0, 1]
     heading = " ".join(line[1:].strip() for line in script.splitlines() if line.startswith("#"))
-    assert re.search(r"Fails on torch 2\.2\.0 .* Passes on torch 2\.1\.0.* python reduced\.py", heading)
+    assert re.search(
+        r"Fails on torch 2\.2\.0 .* Passes on torch 2\.1\.0.* python reduced\.py", heading
+    )
     assert "Seen: ValueError: the box is larger" in heading
     counts = [int(n) for n in re.findall(r"(?m)^lines +(\d+)", project.progress)]
     assert counts[0] > 20 > counts[-1]
@@ -220,7 +221,7 @@ def test_a_changed_number_ends_in_an_assertion_of_the_good_value(site, tmp_path)
         sys.exit(main())
     """
     small = reduced(site, script, *BETWEEN, "--metric=loss")["script"]
-    assert code_of(small)[-1].startswith("assert abs(actual - ") and "time" not in small
+    assert code_of(small)[-1].startswith("assert abs(actual - ") and "time" not in small, small
     assert list(exit_codes(site, tmp_path, small)) == [0, 1]
 
 
@@ -235,7 +236,10 @@ def test_with_no_good_build_the_script_keeps_a_switch_for_the_passing_cell(site,
         ops.fuse(ops.Box(40), **settings())
     """
     small = reduced(site, script, "--torch=2.2.0", "--set=mode=plain,tiled")["script"]
-    assert "Passes with FAILING = False, as with mode=plain" in small and "environ" not in small
+    assert (
+        "Passes under plain python with FAILING = False, as with mode=plain" in small
+        and "environ" not in small
+    )
     mended = small.replace("\nFAILING = True", "\nFAILING = False")
     assert list(exit_codes(site, tmp_path, mended)) == [0, 0]
 
@@ -244,7 +248,7 @@ def test_with_no_good_build_the_script_keeps_a_switch_for_the_passing_cell(site,
 def test_it_keeps_only_the_ranks_that_the_bug_needs(site):
     script = "from torch import ops\nprint('joined')\nops.gather(ops.Box(40))"
     found = reduced(site, script, *BETWEEN, "--ranks=2")
-    assert found["command"] == "torchrun --nproc_per_node=2 reduced.py"
+    assert found["command"] == "torchrun --nproc_per_node=2 --master_addr=127.0.0.1 reduced.py"
     site.write("bug.py", "from torch import ops\nops.grow(ops.Box(40))")
     site.bisect("start", "bug.py", *BETWEEN, "--ranks=2", code=0)
     assert site.json("reduce", "--force", code=0)["reduction"]["command"] == "python reduced.py"
@@ -257,7 +261,8 @@ def test_a_flaky_bug_is_run_again(site):
 
 
 @pytest.mark.long
-def test_a_plain_test_and_an_output_folder_elsewhere(site, tmp_path):
+def test_a_plain_test_and_an_output_folder_elsewhere(laptop, tmp_path):
+    site = laptop
     publish(site)
     site.offer_pytest()
     site.write(
@@ -282,8 +287,8 @@ def test_a_plain_test_and_an_output_folder_elsewhere(site, tmp_path):
 
 def test_a_shell_pipeline_gets_one_message(site):
     publish(site)
-    site.write("bug.py", "from torch import ops\nops.grow(ops.Box(40))")
-    run = site.json("start", *BETWEEN, "--", "sh", "-c", "echo | python bug.py", code=0)
+    line = "echo 'from torch import ops; ops.grow(ops.Box(40))' | python"
+    run = site.json("start", *BETWEEN, "--", "sh", "-c", line, code=0)
     assert not any("reduce" in line for line in run["findings"][0]["next"])
     said = site.bisect("reduce", code=2).stderr
     assert said.startswith("error: that finding comes from `sh`") and said.count("\n") == 1

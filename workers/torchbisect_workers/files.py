@@ -61,6 +61,11 @@ def walk(folder: Path, leave_out: Collection[str] = ()) -> Iterator[tuple[str, o
         leave_out = ()
 
 
+def shortest_path(path: Path | str, start: Path | str = ".") -> str:
+    """An absolute path as it is, or else from that folder."""
+    return min(os.path.relpath(path, start), str(path), key=len)
+
+
 def stamp(path: Path | str) -> tuple[int, int] | None:
     """The file's size and time, or None if it is not there."""
     try:

@@ -79,6 +79,7 @@ class Candidate:
     warm: WarmPlan | None = None
     # The commands that it may start. None: it is the original, uncut, and so is not confined.
     programs: tuple[str, ...] | None = ()
+    data: tuple[str, ...] = ()  # from the working folder: what it may not read, once it is alone
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from torchbisect.git.paths import PACKAGES
 from torchbisect.model.errors import InfraError
+from torchbisect.plumbing.imports import parse_python
 from torchbisect_workers import temporary
 from torchbisect_workers.files import walk
 from torchbisect_workers.git import started
@@ -139,7 +140,7 @@ def with_breakpoint(source: bytes, line: int) -> bytes:
         text = lines[node.lineno - 1]
         return not text[: node.col_offset].strip() and not text.lstrip().startswith(b"elif")
 
-    statements = [n for n in ast.walk(ast.parse(source)) if isinstance(n, ast.stmt)]
+    statements = [n for n in ast.walk(parse_python(source)) if isinstance(n, ast.stmt)]
     usable = [node for node in statements if starts_its_line(node) and not hasattr(node, "name")]
     holding = [node for node in usable if node.lineno <= line <= (node.end_lineno or 0)]
     later = [node for node in usable if node.lineno > line]

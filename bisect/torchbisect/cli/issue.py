@@ -42,7 +42,7 @@ def print_issue(sides: Sides, reduction: Reduction | None) -> int:
         )
 
     with revisit(sides.run, bad, with_secrets=False) as stored:
-        if reduction and reduction.reduced:
+        if reduction and reduction.reduced and reduction.reduced.is_confirmed:
             print(_of_small_script(sides, stored, Path(reduction.output).name, reduction.reduced))
             return 0
         if stored.has_changed:

@@ -2,7 +2,7 @@
 
 import json
 import os
-import shlex
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -29,6 +29,7 @@ from torchbisect.reports.sides import Sides
 from torchbisect.reports.text import headline
 from torchbisect.request import ReduceRequest
 from torchbisect.store import Store
+from torchbisect_workers.files import shortest_path
 from torchbisect_workers.temporary import write_whole
 
 DEFAULT_OUTPUT = "reduced.py"
@@ -85,7 +86,7 @@ def _check_output(path: Path, own: str | None, *, is_forced: bool) -> bytes | No
 def _take_variables(store: Store, run: Run) -> dict[str, str]:
     """The user's own that the run's probes had. Now a probe has them only from its script."""
     noted: dict[str, str | None] = json.loads(store.recall("variables", run.id) or "{}")
-    shell_variables.restore(os.environ, noted, ())
+    shell_variables.restore(os.environ, noted, pass_env=run.variables)
     return {name: os.environ.pop(name) for name in noted if name in os.environ}
 
 
@@ -107,7 +108,7 @@ class _Command:
         session, bad = self._session, self._both.of("bad")
         problem = self._problem()
         job = problem.bad.job
-        if objection := scope.objection(problem.finding, job):
+        if objection := scope.objection(problem.finding, job, problem.test):
             raise UsageError(objection)
         lab = Lab(session.wiring.context(job.repro))
         stored = StoredProbe(job, bad.outcome, lab.settings, session.wiring)
@@ -119,17 +120,18 @@ class _Command:
         session.run = replace(session.run, notes=tuple(baseline.notes))
         scrubber = stored.scrubber()
         scrubber.learn(baseline.shown.script.text)
-        writer = Writer(
-            baseline.judge, shlex.quote(self._path.name), scrubber, stored.packages(), headline
-        )
+        writer = Writer(baseline.judge, self._path.name, scrubber, stored.packages(), headline)
         try:
             reducer = Reducer(baseline, writer, self._take)
             reduced = reducer.reduced()
-            self._amend(reduced=reduced, lines=lines_of_code(reduced.script))
+            self._keep(reduced)
         finally:
-            self._hand_over(problem)
-        state = "out_of_budget" if reducer.is_out_of_time else "finished"
-        session.run = replace(session.run, state=state, exit_code=0 if reduced.is_confirmed else 1)  # type: ignore[arg-type]
+            is_confirmed = self._hand_over()
+        session.run = replace(
+            session.run,
+            state="out_of_budget" if reducer.is_out_of_time else "finished",
+            exit_code=0 if is_confirmed else 1,
+        )
 
     def _problem(self) -> Problem:
         both, plans, settings = self._both, self._session.plans, options.settings()
@@ -161,34 +163,42 @@ class _Command:
         self._session.run = replace(run, reduction=replace(run.reduction, **fields))  # type: ignore[arg-type]
 
     def _take(self, reduced: Reduced, passes: Sequence[str]) -> None:
-        """Each is stored at once, so that not even a kill loses it."""
+        self._keep(reduced)
         lines = lines_of_code(reduced.script)
-        self._amend(reduced=reduced, lines=lines)
-        self._session.store.save_run(self._session.run)
         self._progress.range = f"{count(lines, 'line')} left"
         if lines != self._lines:
             self._progress.say(messages.lines_left(lines, passes))
         self._lines = lines
 
-    def _hand_over(self, problem: Problem) -> None:
+    def _keep(self, reduced: Reduced) -> None:
+        """It is stored at once, unless a resumed run is still on its way to the one that it had."""
+
+        def merit(each: Reduced) -> tuple[bool, bool, int]:
+            return each.is_confirmed, each.is_alone, -lines_of_code(each.script)
+
+        session = self._session
+        best = session.run.reduction and session.run.reduction.reduced
+        if not best or merit(reduced) >= merit(best):
+            self._amend(reduced=reduced, lines=lines_of_code(reduced.script))
+            session.store.save_run(session.run)
+
+    def _hand_over(self) -> bool:
+        """Write the best script. Returns whether it is confirmed."""
         session, path = self._session, self._path
         reduction = session.run.reduction
         if not (reduction and reduction.reduced):
-            return
+            return False
         reduced = reduction.reduced
-        if (path.read_bytes() if path.exists() else None) != (self._replaced or None):
-            path = path.with_name(
-                f"{path.stem}-{session.run.id}{path.suffix}"
-            )  # it is new, or edited
+        if path.exists() and path.read_bytes() != self._replaced:  # it was written meanwhile
+            path = path.with_name(f"{path.stem}-{session.run.id}{path.suffix}")
         write_whole(path, reduced.script.encode())
         config.note_as_output(options.settings().home, session.plans, path)
-        shown = min(os.path.relpath(path, session.run.cwd), str(path), key=len)
-        self._amend(
-            output=str(path), next=tuple(repeat.after_reduction(self._both, reduced, shown))
-        )
+        shown = shortest_path(path, session.run.cwd)
+        steps = repeat.after_reduction(self._both, reduced, shown)
+        self._amend(output=str(path), next=tuple(steps))
         if reduced.is_confirmed:
             session.store.remember("reduced", self._both.name, session.run.id)
-        else:
-            self._progress.say(
-                f"The best script so far, of {count(reduction.lines, 'line')}, is in {shown}."
-            )
+        if sys.exc_info()[1]:  # no report will say so
+            lines = count(reduction.lines, "line")
+            self._progress.say(f"The best script so far, of {lines}, is in {shown}.")
+        return reduced.is_confirmed

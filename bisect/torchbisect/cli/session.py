@@ -201,7 +201,7 @@ class Session:
     def _can_be_reduced(self, finding: Finding) -> bool:
         jobs = [job for plan in self.plans if plan.repro.name == finding.repro for job in plan.jobs]
         job = next((job for job in jobs if job.cell == finding.cell), None)
-        return job is not None and scope.objection(finding, job) is None
+        return job is not None and not scope.objection(finding, job, next(iter(finding.tests), ""))
 
     def conduct(self, work: Callable[[], None]) -> int:
         """The exit code, after `work` has set the run's results and it is saved and printed."""

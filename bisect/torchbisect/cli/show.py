@@ -51,10 +51,7 @@ def _log_diffs(store: Store, run: Run) -> Iterator[tuple[str, str]]:
 
 def diff(id: str | None, number: int | None) -> int:
     store = Store(options.settings().home)
-    run = load_run(store, id)
-    if run.reduction:
-        number, run = number or run.reduction.finding, store.source_of(run)
-    finding = sides.finding_of(run, number)
+    run, finding = sides.chosen(store, load_run(store, id), number)
     culprit = finding and (finding.culprit or finding.diagnosis.backport)
     if not (culprit and culprit.diff):
         raise UsageError(f"run {run.id} has no finding with a diff.")

@@ -20,6 +20,7 @@ from torchbisect.reports.text import plain
 from torchbisect.reports.triage import to_json, to_text
 from torchbisect.request import CELLS, PROBE, Request, StartRequest
 from torchbisect.store import Store
+from torchbisect_workers.files import shortest_path
 from torchbisect_workers.redact import MASK, PLACEHOLDER
 
 
@@ -118,4 +119,4 @@ def _if_path(word: str, cwd: str) -> str:
 
 def _from_here(path: str, cwd: str) -> str:
     full = os.path.normpath(os.path.join(cwd, os.path.expanduser(path)))
-    return operand(min(os.path.relpath(full), full, key=len))
+    return operand(shortest_path(full))

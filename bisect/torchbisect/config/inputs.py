@@ -13,6 +13,7 @@ from torchbisect.config.document import Place
 from torchbisect.git import checkout
 from torchbisect.model.plans import Inputs, Plan
 from torchbisect.plumbing.hashes import file_hash
+from torchbisect_workers.files import stamp
 from torchbisect_workers.temporary import write_whole
 from torchbisect_workers.types import digest_of
 
@@ -140,12 +141,8 @@ def _leftovers_note(home: Path, folder: Path) -> Path:
     return home / "leftovers" / f"{digest_of(ascii(str(folder)))[:20]}.json"
 
 
-def _state(file: str) -> list[int] | None:
-    try:
-        status = os.stat(file)
-    except OSError:
-        return None
-    return [status.st_size, status.st_mtime_ns]
+def _state(file: str) -> list[int]:
+    return list(stamp(file) or ())
 
 
 def untouched_leftovers(home: Path | None, folder: Path) -> set[str]:

@@ -46,6 +46,10 @@ class Remedy(NamedTuple):
     sign: str  # a regex; in the repro's source it shows that torch did not bring the need
 
 
+def package_for(module: str) -> str:
+    return _PACKAGES.get(module, module)
+
+
 def remedy_for(job: Job, signatures: Iterable[Signature]) -> Remedy | None:
     """The first one's, if each of these failures has one."""
     found = [_remedy(job, signature) for signature in signatures]
@@ -75,7 +79,7 @@ def _remedy(job: Job, signature: Signature) -> Remedy | None:
         importer = [frame for frame in signature.frames if not is_generic(frame)][-1:]
         if any(frame.file.startswith("torch/") for frame in importer):
             return None
-        name = _PACKAGES.get(found[1], found[1])
+        name = package_for(found[1])
         why = (
             f"it imports {found[1]}, and --with {name} installs that, unless it is a file of yours"
         )

@@ -1262,8 +1262,7 @@ def cannot_parse(error: str) -> str:
 def not_shown(side: str, outcome: Outcome) -> str:
     did = outcome.reason or ("passes" if outcome.status == "pass" else "fails")
     for signature in outcome.signatures[:1]:
-        gist = signature.message.strip().partition("\n")[0]
-        did = f"fails with {signature.type}: {gist[:200]}"
+        did = f"fails with {headline(signature)}"
     return (
         f"as one script, the program does not do what the finding says: {side} it {did}. It may"
         f" have changed, or need its files as they lie. The logs are in {outcome.log}."
@@ -1282,9 +1281,14 @@ def in_other_cell(moved: Cell, build: Build, bad: Build) -> str:
     return f"as with {cell_text(moved)}" + (f" on torch {build.name}" if build != bad else "")
 
 
-def with_the_switch(side: str, switch: str, ranks: int | None) -> str:
-    launch = f" on {count(ranks, 'rank')}" if ranks else ""
-    return f"with {switch} = False{launch}, {side}"
+def with_the_switch(side: str, switch: str | None, ranks: int | None) -> str:
+    launch = f"on {count(ranks, 'rank')}" if ranks else "under plain python"
+    return f"{launch} with {switch} = False, {side}" if switch else f"{launch}, {side}"
+
+
+def cannot_confine(outcome: Outcome) -> str:
+    why = outcome.reason or next(map(headline, outcome.signatures), "")
+    return f"no cut can be tried safely here: {why}."
 
 
 def with_the_diff(build: Build) -> str:

@@ -18,12 +18,12 @@ from torchbisect.lines.sources import (
     Definition,
     Import,
     blocks,
-    dotted,
     lines_of,
     statements,
     words_in,
 )
 from torchbisect.model.records import Signature
+from torchbisect.plumbing.imports import dotted
 
 _LOGGING = re.compile(r"(?i)(?:.*[._])?(?:log|logger|logging|warnings)(?:[._].*)?")
 _CHAIN = re.compile(rb"(?<![\w.])[A-Za-z_]\w*(?:\.[A-Za-z_]\w*)*")
@@ -208,7 +208,7 @@ def _outermost(name: str) -> str:
 def _acts(node: ast.stmt) -> bool:
     """Whether running it does more than choose a branch, check something, import or log."""
     if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
-        return not _LOGGING.fullmatch(dotted(node.value.func) or "")
+        return not _LOGGING.fullmatch(dotted(node.value.func))
     return not isinstance(node, Import | Definition | ast.Pass | ast.Assert | ast.If | ast.Try)
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cache, cached_property
 from itertools import accumulate, takewhile
 
-from torchbisect.plumbing.imports import parse_python
+from torchbisect.plumbing.imports import dotted, parse_python
 
 # Questions about a syntax tree, which need no source text.
 
@@ -43,13 +43,6 @@ def _shape(node: ast.AST) -> str:
 def is_docstring(node: object) -> bool:
     value = node.value if isinstance(node, ast.Expr) else None
     return isinstance(value, ast.Constant) and isinstance(value.value, str)
-
-
-def dotted(node: ast.AST) -> str | None:
-    """`a.b.c`, if that is all that the expression is."""
-    if isinstance(node, ast.Attribute):
-        return (owner := dotted(node.value)) and f"{owner}.{node.attr}"
-    return node.id if isinstance(node, ast.Name) else None
 
 
 def first_line(node: ast.stmt) -> int:
@@ -236,7 +229,7 @@ class Source:
         skipped = {
             inner
             for node in self.body
-            if isinstance(node, ast.If) and (dotted(node.test) or "").endswith("TYPE_CHECKING")
+            if isinstance(node, ast.If) and dotted(node.test).endswith("TYPE_CHECKING")
             for inner in statements(node.body)
         }
         ran = (s for s in statements(self.body, into_definitions=False) if s not in skipped)

@@ -21,6 +21,13 @@ def parse_python(source: str | bytes) -> ast.Module:
         raise SyntaxError(str(error)) from None
 
 
+def dotted(node: ast.AST) -> str:
+    """`a.b.c`, if that is all that the expression is."""
+    if isinstance(node, ast.Attribute):
+        return (owner := dotted(node.value)) and f"{owner}.{node.attr}"
+    return node.id if isinstance(node, ast.Name) else ""
+
+
 def with_imports(scripts: Iterable[Path], folders: Sequence[Path]) -> set[Path]:
     """The scripts and all that they import from beside them or from `folders`, transitively."""
     found: set[Path] = set()

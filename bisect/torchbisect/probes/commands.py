@@ -1,12 +1,12 @@
 """A job's commands: which of them only start Python, and how a person would launch them."""
 
-import os
 import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 
 from torchbisect.model.plans import Job
+from torchbisect_workers.files import shortest_path
 from torchbisect_workers.orders import PythonCall, Torchrun
 from torchbisect_workers.types import OUT_MARK, Words
 
@@ -140,14 +140,17 @@ def launch_steps(
             chosen = [word for word in call.args if word.partition("::")[0] not in paths]
             return [(*job.commands[0][: -len(call.args) or None], *chosen, test)]
         return list(job.commands)
-    args = job.commands[0] if job.commands else ()
-    if job.ranks is None:
-        return [("python", script, *args)]
+    return [(*script_launch(script, job.ranks, port), *next(iter(job.commands), ()))]
+
+
+def script_launch(script: str, ranks: int | None, port: int | None = None) -> Words:
+    if ranks is None:
+        return "python", script
     # With underscores, which every release takes
     meeting = ["--master_addr=127.0.0.1"]
     if port:
         meeting.append(f"--master_port={port}")
-    return [("torchrun", f"--nproc_per_node={job.ranks}", *meeting, script, *args)]
+    return "torchrun", f"--nproc_per_node={ranks}", *meeting, script
 
 
 def shell_line(commands: Sequence[Sequence[str]]) -> str:
@@ -162,4 +165,4 @@ def shell_quoted(word: str) -> str:
 
 def script_from_workdir(job: Job) -> str:
     script = job.repro.script
-    return min(os.path.relpath(script, job.repro.workdir), str(script), key=len) if script else ""
+    return shortest_path(script, job.repro.workdir) if script else ""

@@ -18,6 +18,7 @@ from torchbisect.model.builds import Build
 from torchbisect.model.errors import InfraError, UntestableError, UsageError
 from torchbisect.model.options import Settings
 from torchbisect.model.protocols import Catalog, Unmet
+from torchbisect.plumbing.imports import parse_python
 from torchbisect.probes.resolver_input import (
     LOGIN,
     ReproNeeds,
@@ -376,7 +377,7 @@ def _from_backend(settings: Settings, folder: Path, indexes: Sequence[str]) -> l
 def _written_in_setup(folder: Path) -> list[str] | None:
     """The `install_requires` of setup.py, if it has one, and that is a plain list."""
     script = folder / "setup.py"
-    nodes = ast.walk(ast.parse(script.read_bytes() if script.exists() else ""))
+    nodes = ast.walk(parse_python(script.read_bytes() if script.exists() else ""))
     given = [n.value for n in nodes if isinstance(n, ast.keyword) and n.arg == "install_requires"]
     if len(given) == 1 and isinstance(given[0], ast.List | ast.Tuple):
         with suppress(ValueError):

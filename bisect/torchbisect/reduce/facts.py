@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from torchbisect.plumbing.imports import parse_python
+from torchbisect.plumbing.imports import dotted, parse_python
 from torchbisect.reduce import tree as trees
 from torchbisect.reduce.names import Names
-from torchbisect.reduce.script import SWITCH
+from torchbisect.reduce.script import OUTPUT, SWITCH
 from torchbisect.reduce.tree import Definition, Function, uid, walk
 from torchbisect_workers.inside.values import NAME, UNKNOWN, text_digest
 
@@ -149,7 +149,7 @@ class Instrumented:
         return index, trees.expression(f"{NAME}.note({index}, _0)", inner)
 
     def _call(self, index: int, call: ast.Call) -> ast.Call:
-        callee: int | str = self._names.imported_as(call.func) and trees.dotted(call.func)
+        callee: int | str = self._names.imported_as(call.func) and dotted(call.func)
         function = call.func
         if not callee:
             callee, function = self._operand(call.func)
@@ -220,10 +220,10 @@ class Vocabulary:
         self._paths: dict[int, str] = {}
         for path in written:
             while (parent := os.path.dirname(path)) != path:
-                self._paths[text_digest(path)], path = "output", parent
+                self._paths[text_digest(path)], path = OUTPUT, parent
         for path in written:
             if os.path.splitext(path)[1]:
-                self._paths[text_digest(path)] = f"output{os.path.splitext(path)[1]}"
+                self._paths[text_digest(path)] = f"{OUTPUT}{os.path.splitext(path)[1]}"
 
     def is_moved(self, value: Value) -> bool:
         return any(int(each) in self._paths for each in re.findall(r"_path\((\d+)\)", value.source))
@@ -263,6 +263,8 @@ class Vocabulary:
         match node:
             case ast.Call(ast.Name("_text" | "_path" as kind), [ast.Constant(int(digest))]):
                 return (self._texts if kind == "_text" else self._paths).get(digest)
+            case ast.Call(ast.Name("_shape"), sizes):
+                return tuple(map(ast.literal_eval, sizes))
             case ast.Name(name) if name == UNKNOWN:
                 return None
             case ast.List() | ast.Tuple() | ast.Dict() if self._may_be_data(node):
@@ -277,7 +279,7 @@ class Vocabulary:
         return repr(number).lstrip("-") in self._words
 
     def _may_be_data(self, container: ast.List | ast.Tuple | ast.Dict) -> bool:
-        """A shape is a few whole numbers. Any other list of them must come from the settings."""
+        """Unless its numbers all come from the code or the settings."""
         items = container.values if isinstance(container, ast.Dict) else container.elts
         plain = (item.operand if isinstance(item, ast.UnaryOp) else item for item in items)
         numbers = [item.value for item in plain if isinstance(item, ast.Constant)]
@@ -285,8 +287,7 @@ class Vocabulary:
         lists = (each for each in walk(container) if isinstance(each, ast.List | ast.Dict))
         if sum(len(trees.children(each)) for each in lists) > MOST_LEAVES:
             return True
-        is_shape = isinstance(container, ast.Tuple) and len(items) <= MOST_NUMBERS
-        return any(isinstance(number, float) or not is_shape for number in strange)
+        return bool(strange)
 
 
 def words_in_code(tree: ast.Module) -> set[str]:

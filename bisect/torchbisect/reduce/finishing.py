@@ -2,7 +2,6 @@
 
 import ast
 import subprocess
-import sys
 import textwrap
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -11,11 +10,10 @@ from ruff.__main__ import find_ruff_bin
 
 from torchbisect.plumbing.imports import parse_python
 from torchbisect.reduce import tree as trees
-from torchbisect.reduce.script import Script
-from torchbisect.reduce.tree import Import, updated, walk
+from torchbisect.reduce.script import SWITCH, Script, either
+from torchbisect.reduce.tree import updated, walk
 
 WIDTH = 100
-_WITH_TORCH = ("torch", "numpy")  # which every environment has
 
 
 def with_strings_of(script: Script, text: str) -> Script:
@@ -34,13 +32,29 @@ def with_strings_of(script: Script, text: str) -> Script:
 
 
 def with_variables_inside(script: Script) -> Script:
-    """They are set before anything is imported that could read them."""
-    if not script.launch.variables:
-        return script
-    lines = ["import os", *(f"os.environ[{n!r}] = {v!r}" for n, v in script.launch.variables)]
-    future = [each for each in script.tree.body if getattr(each, "module", "") == "__future__"]
-    rest = [s for s in script.tree.body if s not in future and ast.unparse(s) != "import os"]
-    tree = updated(script.tree, body=[*future, *trees.statements("\n".join(lines)), *rest])
+    """They are set before anything is imported that could read them. An idle switch goes."""
+    lines = ["import os"] if script.launch.variables else []
+    for name, failing, passing in script.launch.variables:
+        line = f"os.environ[{name!r}] = {either(failing, passing)}"
+        if failing is None or passing is None:
+            condition, value = (SWITCH, failing) if passing is None else (f"not {SWITCH}", passing)
+            line = f"if {condition}: os.environ[{name!r}] = {value!r}"
+        lines.append(line)
+    first, rest = trees.statements("\n".join(lines)), script.tree.body
+    future = [each for each in rest if getattr(each, "module", "") == "__future__"]
+    switch = [each for each in rest if ast.unparse(each) == f"{SWITCH} = True"]
+    if any(SWITCH in line for line in lines):
+        first[1:1] = switch
+    elif script.text.count(SWITCH) > 1:
+        switch = []
+    moved = [
+        *future,
+        *switch,
+        *(each for each in rest if lines and ast.unparse(each) == "import os"),
+    ]
+    tree = updated(
+        script.tree, body=[*future, *first, *(each for each in rest if each not in moved)]
+    )
     return replace(script, tree=tree, launch=script.launch._replace(variables=()))
 
 
@@ -52,14 +66,6 @@ def formatted(text: str) -> str:
 
 def lines_of_code(text: str) -> int:
     return sum(line.strip()[:1] not in ("", "#") for line in text.splitlines())
-
-
-def other_packages(script: Script) -> set[str]:
-    """The top-level names of what it imports, apart from torch and Python's own."""
-    names = script.names
-    aliases = (alias for node in names.nodes if isinstance(node, Import) for alias in node.names)
-    tops = {names.target_of(alias).partition(".")[0] for alias in aliases}
-    return tops.difference(sys.stdlib_module_names, _WITH_TORCH)
 
 
 def heading(sentences: Iterable[str], requirements: Sequence[str]) -> str:

@@ -7,16 +7,18 @@ import ast
 import builtins
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib.util import resolve_name
 from typing import NamedTuple
 
-from torchbisect.plumbing.imports import parse_python
+from torchbisect.plumbing.imports import dotted, parse_python
 from torchbisect.reduce import tree as trees
 from torchbisect.reduce.names import Names, Variable, bound_name
 from torchbisect.reduce.tree import Definition, Function, Import, uid, updated, walk
 
 MAIN = "__main__"
+START = "FIRST_FOLDER"  # a constant of the script, from which each `__file__` is found
 
 
 class Source(NamedTuple):
@@ -61,6 +63,7 @@ class _Gathering:
             self._module(name)
         self._uses: dict[Thing, list[tuple[_Module, ast.AST]]] = defaultdict(list)
         self._as_values: dict[str, None] = {}  # the modules that the script needs as objects
+        self._asked: set[tuple[str, str]] = set()
         self._final: dict[Thing, str] = {}
         self._begun: set[str] = set()
         self._deferred: list[str] = []
@@ -86,6 +89,8 @@ class _Gathering:
             if isinstance(node, ast.stmt)
             for line in range(node.lineno, (node.end_lineno or 0) + 1)
         }
+        if any(dotted(node) == "__file__" for each in modules for node in each.names.nodes):
+            self._body[:0] = trees.statements(f"import os\n{START} = os.getcwd()")
         if self._as_values:
             self._body += trees.statements("import sys\nimport types")
         return Gathered(_with_imports_first(self._body), places)
@@ -106,8 +111,7 @@ class _Gathering:
             is_star = isinstance(node, ast.ImportFrom) and node.names[0].name == "*"
             if is_star and (origin := self._origin(module, node)) in self._sources:
                 assert isinstance(node, ast.ImportFrom)
-                public = (n for n in _globals(self._module(origin).names) if n[0] != "_")
-                node.names = [ast.alias(name) for name in public]
+                node.names = list(map(ast.alias, _exported(self._module(origin).names)))
                 module.names = Names(module.names.tree)
 
     # What each name stands for
@@ -132,8 +136,16 @@ class _Gathering:
     def _member(self, owner: str, name: str, asker: ast.AST | None = None) -> Thing | None:
         if module := self._modules.get(owner):
             variable = Variable(module.names.tree, name)
-            if [store for store in module.names.stores.get(variable, ()) if store is not asker]:
-                return self._meaning(module, variable)
+            stores = [
+                store for store in module.names.stores.get(variable, ()) if store is not asker
+            ]
+            if stores and (owner, name) in self._asked:  # two modules import it from each other
+                return Thing(owner, name)
+            if stores:
+                self._asked.add((owner, name))
+                thing = self._meaning(module, variable)
+                self._asked.remove((owner, name))
+                return thing
         return Thing(f"{owner}.{name}") if f"{owner}.{name}" in self._local else None
 
     def _meaning(self, module: _Module, variable: Variable) -> Thing | None:
@@ -209,18 +221,18 @@ class _Gathering:
     def _rewrite(self, module: _Module) -> None:
         names, changes = module.names, module.changes
         constants = {
-            "__file__": module.source.path,
-            "__doc__": "",
-            "__package__": module.source.package,
+            "__file__": f"os.path.join({START}, {module.source.path!r})",
+            "__doc__": "''",
+            "__package__": repr(module.source.package),
         }
         if module.name != MAIN:
-            constants["__name__"] = module.name
+            constants["__name__"] = repr(module.name)
         for thing, uses in self._uses.items():
             for node in (node for user, node in uses if user is module and node in names.parent):
                 self._rename(module, node, self._final[thing])
         for node in names.nodes:
             if isinstance(node, ast.Name) and node.id in constants and uid(node) not in changes:
-                changes[uid(node)] = [ast.Constant(constants[node.id])]
+                changes[uid(node)] = [trees.expression(constants[node.id])]
             elif isinstance(node, ast.Global):
                 things = (self._meaning(module, Variable(names.tree, n)) for n in node.names)
                 node.names = [
@@ -308,6 +320,16 @@ def _globals(names: Names) -> list[str]:
         for variable, stores in names.stores.items()
         if variable.scope is names.tree
         and any(names.parent[names.statement(store)] is names.tree for store in stores)
+    ]
+
+
+def _exported(names: Names) -> list[str]:
+    """Those that `import *` gives."""
+    for store in names.stores.get(Variable(names.tree, "__all__"), ()):
+        with suppress(ValueError, AttributeError):
+            return list(ast.literal_eval(vars(names.parent[store])["value"]))
+    return [
+        each.name for each in names.stores if each.scope is names.tree and each.name[0] not in "_*"
     ]
 
 

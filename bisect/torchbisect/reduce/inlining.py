@@ -4,6 +4,7 @@ import ast
 import re
 from collections.abc import Iterator, Sequence
 
+from torchbisect.plumbing.imports import dotted
 from torchbisect.reduce import calls
 from torchbisect.reduce import tree as trees
 from torchbisect.reduce.cut import Cut, Subject
@@ -120,7 +121,7 @@ def _around_block(
 ) -> Changes:
     """A context manager's one `yield`, as the block of the `with` that calls it."""
     statement = subject.names.statement(site)
-    decorators = [trees.dotted(each).rpartition(".")[2] for each in function.decorator_list]
+    decorators = [dotted(each).rpartition(".")[2] for each in function.decorator_list]
     if not isinstance(statement, ast.With) or decorators != ["contextmanager"] or len(yields) != 1:
         return {}
     item, pause = statement.items[0], subject.names.parent[yields[0]]

@@ -4,6 +4,7 @@ import ast
 from collections.abc import Iterator
 from functools import partial
 
+from torchbisect.plumbing.imports import dotted
 from torchbisect.reduce import tree as trees
 from torchbisect.reduce.cut import EFFECT_WORTH, ROUNDS_WORTH, Cut, Subject
 from torchbisect.reduce.facts import Value
@@ -104,11 +105,7 @@ def built_directly(subject: Subject) -> Iterator[Cut]:
             continue
         is_own = subject.defined(node.func) or subject.is_own_method(node.func)
         new = subject.vocabulary.literal(value.source)
-        if (
-            is_own
-            and isinstance(new, ast.Call)
-            and trees.dotted(new.func) != trees.dotted(node.func)
-        ):
+        if is_own and isinstance(new, ast.Call) and dotted(new.func) != dotted(node.func):
             yield Cut(uid(node), {uid(node): [new]}, 0.8, worth=40)
 
 
@@ -133,7 +130,7 @@ def seeded_tensors(subject: Subject) -> Iterator[Cut]:
         if is_activation and subject.function_of(node):
             # In a graph it would be drawn anew, and otherwise than in eager.
             targets = getattr(parent, "targets", [node])
-            name = subject.free_name(trees.dotted(targets[0]).rpartition(".")[2] or "x")
+            name = subject.free_name(dotted(targets[0]).rpartition(".")[2] or "x")
             first = trees.statements(f"{name} = _0", new)
             yield cut({uid(node): [trees.expression(name)]}, first=first)
         else:
@@ -219,8 +216,8 @@ def _without_jumps(loop: ast.For | ast.While) -> dict[int, list[ast.AST]]:
 def simpler_launch(subject: Subject) -> Iterator[Cut]:
     """Fewer ranks, fewer variables, and an empty folder."""
     launch, text = subject.script.launch, subject.script.text
-    for name, _ in launch.variables:
-        chance = 0.1 if repr(name) in text else 0.9
+    for name, failing, passing in launch.variables:
+        chance = 0.1 if repr(name) in text else 0.9 if failing == passing else 0.6
         yield Cut(name, {}, chance, relaunch=partial(_without_variable, name), worth=8)
     is_joined = "dist" in text
     for ranks in (None, 1, 2):
@@ -236,4 +233,4 @@ def simpler_launch(subject: Subject) -> Iterator[Cut]:
 
 
 def _without_variable(name: str, launch: Launch) -> Launch:
-    return launch._replace(variables=tuple(each for each in launch.variables if each[0] != name))
+    return launch._replace(variables=tuple(each for each in launch.variables if each.name != name))

@@ -9,11 +9,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from torchbisect.plumbing.imports import dotted
 from torchbisect.reduce import tree as trees
 from torchbisect.reduce.facts import Events, Facts
 from torchbisect.reduce.script import Script, with_imports
 from torchbisect.reduce.tree import Definition, Function, Import, uid, updated, walk
-from torchbisect_workers.inside.values import MOST_NUMBERS, NAME
+from torchbisect_workers.inside.values import LONGEST_TEXT, MOST_NUMBERS, NAME, text_digest
 
 RESULT = "actual"
 GRADIENT_NORMS = "torch.stack([p.grad.norm() for p in {}.parameters() if p.grad is not None])"
@@ -22,9 +23,12 @@ _OF_A_MODULE = (
     "torch.cat([p.grad.flatten() for p in {}.parameters() if p.grad is not None])",
     "torch.cat([p.detach().flatten() for p in {}.parameters()])",
 )
+_IS_COMPILING = (  # its public name came with 2.3
+    "_is_compiling = getattr(getattr(torch, 'compiler', None), 'is_compiling', None)"
+    " or getattr(getattr(torch, '_dynamo', None), 'is_compiling', bool)"
+)
 CLEAR = 1e-3  # a relative difference that rounding in 32 bits does not make
 AGREEMENT = 20  # times as far from the good sides as those are from each other
-MOST_LISTED = 6  # numbers in an assertion
 
 Reading = list[float] | str
 Readings = dict[tuple[int, str], list[tuple[int, Reading]]]  # by index and rank: when, and what
@@ -114,13 +118,13 @@ def _after(script: Script, facts: Facts, statement: ast.stmt) -> Iterator[str]:
         )
     elif isinstance(value, ast.Call) and (not targets or facts.kind(value) != "tensor"):
         scope = script.names.scope[statement]
-        near = [n for n in walk(scope) if script.names.scope[n] is scope and trees.dotted(n)]
-        modules = (trees.dotted(n) for n in near if facts.kind(n) == "module")
+        near = [n for n in walk(scope) if script.names.scope[n] is scope and dotted(n)]
+        modules = (dotted(n) for n in near if facts.kind(n) == "module")
         for module in dict.fromkeys(modules):
             yield from (template.format(module) for template in _OF_A_MODULE)
         if trees.called_name(value) == "backward":
             leaves = (n for n in near if "requires_grad" in getattr(facts.first(n), "source", ""))
-            yield from (f"{trees.dotted(leaf)}.grad.clone()" for leaf in leaves)
+            yield from (f"{dotted(leaf)}.grad.clone()" for leaf in leaves)
 
 
 def _watch(index: int, source: str) -> list[ast.stmt]:
@@ -131,14 +135,30 @@ def watching(script: Script, seen: Sequence[Sight]) -> Script:
     changes: dict[int, list[ast.AST]] = {}
     for index, (statement, source) in enumerate(seen):
         watch = _watch(index, source)
-        if "compile" in script.text:  # Dynamo traces some code that seemed to be outside
-            watch = [
-                updated(
-                    trees.statements("if not torch.compiler.is_compiling(): pass")[0], body=watch
-                )
-            ]
+        if script.may_compile:  # Dynamo traces some code that seemed to be outside
+            watch = [updated(trees.statements("if not _is_compiling(): pass")[0], body=watch)]
         changes.setdefault(uid(statement), [statement]).extend(watch)
-    return replace(script, tree=with_imports(trees.rebuilt(script.tree, changes)))
+    tree = trees.rebuilt(script.tree, changes)
+    if script.may_compile:
+        tree = trees.after_imports(tree, trees.statements(_IS_COMPILING))
+    return replace(script, tree=with_imports(tree))
+
+
+def with_room_for_result(script: Script) -> Script:
+    """Renames whatever of the script's own is called what its result will be."""
+    names, changes = script.names, dict[int, list[ast.AST]]()
+    new = trees.free_name(f"own_{RESULT}", (each.name for each in names.variable.values()))
+    is_parameter = any(isinstance(node, ast.arg) and node.arg == RESULT for node in names.nodes)
+    for node in names.nodes:
+        if isinstance(node, ast.Name) and node.id == RESULT:
+            changes[uid(node)] = [updated(node, id=new)]
+        elif isinstance(node, ast.arg | ast.keyword) and node.arg == RESULT and is_parameter:
+            changes[uid(node)] = [updated(node, arg=new)]
+        elif isinstance(node, ast.Global | ast.Nonlocal):
+            changes[uid(node)] = [
+                updated(node, names=[new if n == RESULT else n for n in node.names])
+            ]
+    return replace(script, tree=trees.rebuilt(script.tree, changes))
 
 
 def first_to_differ(bad: Readings, good: Sequence[Readings]) -> int | None:
@@ -167,7 +187,7 @@ def comparing(script: Script, sight: Sight) -> Script:
         for node in walk(last):  # `sys.exit(main())` would end it first
             match node:
                 case ast.Expr(ast.Call(callee, [code])) | ast.Raise(ast.Call(callee, [code])):
-                    if trees.dotted(callee) in ("sys.exit", "exit", "SystemExit"):
+                    if dotted(callee) in ("sys.exit", "exit", "SystemExit"):
                         changes[uid(node)] = [trees.in_place_of(node, ast.Expr(code))]
     own = changes.get(uid(statement), [statement])
     changes[uid(statement)] = [*own, *trees.statements(f"{RESULT} = {sight.source}")]
@@ -185,7 +205,7 @@ def is_compared(script: Script) -> bool:
 
 
 def is_result(statement: ast.stmt) -> bool:
-    return isinstance(statement, ast.Assign) and trees.dotted(statement.targets[0]) == RESULT
+    return isinstance(statement, ast.Assign) and dotted(statement.targets[0]) == RESULT
 
 
 def watching_check(script: Script) -> Script:
@@ -226,7 +246,10 @@ def against_good_value(script: Script, difference: Difference) -> Script:
     """Ends in an assertion that the element which differs most has the good side's value."""
     bad, good = difference.bad, difference.good
     if isinstance(good, str):
-        line = f"assert str({RESULT}) == {good!r}, {RESULT}"
+        text = f"str({RESULT})" if len(good) < LONGEST_TEXT else f"str({RESULT})[:{LONGEST_TEXT}]"
+        line = f"assert {text} == {good!r}, {RESULT}"
+        if not script.launch.is_alone:  # it may be the user's data
+            line = f"import zlib\nassert zlib.crc32({text}.encode()) == {text_digest(good)}"
     elif len(bad) != len(good):
         line = (
             f"assert {RESULT}.numel() {'==' if len(good) < MOST_NUMBERS / 2 else '>='} {len(good)}"
@@ -236,7 +259,10 @@ def against_good_value(script: Script, difference: Difference) -> Script:
         value = f"float({RESULT})" if len(good) == 1 else f"{RESULT}.flatten()[{at}].item()"
         if len(good) >= MOST_NUMBERS / 2:  # only every so many were read
             value = f"{RESULT}.flatten()[{at} * ({RESULT}.numel() // {MOST_NUMBERS} + 1)].item()"
-        line = f"assert abs({RESULT} - {good[at]:.7g}) <= {_tolerance(difference)}, {RESULT}"
+        tolerance = _tolerance(difference)
+        short = (float(f"{good[at]:.{digits}g}") for digits in range(1, 18))
+        expected = next((each for each in short if abs(each - good[at]) <= tolerance / 100), 0.0)
+        line = f"assert abs({RESULT} - {expected}) <= {tolerance}, {RESULT}"
         if not math.isfinite(good[at]):
             line = f"assert str({RESULT}) == '{good[at]}', {RESULT}"
         line = f"{RESULT} = {value}\n{line}"

@@ -1,8 +1,9 @@
 """A script that is being cut down: its tree, how it is launched, and what must stay in it."""
 
 import ast
+import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -11,12 +12,27 @@ from torchbisect.reduce.names import Names
 from torchbisect.reduce.tree import uid, walk
 
 SWITCH = "FAILING"  # a constant of the script, which picks the cell if the good side is another
+OUTPUT = "output"  # the folder that stands for `$BISECT_OUT`, and for any other outside its own
+
+
+class Setting(NamedTuple):
+    """An environment variable. None: it is unset."""
+
+    name: str
+    failing: str | None
+    passing: str | None  # in the good side's cell
 
 
 class Launch(NamedTuple):
     ranks: int | None = None  # None: plain Python
-    variables: tuple[tuple[str, str], ...] = ()
+    variables: tuple[Setting, ...] = ()
     is_alone: bool = False  # it runs in an empty folder
+
+    def environment(self, *, is_failing: bool = True) -> dict[str, str]:
+        values = (
+            (each.name, each.failing if is_failing else each.passing) for each in self.variables
+        )
+        return {name: value for name, value in values if value is not None}
 
 
 class Invocation(NamedTuple):
@@ -25,6 +41,12 @@ class Invocation(NamedTuple):
     arguments: Sequence[str]
     variables: Mapping[str, str]
     ranks: int | None
+
+    @property
+    def launch(self) -> Launch:
+        return Launch(
+            self.ranks, tuple(Setting(n, text, text) for n, text in self.variables.items())
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +72,10 @@ class Script:
     @cached_property
     def size(self) -> int:
         return trees.size(self.tree) + trees.STATEMENT_SIZE * len(self.launch.variables)
+
+    @cached_property
+    def may_compile(self) -> bool:
+        return re.search(r"(?<!\bre\.)compile|_dynamo", self.text) is not None
 
     @cached_property
     def guard(self) -> ast.stmt | None:
@@ -95,44 +121,46 @@ def switched_off(text: str) -> str:
     return text.replace(f"\n{SWITCH} = True", f"\n{SWITCH} = False", 1)
 
 
+def either(failing: object, passing: object) -> str:
+    return repr(failing) if failing == passing else f"{failing!r} if {SWITCH} else {passing!r}"
+
+
 def invoked(tree: ast.Module, bad: Invocation, good: Invocation | None = None) -> Script:
     """The gathered program with its arguments as literals. `good` is another cell's."""
-    lines, other = [], good or bad
-    if good:
-        lines.append(f"{SWITCH} = True")
-
-    def either(ours: object, theirs: object) -> str:
-        return repr(ours) if ours == theirs else f"{ours!r} if {SWITCH} else {theirs!r}"
-
+    other = good or bad
+    lines = [f"{SWITCH} = True"] if good else []
     if bad.arguments or other.arguments:
         lines.append(f"sys.argv[1:] = {either(list(bad.arguments), list(other.arguments))}")
-    variables = {}
-    for name in {**bad.variables, **other.variables}:
-        values = bad.variables.get(name, ""), other.variables.get(name, "")
-        if values[0] == values[1]:
-            variables[name] = values[0]
-        else:
-            lines.append(f"os.environ[{name!r}] = {either(*values)}")
-    script = _with_variables_lifted(Script(tree), variables)
-    tree = trees.after_imports(script.tree, trees.statements("\n".join(lines)))
-    return Script(with_imports(tree), script.launch._replace(ranks=bad.ranks))
+    given = " ".join([*bad.arguments, *bad.variables.values()])
+    if "BISECT_OUT" in ast.unparse(tree):
+        lines.append(f"os.environ['BISECT_OUT'] = {OUTPUT!r}")
+        given = OUTPUT
+    if OUTPUT in given:
+        lines.append(f"os.makedirs({OUTPUT!r}, exist_ok=True)")
+    variables = {
+        name: Setting(name, bad.variables.get(name), other.variables.get(name))
+        for name in {**bad.variables, **other.variables}
+    }
+    tree = _with_variables_lifted(tree, variables)
+    tree = trees.after_imports(tree, trees.statements("\n".join(lines)))
+    return Script(with_imports(tree), Launch(bad.ranks, tuple(variables.values())))
 
 
-def _with_variables_lifted(script: Script, given: Mapping[str, str]) -> Script:
-    """Those that it sets at its top are now its launch's, since the imports have moved above."""
-    variables, lifted, names = dict(given), dict[int, list[ast.AST]](), script.names
-    for statement in script.tree.body:
+def _with_variables_lifted(tree: ast.Module, variables: dict[str, Setting]) -> ast.Module:
+    """Moves each that it first sets at its top to `variables`, since the imports now come first."""
+    names, lifted = Names(tree), dict[str, ast.stmt]()
+    for statement in tree.body:
         match statement:
             case ast.Assign(
                 [ast.Subscript(owner, ast.Constant(str(name)))], ast.Constant(str(text))
             ):
-                if names.imported_as(owner) == "os.environ":
-                    variables[name], lifted[uid(statement)] = text, []
+                if names.imported_as(owner) == "os.environ" and name not in lifted:
+                    variables[name], lifted[name] = Setting(name, text, text), statement
             case ast.Expr(ast.Call(method, [ast.Constant(str(name)), ast.Constant(str(text))])):
-                if names.imported_as(method) == "os.environ.setdefault":
-                    variables[name], lifted[uid(statement)] = variables.get(name, text), []
-    launch = Launch(variables=tuple(variables.items()))
-    return replace(script, tree=trees.rebuilt(script.tree, lifted), launch=launch)
+                if names.imported_as(method) == "os.environ.setdefault" and name not in lifted:
+                    variables.setdefault(name, Setting(name, text, text))
+                    lifted[name] = statement
+    return trees.rebuilt(tree, {uid(statement): [] for statement in lifted.values()})
 
 
 # Those that a cut or a value's source may bring in

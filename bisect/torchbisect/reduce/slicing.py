@@ -3,6 +3,7 @@
 import ast
 from collections.abc import Iterable, Iterator
 
+from torchbisect.plumbing.imports import dotted
 from torchbisect.reduce import tree as trees
 from torchbisect.reduce.calls import CALLED_AS_INSTANCE
 from torchbisect.reduce.facts import Facts
@@ -55,7 +56,7 @@ def _sources(node: ast.AST, names: Names, facts: Facts) -> Iterator[ast.AST]:
         if not isinstance(store, ast.arg):
             yield store
     is_data = any(isinstance(store, ast.Name | ast.Attribute | ast.arg) for store in stores)
-    if is_data and facts.kind(node) != "module" and trees.dotted(node) != "self":
+    if is_data and facts.kind(node) != "module" and dotted(node) != "self":
         yield from (use for use in uses if _may_change(use, names))
 
 

@@ -5,15 +5,17 @@ effect, and only a trial can tell.
 """
 
 import ast
+import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from torchbisect.plumbing.imports import dotted
 from torchbisect.reduce import calls
 from torchbisect.reduce import tree as trees
 from torchbisect.reduce.facts import Facts
 from torchbisect.reduce.names import Names
-from torchbisect.reduce.script import MODULES, Script, is_seeding, with_imports
+from torchbisect.reduce.script import MODULES, SWITCH, Script, is_seeding, with_imports
 from torchbisect.reduce.tree import Definition, Function, Import, uid, walk
 
 _OPERATORS: dict[type[ast.AST], Callable[[Any, Any], Any]] = {
@@ -50,9 +52,13 @@ class Tidier:
 
     def tidied(self, tree: ast.Module, *, keeps_calls: bool = False) -> ast.Module:
         """`tree` is a copy, and is used up. Raises BrokenError."""
+        nodes = math.inf
         while True:
             tree = _Folding().visit(tree)
             names = Names(tree)
+            if len(names.nodes) >= nodes:  # so that it always ends
+                raise BrokenError
+            nodes = len(names.nodes)
             changes = self._without_lost(names) or self._without_unused(names, keeps_calls)
             if not changes:
                 return with_imports(_in_order(tree, self._script))
@@ -69,7 +75,7 @@ class Tidier:
         ]
         for name in self._members - _members(names):
             own = names.attributes.get(name, ())
-            lost += [node for node in own if trees.dotted(node.value) == "self"]
+            lost += [node for node in own if dotted(node.value) == "self"]
         changes: Changes = {}
         for node in lost:
             part = _least_that_can_go(node, names)
@@ -85,10 +91,10 @@ class Tidier:
             if uid(node) in self._idle:
                 continue
             is_kept = keeps_calls or uid(node) in self._needed
-            if value and is_kept and trees.has(ast.Call, value):
-                changes[uid(node)] = [trees.in_place_of(node, ast.Expr(value))]
-            else:
+            if not (value and is_kept and trees.has(ast.Call, value)):
                 changes[uid(node)] = []
+            elif not isinstance(node, ast.Expr):
+                changes[uid(node)] = [trees.in_place_of(node, ast.Expr(value))]
         return changes or self._without_parameters(names, keeps_calls)
 
     def _without_parameters(self, names: Names, keeps_calls: bool) -> Changes:
@@ -174,13 +180,16 @@ def _is_unread(target: ast.AST, names: Names, attributes_read: set[str]) -> bool
     if isinstance(target, ast.Tuple | ast.List):
         return all(_is_unread(each, names, attributes_read) for each in target.elts)
     if isinstance(target, ast.Attribute):
-        return trees.dotted(target.value) == "self" and target.attr not in attributes_read
+        return dotted(target.value) == "self" and target.attr not in attributes_read
     if target not in names.variable:
         return False
     scope, name = variable = names.variable[target]
+    if name == SWITCH:  # a later cut may bring it a reader
+        return False
     if isinstance(scope, ast.ClassDef):
         is_named = name in attributes_read or names.readers(target) or name.startswith("__")
-        return isinstance(target, Function) and not is_named
+        is_librarys = name in (*calls.CALLED_AS_INSTANCE, "backward")
+        return isinstance(target, Function) and not (is_named or is_librarys)
     # `total = total + x` reads it only to set it again.
     plain = (store for store in names.stores[variable] if isinstance(store, ast.Name))
     setters = {names.parent[store] for store in plain}
@@ -291,7 +300,7 @@ def _one_by_one(targets: list[ast.expr], values: list[ast.expr]) -> list[ast.stm
     pairs = [
         (t, v) for t, v in zip(targets, values, strict=True) if ast.unparse(t) != ast.unparse(v)
     ]
-    read = {trees.dotted(node) for _, value in pairs for node in walk(value)}
+    read = {dotted(node) for _, value in pairs for node in walk(value)}
     if not read.isdisjoint(ast.unparse(target) for target, _ in pairs):
         return []
     return [s for pair in pairs for s in trees.statements("_0 = _1", *pair)]

@@ -143,13 +143,6 @@ def size(*roots: ast.AST) -> int:
     return sum(map(own_size, walk(*roots)))
 
 
-def dotted(node: ast.AST) -> str:
-    """`a.b.c`, if the node is no more than that."""
-    if isinstance(node, ast.Attribute):
-        return (owner := dotted(node.value)) and f"{owner}.{node.attr}"
-    return node.id if isinstance(node, ast.Name) else ""
-
-
 def called_name(node: ast.AST | None) -> str:
     """The last name of what a call calls."""
     function = node.func if isinstance(node, ast.Call) else None

@@ -1,14 +1,13 @@
 """The script that `bisect reduce` made, as a report tells it."""
 
-import os
-
 from torchbisect.model.records import Reduction, Run
 from torchbisect.model.words import count
 from torchbisect.reports.outline import Code, CodeBlock, Entry, Fact, Phrase, fact, listed
+from torchbisect_workers.files import shortest_path
 
 
 def _file(run: Run, reduction: Reduction) -> Code:
-    return Code(min(os.path.relpath(reduction.output, run.cwd), reduction.output, key=len))
+    return Code(shortest_path(reduction.output, run.cwd))
 
 
 def claim(run: Run, reduction: Reduction) -> Phrase:

@@ -87,11 +87,15 @@ def name_of(run: Run, finding: Finding | None) -> str:
     return f"{run.id} --finding {run.findings.index(finding) + 1}"
 
 
-def sides(store: Store, run: Run, number: int | None = None) -> Sides:
-    """Those of a reduction are the sides of what it reduced."""
+def chosen(store: Store, run: Run, number: int | None) -> tuple[Run, Finding | None]:
+    """For a reduction, the run and the finding that it reduced."""
     if run.reduction:
         number, run = number or run.reduction.finding, store.source_of(run)
-    finding = finding_of(run, number)
+    return run, finding_of(run, number)
+
+
+def sides(store: Store, run: Run, number: int | None = None) -> Sides:
+    run, finding = chosen(store, run, number)
     return of_finding(run, finding, used(store, run)) if finding else _of_failure(run)
 
 

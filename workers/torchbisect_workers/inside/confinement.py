@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import importlib.util
 import json
 import os
 import struct
@@ -15,21 +16,15 @@ import sys
 from typing import Any, TypedDict
 
 from torchbisect_workers.inside import mounts, watching
+from torchbisect_workers.inside.protocol import SKIP_CODE
 
-SKIP = 125
-
-# For each audit event that changes a file, the arguments that name one
-CHANGES = {
-    **dict.fromkeys(("os.mkdir", "os.remove", "os.rmdir", "os.truncate", "shutil.rmtree"), (0,)),
-    **dict.fromkeys(("os.chmod", "os.chown", "os.utime", "os.setxattr", "os.removexattr"), (0,)),
-    **dict.fromkeys(("os.rename", "os.link"), (0, 1)),
-    "os.symlink": (1,),
-}
-# For each that starts a program, the argument with its words
+# For each audit event that starts a program, the argument with its words
 STARTS = {"subprocess.Popen": 1, "os.system": 0, "os.exec": 1, "os.posix_spawn": 1}
-_EVENTS = frozenset(("open", *CHANGES, *STARTS))
+_EVENTS = frozenset(("open", *watching.CHANGES, *STARTS))
 _DEVICES = ("/dev", "/proc")
-_TOOLCHAINS = ("torch", "triton")  # which start compilers, if the script asks them to compile
+_IMPORTING = "<frozen importlib._bootstrap>"
+# No cut can change what these start: a compiler, or what a library runs as it is imported.
+_TRUSTED = ("torch", "triton", _IMPORTING)
 
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446  # Landlock's, on every architecture
 _NO_NEW_PRIVILEGES, _SCOPE_SIGNALS = 38, 2
@@ -44,6 +39,9 @@ class Limits(TypedDict):
     caches: list[str]  # where only libraries may write
     temporary: str
     programs: list[str]  # each a `command_of`
+    # For a script that is to stand alone: the user's files and folders, and variables
+    unreadable: list[str]
+    unset: list[str]
 
 
 def command_of(words: Any) -> str:
@@ -51,7 +49,8 @@ def command_of(words: Any) -> str:
     import hashlib
 
     listed = [words] if isinstance(words, (str, bytes, os.PathLike)) else words
-    return hashlib.sha256(b"\0".join(map(os.fsencode, listed))).hexdigest()[:16]
+    anywhere = b"\0".join(map(os.fsencode, listed)).replace(os.fsencode(sys.prefix), b"")
+    return hashlib.sha256(anywhere).hexdigest()[:16]
 
 
 def changed_paths(event: str, args: tuple[Any, ...]) -> list[str]:
@@ -59,7 +58,7 @@ def changed_paths(event: str, args: tuple[Any, ...]) -> list[str]:
     if event == "open":
         given = args[:1] if args[2] & (os.O_ACCMODE | os.O_CREAT | os.O_TRUNC) else ()
     else:
-        given = tuple(args[at] for at in CHANGES.get(event, ()))
+        given = tuple(args[at] for at in watching.CHANGES.get(event, ()))
     paths = [os.path.realpath(os.fsdecode(path)) for path in given if not isinstance(path, int)]
     if event == "os.mkdir":
         paths = [path for path in paths if not os.path.exists(path)]
@@ -78,6 +77,10 @@ class Guard:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
         self.folder = os.getcwd()
+        here = os.path.dirname(os.path.dirname(__file__))
+        self.installed = list(map(os.path.realpath, (sys.prefix, sys.base_prefix, here)))
+        if torch := importlib.util.find_spec("torch"):  # an interpreter's may lie in a checkout
+            self.installed += map(os.path.realpath, torch.submodule_search_locations or ())
 
     def hear(self, event: str, args: tuple[Any, ...]) -> None:
         if event not in _EVENTS:
@@ -86,11 +89,20 @@ class Guard:
             self.check_start(args[STARTS[event]])
         for path in changed_paths(event, args):
             self.check_change(path)
+        if event == "open" and self.limits["unreadable"] and not isinstance(args[0], int):
+            self.check_read(os.path.realpath(os.fsdecode(args[0])))
+
+    def check_read(self, path: str) -> None:
+        limits = self.limits
+        anyones = [*limits["own"], *limits["caches"], *self.installed]
+        is_users = is_inside(path, limits["unreadable"]) and not is_inside(path, anyones)
+        if is_users and os.path.exists(path) and self.libraries_at_work() is not None:
+            self.refuse(f"read {path}")
 
     def check_start(self, words: Any) -> None:
         libraries = self.libraries_at_work()
         is_known = command_of(words) in self.limits["programs"]
-        if libraries is not None and not is_known and libraries.isdisjoint(_TOOLCHAINS):
+        if libraries is not None and not is_known and libraries.isdisjoint(_TRUSTED):
             self.refuse("start a program that the original did not")
 
     def check_change(self, path: str) -> None:
@@ -109,14 +121,14 @@ class Guard:
         found = set()
         while frame is not None and frame.f_code.co_filename != self.limits["script"]:
             _, is_installed, rest = frame.f_code.co_filename.rpartition("-packages/")
-            if is_installed:
+            if is_installed or rest == _IMPORTING:
                 found.add(rest.partition("/")[0])
             frame = frame.f_back
         return None if frame is None else found
 
     def refuse(self, deed: str) -> None:
         os.write(2, os.fsencode(f"\nthe script was stopped, as it would {deed}\n"))
-        os._exit(SKIP)
+        os._exit(SKIP_CODE)
 
 
 def install(path: str) -> None:
@@ -124,6 +136,8 @@ def install(path: str) -> None:
     with open(path, "rb") as file:
         limits: Limits = json.load(file)
     os.environ["TMPDIR"] = limits["temporary"]
+    for name in limits["unset"]:
+        os.environ.pop(name, None)
     if "tempfile" in sys.modules:
         vars(sys.modules["tempfile"])["tempdir"] = None
     guard = Guard(limits)

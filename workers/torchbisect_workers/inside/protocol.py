@@ -10,6 +10,7 @@ import os
 from typing import Any, Literal, TypedDict, Union
 
 BOOT = os.path.join(os.path.dirname(__file__), "boot.py")  # which starts each of those processes
+SKIP_CODE = 125  # with which a repro says that it cannot be tested
 IMPORT_SECONDS = 600  # within which a warm process answers, or else ends itself
 
 Ending = Literal[

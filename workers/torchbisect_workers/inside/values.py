@@ -12,7 +12,8 @@ module    NAME FILE                                  one that was imported
 watched   INDEX ORDER NUMBERS                        or else text, that two sides are compared by
 
 A source is Python that gives a like value. Tensors become seeded ones. Text is never written down,
-only `_text(DIGEST)`, which means nothing to one who does not know the word already.
+only `_text(DIGEST)`, which means nothing to one who does not know the word already. A tensor's
+sizes are `_shape(...)`, so that they can be told from other numbers.
 """
 
 from __future__ import annotations
@@ -35,7 +36,7 @@ NAME = "_bisect"
 UNKNOWN = "_unknown"
 MOST_VALUES = 3  # of one expression
 MOST_ITEMS, MOST_DEPTH, LONGEST = 24, 4, 600  # of one source
-MOST_NUMBERS, MOST_WATCHED = 512, 200
+MOST_NUMBERS, LONGEST_TEXT, MOST_WATCHED = 512, 200, 200
 _PLAIN = (bool, int, float, type(None), type(...))
 _OF_THE_SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/")
 
@@ -73,6 +74,10 @@ def _seeded(tensor: Any) -> Value:
     return Value("tensor", source, form, float(plain.double().sum()))
 
 
+def _shape(sizes: Iterable[int]) -> str:
+    return f"_shape({', '.join(map(str, sizes))})"
+
+
 def _factory(tensor: Any) -> tuple[str, Any]:
     """A call that is left open for options, and the type that it gives without them."""
     torch, shape = sys.modules["torch"], tuple(tensor.shape)
@@ -86,7 +91,7 @@ def _factory(tensor: Any) -> tuple[str, Any]:
     if len(shape) == 1 and numbers.tolist() == list(range(shape[0])):
         return f"torch.arange({sizes}", torch.int64
     start = "" if 0 <= low <= high / 2 else f"{int(low)}, "
-    return f"torch.randint({start}{int(high) + 1}, {shape}", torch.int64
+    return f"torch.randint({start}{int(high) + 1}, {_shape(shape)}", torch.int64
 
 
 class Describer:
@@ -107,6 +112,8 @@ class Describer:
         if kind.__module__ == "torch" and kind.__name__ in ("dtype", "device"):
             source = str(value) if kind.__name__ == "dtype" else f"torch.device({value.type!r})"
             return Value("constant", source)
+        if kind.__module__ == "torch" and kind.__name__ == "Size":
+            return Value("constant", _shape(value))
         if name := _name_of(value):
             return Value("constant", name)
         if (fields := _fields(value)) and _name_of(kind) and depth < MOST_DEPTH:
@@ -145,18 +152,14 @@ class Describer:
         kinds = {item.kind for item in items}
         kind = "data" if kinds & {"tensor", "data"} else "container"
         if is_mapping:
-            # A batch's keys are names in the code, if perhaps a library's.
-            keys = (
-                repr(key) if item.kind == "tensor" else self.value(key, depth + 1).source
-                for key, item in zip(value, items)
-            )
+            keys = (self.value(key, depth + 1).source for key in value)
             source = "{" + ", ".join(map("{}: {}".format, keys, sources)) + "}"
         elif isinstance(value, list):
             source = f"[{', '.join(sources)}]"
         else:
             source = f"({''.join(f'{each}, ' for each in sources)})"
             kind = "constant" if kinds <= {"constant"} else kind
-        is_special = type(value) not in (tuple, list, dict) and type(value).__name__ != "Size"
+        is_special = type(value) not in (tuple, list, dict)
         if kinds & {"module", "object"} or (is_special and kind != "data"):
             kind = "object"
         form = " ".join(item.form for item in items)
@@ -233,15 +236,15 @@ class Recorder:
     def survey(self) -> None:
         """Tell of each module that is imported by the time that the program ends."""
         self._without_compiler()
-        atexit.register(self.modules)
+        atexit.register(self._tell_modules, os.getcwd())
 
-    def modules(self) -> None:
+    def _tell_modules(self, folder: str) -> None:
         theirs = (os.path.dirname(os.__file__), os.path.dirname(os.path.dirname(__file__)))
         for name, module in list(sys.modules.items()):
             file: Any = vars(module).get("__file__") if type(module) is type(sys) else None
             is_python = isinstance(file, str) and file.endswith(".py")
             if is_python and not file.startswith(theirs):
-                self._tell("module", name, os.path.relpath(file))
+                self._tell("module", name, os.path.relpath(file, folder))
 
     # What each expression is
 
@@ -251,7 +254,7 @@ class Recorder:
         for callee, arguments in self._calls.values():
             for index in (callee, *(index for _, index in arguments)):
                 self._operands[index] = []
-        self._script = sys._getframe(1).f_code.co_filename
+        self._script, self._folder = sys._getframe(1).f_code.co_filename, os.getcwd()
         self._without_compiler()
         sys.addaudithook(self._hear)
 
@@ -393,14 +396,14 @@ class Recorder:
         written = confinement.changed_paths(event, args)
         for path in written:
             self._told.add(path)
-            if not confinement.is_inside(path, [os.getcwd()]):
+            if not confinement.is_inside(path, [self._folder]):
                 self._effect("write", path)
         if event in ("open", "os.listdir", "os.scandir") and not written:
             path = os.path.realpath(os.fsdecode(args[0] or "."))
             theirs = (*_OF_THE_SYSTEM, self._site, sys.base_prefix, tempfile.gettempdir() + "/tmp")
             is_code = path.endswith((".py", ".pyc")) or path in self._told
             if os.path.exists(path) and not is_code and not path.startswith(theirs):
-                self._effect("read", os.path.relpath(path))
+                self._effect("read", os.path.relpath(path, self._folder))
 
     def _effect(self, kind: str, name: str) -> None:
         frame: Any = sys._getframe()
@@ -427,7 +430,7 @@ class Recorder:
             flat = value.detach().flatten()
             value = flat[:: stride_for(len(flat))].double().tolist()
         else:
-            value = [float(value)] if isinstance(value, (int, float)) else str(value)[:200]
+            value = [float(value)] if isinstance(value, (int, float)) else str(value)[:LONGEST_TEXT]
         if self._is_first(("watch", index), MOST_WATCHED):
             self._tell("watched", index, self._watched, value)
 

@@ -28,9 +28,14 @@ MOST_FILES = 10_000  # of one process
 
 
 # For each audit event that changes a file, the arguments that name one
-_CHANGES = {"os.mkdir": (0,), "os.rename": (0, 1), "os.remove": (0,), "shutil.rmtree": (0,)}
+CHANGES = {
+    **dict.fromkeys(("os.mkdir", "os.remove", "os.rmdir", "os.truncate", "shutil.rmtree"), (0,)),
+    **dict.fromkeys(("os.chmod", "os.chown", "os.utime", "os.setxattr", "os.removexattr"), (0,)),
+    **dict.fromkeys(("os.rename", "os.link"), (0, 1)),
+    "os.symlink": (1,),
+}
 _REACHES_OUT = ("socket.connect", "subprocess.Popen", "os.system", "sqlite3.connect")
-_EVENTS = frozenset(("open", *_CHANGES, *_REACHES_OUT))
+_EVENTS = frozenset(("open", *CHANGES, *_REACHES_OUT))
 
 
 class Watcher:
@@ -74,7 +79,7 @@ class Watcher:
         elif event in _REACHES_OUT:
             self.has_left_traces = True
         else:  # native code may fill a new folder unseen, as `torch.save` does
-            for at in _CHANGES[event]:
+            for at in CHANGES[event]:
                 self.note(b"change", args[at])
 
     def note(self, kind: bytes, given: Any) -> None:

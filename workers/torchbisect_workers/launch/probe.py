@@ -36,7 +36,8 @@ from torchbisect_workers.inside.protocol import (
     Verdict,
     Warm,
 )
-from torchbisect_workers.launch import candidates, cold, hooks, logs, suite, warm
+from torchbisect_workers.launch import cold, hooks, logs, suite, warm
+from torchbisect_workers.launch.candidates import Room
 from torchbisect_workers.launch.channel import Channel
 from torchbisect_workers.machine import memory_limit
 from torchbisect_workers.orders import (
@@ -87,7 +88,7 @@ class ProbeLaunch:
 
     @property
     def _temporary(self) -> Path:
-        """A confined script's. It must be short enough to hold a socket."""
+        """A candidate's. It must be short enough to hold a socket."""
         return temporary.sockets_of(f"{self.order.session}-{self.scratch.name}")
 
     @property
@@ -311,8 +312,8 @@ class ProbeLaunch:
     def _message(self, view: View, reuse: Reuse) -> Order:
         """The order as the supervisor takes it for a cold launch."""
         order, workdir = self.order, view.inward(str(self._workdir))
-        if self._is_alone:
-            workdir = str(candidates.folder_in(self.scratch))
+        if order.candidate and self._is_alone:
+            workdir = str(Room(order.candidate, self._temporary, self._workdir).folder)
         log = self.scratch / "watched"
         log.touch()
         message: Order = {
@@ -382,16 +383,13 @@ class ProbeLaunch:
         message["torchrun"] = script.torchrun
 
     def _add_candidate(self, message: Order, candidate: Candidate, name: str, view: View) -> None:
-        path = candidates.folder_in(self.scratch) / name
-        candidates.write(candidate, path, Path(message["workdir"]))
-        message["script"] = str(path)
-        if self._is_alone:
-            message["variables"].pop("PYTHONPATH", None)
+        room = Room(candidate, self._temporary, self._workdir)
+        script = room.write(name, view)
+        message["script"] = str(script)
         if candidate.programs is not None:
             downloads = download_caches(message["variables"], self._workdir)
-            self._temporary.mkdir(mode=0o700, exist_ok=True)
             caches = [self.env.scratch, self.env.base_scratch, *downloads]
-            candidates.confine(path, candidate.programs, view, caches, self._temporary)
+            room.confine(script, self.scratch, view, caches, self.order.pass_env)
 
     def _add_commands(
         self, message: Order, commands: Commands, view: View, *, has_hook: bool

@@ -20,8 +20,6 @@ from torchbisect.failures.signatures.sightings import Sightings
 from torchbisect.model.errors import UsageError
 from torchbisect.model.records import Signature
 
-SKIP_CODE = 125
-
 
 def read_log(path: str | Path) -> list[Signature]:
     """The root failures of a saved or pasted log, by lowest rank."""

@@ -27,7 +27,6 @@ from torchbisect.failures.signatures.exits import (
 )
 from torchbisect.failures.signatures.identity import digest, identified, is_victim
 from torchbisect.failures.signatures.roots import (
-    SKIP_CODE,
     exit_signature,
     own,
     relays,
@@ -40,6 +39,7 @@ from torchbisect.failures.signatures.unwrap import read_exception
 from torchbisect.model.plans import Metric
 from torchbisect.model.records import MetricValue, Signature, Status, SuiteTest
 from torchbisect.plumbing.grouping import grouped
+from torchbisect_workers.inside.protocol import SKIP_CODE
 from torchbisect_workers.inside.pytest_ids import Patterns
 from torchbisect_workers.redact import redact
 from torchbisect_workers.types import ProbeEnd, RankEnd, RanTest

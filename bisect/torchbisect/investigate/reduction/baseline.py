@@ -1,5 +1,6 @@
 """From a finding to its uncut script: one file that shows it, with its sides and what it does."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -103,13 +104,14 @@ class Preparation:
         runner, program, imported = self._runner, self._program, []
         for job in filter(None, (self.problem.bad.job, good.cell)):
             invocation = programs.invocation_of(job, self.inherited)
-            launch = Launch(invocation.ranks, tuple(invocation.variables.items()))
             text, side = program.surveying(invocation.arguments), Side("", Trial(good.trial.base))
-            [outcome] = runner.finish(_run(runner, text, launch, [side]))
+            [outcome] = runner.finish(_run(runner, text, invocation.launch, [side]))
             imported += [
                 e[1:] for _, events in recorded(outcome) for e in events if e[0] == "module"
             ]
-        sources = programs.own_sources(runner.job, imported, self.read) | {MAIN: program.main}
+        sources = programs.own_sources(
+            runner.job, imported, self.read, self.lab.options.package
+        ) | {MAIN: program.main}
         lines = sum(
             bool(line.strip()) for each in sources.values() for line in each.text.splitlines()
         )
@@ -129,8 +131,7 @@ class Preparation:
             script, hints=frozenset(filter(None, map(gathered.places.get, pointed_at)))
         )
         runner.first, runner.ranks_of_cell = script.tree, other.ranks if other else None
-        may_compile = "compile" in script.text and not good.is_eager
-        eager = [sides.eager_side(self.problem)] if may_compile else []
+        eager = [sides.eager_side(self.problem)] if script.may_compile and not good.is_eager else []
         if self.problem.signature:
             return self._of_failure(script, good, guards, eager if good.cell else [])
         return self._of_numbers(script, good, guards, eager)
@@ -157,7 +158,7 @@ class Preparation:
             return Refused(good, ran[good])
         if runner.hangs:
             runner.timeout = limit_after(ran[good].seconds)
-        runs = runs_for(finding.failure_rate if finding else None, self.lab.options.confidence)
+        runs = runs_for(finding, self.lab.options.confidence)
         seen = self._failure_of(script, wanted, runs)
         if is_own_check(seen):
             script = replace(script, check=statements_in(seen, script, script.text)[-1])
@@ -185,6 +186,7 @@ class Preparation:
         self, script: Script, good: Side, guards: Sequence[Side], eager: Sequence[Side]
     ) -> tuple[Shown, Judge, Facts] | Refused | Side:
         runner = self._runner
+        script = numbers.with_room_for_result(script)
         facts = runner.finish(profiled(runner, script, good))
         sights = numbers.sights(script, facts)
         watched = numbers.watching(script, sights)
@@ -228,11 +230,19 @@ class Preparation:
     ) -> Baseline:
         """From here on, no script may do more than this one did."""
         runner, job, script = self._runner, self._runner.job, shown.script
-        runner.programs = tuple(facts.names_of("start"))
+        runner.programs, runner.data = tuple(facts.names_of("start")), tuple(facts.names_of("read"))
+        [empty] = runner.finish(_run(runner, "pass\n", Launch(is_alone=True), [self._bad]))
+        if empty.status != "pass":
+            raise InfraError(messages.cannot_confine(empty))
         files = (job.repro.workdir / name for name in facts.names_of("read"))
-        given = [*self._invocation.arguments, *dict(script.launch.variables).values()]
+        given = [*self._invocation.arguments, *script.launch.environment().values()]
+        given += script.launch.environment(is_failing=False).values()
         texts = [*programs.settings_among(files, self.read), *given, self.problem.bad.build.device]
         words = words_in_code(script.tree) | words_in_settings(texts) | set(given)
+        # What a library calls a batch's keys is known from the keywords that it gives `forward`.
+        words.update(
+            w for call in facts.calls.values() for w in re.findall(r"(\w+)=", call.arguments)
+        )
         return Baseline(
             shown,
             judge,

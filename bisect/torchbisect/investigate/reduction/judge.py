@@ -1,6 +1,5 @@
 """Whether a cut script still shows the same finding, and passes wherever the original did."""
 
-import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,12 +8,14 @@ from torchbisect.failures import signatures
 from torchbisect.failures.signatures.identity import identified, is_users, location, traits
 from torchbisect.investigate.reduction.running import Runner, Task, recorded
 from torchbisect.investigate.reduction.sides import Side
-from torchbisect.model.records import Frame, Outcome, Signature
+from torchbisect.model.records import Finding, Frame, Outcome, Signature
 from torchbisect.probes.probe_queue import CANDIDATE
 from torchbisect.reduce import numbers
 from torchbisect.reduce.numbers import Difference, Gap, Readings
 from torchbisect.reduce.script import Script
 from torchbisect.reduce.tree import statements_by_line
+from torchbisect.search.bisection import runs_to_clear
+from torchbisect.search.posterior import Count
 
 SAME = 1e-5  # the relative change of a number that is kept
 _ASSERTION = Signature("", "exception", "AssertionError", "", frames=(Frame(CANDIDATE, ""),))
@@ -78,9 +79,12 @@ def statements_in(signature: Signature, script: Script, text: str) -> list[int]:
     return [by_line[line] for line in lines if line in by_line]
 
 
-def runs_for(rate: float | None, confidence: float) -> int:
-    """How many runs of a flaky script would show its failure at least once."""
-    return math.ceil(math.log(1 - confidence) / math.log(1 - rate)) if rate and rate < 1 else 1
+def runs_for(finding: Finding | None, confidence: float) -> int:
+    """How many passes clear a side. A flaky failure needs as many as in its search."""
+    if not (finding and finding.failure_rate):
+        return 1
+    seen = [probe for step in finding.trail if "target" in step.probes for probe in step.probes]
+    return runs_to_clear(Count(seen.count("target"), seen.count("pass")), confidence)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """The Python program behind a job: where it starts, what it is given, and its own modules."""
 
 import os
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from pathlib import Path
 import yaml
 
 from torchbisect.investigate import messages
+from torchbisect.investigate.reduction.scope import PLAIN_TEST
 from torchbisect.model.errors import UsageError
 from torchbisect.model.plans import Job
 from torchbisect.plumbing.decoding import decode
@@ -17,7 +17,7 @@ from torchbisect.plumbing.imports import module_files
 from torchbisect.probes.commands import python_call
 from torchbisect.reduce.facts import are_settings
 from torchbisect.reduce.gather import MAIN, Source
-from torchbisect.reduce.script import Invocation
+from torchbisect.reduce.script import OUTPUT, Invocation
 from torchbisect_workers.inside.values import NAME
 from torchbisect_workers.redact import redact
 from torchbisect_workers.types import OUT_MARK
@@ -26,7 +26,6 @@ Read = Callable[[Path], bytes | None]
 
 LARGEST_SETTINGS = 50_000  # bytes
 _SETTINGS = (".toml", ".ini", ".cfg", ".yaml", ".yml", ".json")
-_TEST = re.compile(r"(?P<file>.+\.py)::(?:(?P<owner>\w+)::)?(?P<name>\w+)")
 
 
 @dataclass(frozen=True)
@@ -79,8 +78,8 @@ def _of_module(module: str, workdir: Path, read: Read) -> Program:
 
 def _of_test(test: str, workdir: Path) -> Program:
     """One that takes no fixture is only a function to call."""
-    if not (found := _TEST.fullmatch(test)):
-        raise UsageError(messages.not_a_plain_test(test))
+    found = PLAIN_TEST.fullmatch(test)
+    assert found
     path = workdir / found["file"]
     top = next(up for up in path.parents if not (up / "__init__.py").exists())
     module = ".".join(path.relative_to(top).with_suffix("").parts)
@@ -110,16 +109,23 @@ def invocation_of(job: Job, inherited: dict[str, str]) -> Invocation:
     if call:
         arguments, variables = () if call.is_pytest else call.args, variables | call.variables
         ranks = call.torchrun.ranks if call.torchrun else None
-    here = {name: text.replace(OUT_MARK, ".") for name, text in variables.items()}
-    return Invocation([word.replace(OUT_MARK, ".") for word in arguments], here, ranks)
+    here = {name: text.replace(OUT_MARK, OUTPUT) for name, text in variables.items()}
+    return Invocation([word.replace(OUT_MARK, OUTPUT) for word in arguments], here, ranks)
 
 
-def own_sources(job: Job, imported: Iterable[Sequence[str]], read: Read) -> dict[str, Source]:
+def own_sources(
+    job: Job, imported: Iterable[Sequence[str]], read: Read, under_test: str | None
+) -> dict[str, Source]:
     """By name, of the modules that a run imported from these files."""
     workdir, project, found = job.repro.workdir, job.repro.project, {}
     is_copied = project is not None and project.install not in ("none", "editable")
+    theirs = ("torch", "torchgen", "functorch", (under_test or "").replace("-", "_"))
     for name, file in imported:
         path: Path | None = Path(os.path.normpath(workdir / file))
+        if (
+            name.partition(".")[0] in theirs
+        ):  # which may lie in a checkout, as an interpreter's does
+            continue
         if "-packages/" in file:
             path = _file_of(name, workdir) if is_copied else None
         if path and name not in (MAIN, "__mp_main__") and (text := read(path)) is not None:

@@ -6,13 +6,16 @@ from typing import Protocol
 
 from packaging.utils import canonicalize_name
 
+from torchbisect.config.pasted.python_text import imported
+from torchbisect.failures.remedies import package_for
 from torchbisect.investigate import messages
 from torchbisect.investigate.reduction.judge import Judge, Shown
 from torchbisect.investigate.reduction.sides import Side
 from torchbisect.model.records import Reduced, Signature
+from torchbisect.probes.commands import script_launch, shell_line
 from torchbisect.reduce import finishing, numbers
 from torchbisect.reduce.facts import Facts
-from torchbisect.reduce.script import SWITCH, Script
+from torchbisect.reduce.script import SWITCH, Script, Setting
 
 STEPS_BACK = (0, 1, 3, 7)  # from the smallest script, to those that are tried cold in turn
 
@@ -26,7 +29,7 @@ class Scrubber(Protocol):
 @dataclass(frozen=True)
 class Writer:
     judge: Judge
-    file: str  # its name, for a shell
+    file: str  # its name
     scrub: Scrubber
     packages: dict[str, str]  # the version of each on the bad side
     headline: Callable[[Signature], str]
@@ -34,7 +37,10 @@ class Writer:
     def scrubbed(self, script: Script) -> Script:
         """A script that is to stand alone must do so without its secrets and private paths."""
         script = finishing.with_strings_of(script, self.scrub.python(script.text))
-        variables = tuple((name, self.scrub(text)) for name, text in script.launch.variables)
+        variables = tuple(
+            Setting(name, *(text and self.scrub(text) for text in values))
+            for name, *values in script.launch.variables
+        )
         return replace(script, launch=script.launch._replace(variables=variables))
 
     def draft(self, shown: Shown, facts: Facts) -> Reduced:
@@ -70,16 +76,15 @@ class Writer:
 
     def _written(self, shown: Shown, script: Script, *, is_confirmed: bool) -> Reduced:
         sides, ranks = self.judge.sides, script.launch.ranks
-        launcher = f"torchrun --nproc_per_node={ranks}" if ranks else "python"
         seen = self.headline(shown.signature) if shown.signature else ""
         if shown.difference:
             seen = messages.value_differs(shown.difference.bad, shown.difference.good)
         reduced = Reduced(
             script="",
-            command=f"{launcher} {self.file}",
+            command=shell_line([script_launch(self.file, ranks)]),
             seen=self.scrub(seen),
             fails=tuple(side.name for side in sides if side.fails),
-            passes=tuple(self._name_of(side) for side in sides if not side.fails),
+            passes=tuple(self._name_of(side, script) for side in sides if not side.fails),
             is_alone=script.launch.is_alone,
             is_confirmed=is_confirmed,
             requires=self._requirements(script),
@@ -89,14 +94,17 @@ class Writer:
         code = finishing.formatted(self.scrub.python(script.text))
         return replace(reduced, script=finishing.heading(sentences, reduced.requires) + code)
 
-    def _name_of(self, side: Side) -> str:
+    def _name_of(self, side: Side, script: Script) -> str:
         if not side.cell:
             return side.name
-        return messages.with_the_switch(side.name, SWITCH, self.judge.runner.ranks_of_cell)
+        switch = SWITCH if SWITCH in script.text else None
+        return messages.with_the_switch(side.name, switch, self.judge.runner.ranks_of_cell)
 
     def _requirements(self, script: Script) -> tuple[str, ...]:
         """With any other package come all that the repro asks for, since one may need another."""
-        imported, repro = finishing.other_packages(script), self.judge.runner.job.repro
-        asked = [need.name for need in repro.requires] if imported else []
-        names = dict.fromkeys([*map(canonicalize_name, sorted(imported)), *asked])
+        others, repro = imported(script.tree) - {"torch", "numpy"}, self.judge.runner.job.repro
+        asked = [need.name for need in repro.requires] if others else []
+        names = dict.fromkeys(
+            [*(canonicalize_name(package_for(n)) for n in sorted(others)), *asked]
+        )
         return tuple(f"{name}=={self.packages[name]}" for name in names if name in self.packages)

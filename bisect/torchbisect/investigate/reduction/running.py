@@ -20,6 +20,7 @@ from torchbisect_workers.inside.values import NAME
 from torchbisect_workers.orders import Candidate
 
 T = TypeVar("T")
+COLD_ALLOWANCE = 45  # seconds to import and compile, beyond a warm run's limit
 # Asks for some probes at a time, is given their outcomes, and ends with its result.
 Task = Generator[list[Probe], list[Outcome], T]
 
@@ -29,14 +30,15 @@ class Cut:
     """The edit: this text runs in place of the job's program."""
 
     candidate: Candidate
-    launch: Launch
+    ranks: int | None
+    variables: tuple[tuple[str, str], ...]
     timeout: float
 
     def apply(self, setup: Setup, lab: Lab) -> Setup:
-        old, launch = setup.job, self.launch
-        job = Job(old.repro, old.cell, self.timeout, launch.ranks, env=dict(launch.variables))
-        record = "values" if NAME in self.candidate.text else None
-        return setup._replace(job=replace(job, candidate=self.candidate, record=record))  # type: ignore[arg-type]
+        old, candidate = setup.job, self.candidate
+        job = Job(old.repro, old.cell, self.timeout, self.ranks, env=dict(self.variables))
+        job = replace(job, candidate=candidate, record="values" if NAME in candidate.text else None)
+        return setup._replace(job=job)
 
 
 class Runner:
@@ -46,17 +48,23 @@ class Runner:
         self.timeout = job.timeout
         self.first = ast.Module([], [])  # the uncut script, whose imports are preloaded
         self.programs: tuple[str, ...] | None = None  # until it is known what the original starts
+        self.data: tuple[str, ...] = ()  # the files that the original read
         self.ranks_of_cell: int | None = None  # of the good side, if that is another cell
         self.hangs = False  # then every run of the bad side takes all of its time
 
     def probe(
         self, text: str, launch: Launch, side: Side, attempt: int = 0, *, cold: bool = False
     ) -> Probe:
+        ranks, variables = launch.ranks, launch.environment(is_failing=not side.cell)
         if side.cell:
-            text, launch = switched_off(text), launch._replace(ranks=self.ranks_of_cell)
+            text, ranks = switched_off(text), self.ranks_of_cell
         among = None if launch.is_alone else self._folder
-        candidate = Candidate(text, among, candidate_plan(self.first, text), self.programs)
-        cut = Cut(candidate, launch, self.job.timeout if cold and not self.hangs else self.timeout)
+        plan = candidate_plan(self.first, text)
+        candidate = Candidate(text, among, plan, self.programs, self.data)
+        timeout = self.timeout
+        if cold:
+            timeout = timeout + COLD_ALLOWANCE if self.hangs else self.job.timeout
+        cut = Cut(candidate, ranks, tuple(variables.items()), timeout)
         trial = replace(side.trial, edits=(cut, *side.trial.edits))
         return Probe(*self.lab.realise(side.cell or self.job, trial), attempt, cold=cold)
 

@@ -1,16 +1,23 @@
 """Which findings can be reduced, as far as is known without running anything."""
 
+import re
+
 from torchbisect.investigate import messages
 from torchbisect.investigate.targets import is_cost
 from torchbisect.model.plans import BUILT_IN, Job
 from torchbisect.model.records import LOCATED, Finding
 from torchbisect.probes.commands import python_call
 
+PLAIN_TEST = re.compile(r"(?P<file>.+\.py)::(?:(?P<owner>\w+)::)?(?P<name>\w+)")
 
-def objection(finding: Finding | None, job: Job) -> str | None:
+
+def objection(finding: Finding | None, job: Job, test: str) -> str | None:
     """Why it cannot be. With no finding, it is a failure of a matrix."""
-    if not job.repro.script and not python_call(job.commands):
+    call = None if job.repro.script else python_call(job.commands)
+    if not (job.repro.script or call):
         return messages.not_one_program(job.commands)
+    if call and call.is_pytest and not PLAIN_TEST.fullmatch(test):
+        return messages.not_a_plain_test(test)
     if finding is None:
         return None
     if finding.kind in ("no_failure", "inconclusive"):
