@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from torchbisect.reduce.facts import Facts
 from torchbisect.reduce.names import Names
-from torchbisect.reduce.tree import Function, uid, updated
+from torchbisect.reduce.tree import Function, called_name, uid, updated
 
 CALLED_AS_INSTANCE = ("forward", "__call__")
 
@@ -18,6 +18,10 @@ def owner_of(function: Function, names: Names) -> ast.ClassDef | None:
 def takes_self(function: Function, names: Names) -> bool:
     is_static = any(ast.unparse(each) == "staticmethod" for each in function.decorator_list)
     return owner_of(function, names) is not None and not is_static
+
+
+def without_self(function: Function, parameters: list[ast.arg], names: Names) -> list[ast.arg]:
+    return parameters[1:] if takes_self(function, names) else parameters
 
 
 def is_instance(node: ast.AST, owner: ast.ClassDef, names: Names, facts: Facts) -> bool:
@@ -52,6 +56,15 @@ def calls_of(function: Function, names: Names, facts: Facts) -> list[ast.Call]:
     return direct if len(direct) == len(uses) else []
 
 
+def compiled_calls_of(function: Function, names: Names) -> list[ast.Call]:
+    """As in `torch.compile(function)(x)`. None if it is used in any other way."""
+    uses = [] if owner_of(function, names) else names.readers(function)
+    wrappers = [names.parent[use] for use in uses if called_name(names.parent[use]) == "compile"]
+    outer = [(names.parent[wrapper], wrapper) for wrapper in wrappers]
+    calls = [c for c, wrapper in outer if isinstance(c, ast.Call) and c.func is wrapper]
+    return calls if len(calls) == len(uses) else []
+
+
 def defaults_of(function: Function) -> dict[ast.arg, ast.expr]:
     own = function.args
     found = dict(zip([*own.posonlyargs, *own.args][::-1], own.defaults[::-1], strict=False))
@@ -61,7 +74,7 @@ def defaults_of(function: Function) -> dict[ast.arg, ast.expr]:
 def bound(function: Function, call: ast.Call, names: Names) -> dict[ast.arg, ast.expr] | None:
     """What the call gives each parameter but `self`. None if that cannot be told from its text."""
     own = function.args
-    positional = [*own.posonlyargs, *own.args][takes_self(function, names) :]
+    positional = without_self(function, [*own.posonlyargs, *own.args], names)
     by_name = {parameter.arg: parameter for parameter in (*positional, *own.kwonlyargs)}
     is_spread = any(isinstance(arg, ast.Starred) for arg in call.args)
     if is_spread or len(call.args) > len(positional):
@@ -74,7 +87,7 @@ def bound(function: Function, call: ast.Call, names: Names) -> dict[ast.arg, ast
 
 def unread_parameters(function: Function, names: Names) -> list[ast.arg]:
     own = function.args
-    named = [*own.posonlyargs, *own.args][takes_self(function, names) :] + own.kwonlyargs
+    named = without_self(function, [*own.posonlyargs, *own.args], names) + own.kwonlyargs
     every = [*named, *filter(None, [own.vararg, own.kwarg])]
     return [parameter for parameter in every if not names.readers(parameter)]
 

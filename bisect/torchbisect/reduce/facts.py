@@ -235,10 +235,11 @@ class Vocabulary:
         return None if unknown else node
 
     def lenient(self, source: str) -> ast.expr | None:
-        """The same, with None for each such part, which the script may well never use."""
+        """The same, with made-up words for unknown text, and None for any other such part."""
         return None if source == UNKNOWN else self._filled(source, lambda _: None)
 
     def _filled(self, source: str, on_unknown: Callable[[ast.AST], None]) -> ast.expr | None:
+        made_up: dict[str, str] = {}
         try:
             tree = parse_python(source)
         except SyntaxError:
@@ -253,6 +254,8 @@ class Vocabulary:
                 continue
             if known is None:
                 on_unknown(node)
+                if trees.called_name(node) == "_text":
+                    known = made_up.setdefault(ast.unparse(node), f"text{len(made_up)}")
             changes[uid(node)] = [trees.expression(repr(known))]
         [statement] = trees.duplicate(tree, changes).body
         assert isinstance(statement, ast.Expr)
@@ -269,13 +272,18 @@ class Vocabulary:
                 return None
             case ast.List() | ast.Tuple() | ast.Dict() if self._may_be_data(node):
                 return None
-            case ast.Constant(int(number)) if number > LARGEST_COUNT and not self.has(number):
+            case ast.Constant(int(number)) if number > LARGEST_COUNT and not self._has_number(
+                number
+            ):
                 return None
-            case ast.Constant(float(number)) if not self.has(number):
+            case ast.Constant(float(number)) if not self._has_number(number):
                 return float(f"{number:.3g}")
         return node
 
-    def has(self, number: object) -> bool:
+    def has_word(self, word: str) -> bool:
+        return word in self._words
+
+    def _has_number(self, number: object) -> bool:
         return repr(number).lstrip("-") in self._words
 
     def _may_be_data(self, container: ast.List | ast.Tuple | ast.Dict) -> bool:
@@ -283,7 +291,7 @@ class Vocabulary:
         items = container.values if isinstance(container, ast.Dict) else container.elts
         plain = (item.operand if isinstance(item, ast.UnaryOp) else item for item in items)
         numbers = [item.value for item in plain if isinstance(item, ast.Constant)]
-        strange = [n for n in numbers if isinstance(n, int | float) and not self.has(n)]
+        strange = [n for n in numbers if isinstance(n, int | float) and not self._has_number(n)]
         lists = (each for each in walk(container) if isinstance(each, ast.List | ast.Dict))
         if sum(len(trees.children(each)) for each in lists) > MOST_LEAVES:
             return True

@@ -58,6 +58,24 @@ def with_variables_inside(script: Script) -> Script:
     return replace(script, tree=tree, launch=script.launch._replace(variables=()))
 
 
+def with_imports_joined(script: Script) -> Script:
+    """The names from one module share a line, as far as they fit."""
+    body: list[ast.stmt] = []
+    lines: dict[str | None, int] = {}  # where each module's last import stands
+    for statement in script.tree.body:
+        if not isinstance(statement, ast.ImportFrom) or statement.names[0].name == "*":
+            body.append(statement)
+            continue
+        if (at := lines.get(statement.module)) is not None:
+            joined = updated(body[at], names=[*vars(body[at])["names"], *statement.names])
+            if len(ast.unparse(joined)) <= WIDTH:
+                body[at] = joined
+                continue
+        lines[statement.module] = len(body)
+        body.append(statement)
+    return replace(script, tree=updated(script.tree, body=body))
+
+
 def formatted(text: str) -> str:
     words = [find_ruff_bin(), "format", "--isolated", "--no-cache", f"--line-length={WIDTH}", "-"]
     words.append("--config=format.skip-magic-trailing-comma=true")

@@ -2,6 +2,7 @@
 
 import ast
 import re
+import string
 from collections.abc import Iterator, Sequence
 
 from torchbisect.plumbing.imports import dotted
@@ -209,6 +210,44 @@ def _sole_reader(subject: Subject, statement: ast.stmt, target: ast.Name) -> ast
     return None
 
 
+def inline_contexts(subject: Subject) -> Iterator[Cut]:
+    """A plain call in place of the `with` of one of the script's classes. It is never left."""
+    names = subject.names
+    for statement in subject.statements():
+        match statement:
+            case ast.With([ast.withitem(ast.Call(callee) as context, target)], body):
+                owner = subject.defined(callee)
+            case _:
+                continue
+        if not isinstance(owner, ast.ClassDef) or names.readers(owner)[1:]:
+            continue
+        methods = {each.name: each for each in owner.body if isinstance(each, Function)}
+        if not methods.keys() >= {"__enter__", "__exit__"}:
+            continue
+        enter, name = methods["__enter__"], trees.free_name("enter", names.attributes)
+        changes: Changes = {uid(enter): [updated(enter, name=name)], uid(methods["__exit__"]): []}
+        opening = f"_1 = _0.{name}()" if target else f"_0.{name}()"
+        if isinstance(target, ast.Name) and ast.unparse(enter.body[-1]) == "return self":
+            opening = f"_1 = _0\n{target.id}.{name}()"
+            changes[uid(enter.body[-1])] = []
+        changes[uid(statement)] = [*trees.statements(opening, context, target or context), *body]
+        yield Cut(uid(statement), changes, 0.7, worth=2 * trees.STATEMENT_SIZE)
+
+
+def own_names(subject: Subject) -> Iterator[Cut]:
+    """The user's name again, for a variable that got a number because that name was taken."""
+    names = subject.names
+    for variable, stores in names.stores.items():
+        plain = variable.name.rstrip(string.digits)
+        if plain == variable.name or subject.vocabulary.has_word(variable.name):
+            continue
+        nodes = (*stores, *names.loads.get(variable, ()))
+        meant = {names.find(names.scope[node], plain) for node in nodes}
+        is_taken = plain in names.words_in(variable.scope) or not meant.isdisjoint(names.stores)
+        if not (is_taken or any(isinstance(store, ast.arg) for store in stores)):
+            yield Cut(uid(stores[0]), _renamed(subject, variable, plain), 0.99, worth=1)
+
+
 def dissolve_classes(subject: Subject) -> Iterator[Cut]:
     """Variables and functions in place of a class that has one instance."""
     names = subject.names
@@ -315,8 +354,7 @@ class _Dissolving:
                 yield f"*{self._new[use.attr]}.parameters()"
 
     def _as_function(self, method: Function) -> Function:
-        is_bound = calls.takes_self(method, self._names)
-        own = updated(method.args, args=method.args.args[is_bound:])
+        own = updated(method.args, args=calls.without_self(method, method.args.args, self._names))
         assigned = {
             self._new[use.attr] for use in self._stored if method in self._names.ancestors(use)
         }

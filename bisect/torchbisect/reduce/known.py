@@ -77,7 +77,7 @@ def known_values(subject: Subject) -> Iterator[Cut]:
             covered.update(walk(node))
         # A parameter has no weight to lose, but its argument then goes.
         is_passed = any(isinstance(names.only_store(each), ast.arg) for each in walk(node))
-        yield Cut(uid(node), {uid(node): [new]}, chance, worth=3 * is_passed)
+        yield Cut(uid(node), {uid(node): [new]}, chance, worth=3 if is_passed else 0)
 
 
 def _may_be_literal(subject: Subject, node: ast.AST, value: Value) -> bool:
@@ -98,15 +98,21 @@ def _may_be_literal(subject: Subject, node: ast.AST, value: Value) -> bool:
 
 
 def built_directly(subject: Subject) -> Iterator[Cut]:
-    """A class's own call in place of a registry's or a builder's."""
+    """A class's own call in place of a registry's, a builder's or a list's."""
+    names = subject.names
     for node in subject.expressions():
         value = subject.facts.steady(node)
-        if not (isinstance(node, ast.Call) and value and value.kind in ("module", "object")):
+        if not (value and value.kind in ("module", "object")):
             continue
-        is_own = subject.defined(node.func) or subject.is_own_method(node.func)
-        new = subject.vocabulary.literal(value.source)
-        if is_own and isinstance(new, ast.Call) and dotted(new.func) != dotted(node.func):
-            yield Cut(uid(node), {uid(node): [new]}, 0.8, worth=40)
+        new, store = subject.vocabulary.literal(value.source), names.only_store(node)
+        if not isinstance(new, ast.Call):
+            continue
+        if isinstance(node, ast.Call):
+            is_own = subject.defined(node.func) or subject.is_own_method(node.func)
+            if is_own and dotted(new.func) != dotted(node.func):
+                yield Cut(uid(node), {uid(node): [new]}, 0.8, worth=40)
+        elif store and isinstance(names.parent[store], ast.Tuple) and names.readers(node) == [node]:
+            yield Cut(uid(node), {uid(node): [new]}, 0.6, replaces_data=True)
 
 
 def seeded_tensors(subject: Subject) -> Iterator[Cut]:
@@ -137,6 +143,19 @@ def seeded_tensors(subject: Subject) -> Iterator[Cut]:
             yield cut({uid(node): [new]})
 
 
+def made_up_text(subject: Subject) -> Iterator[Cut]:
+    """Made-up words in place of text that comes from the data, such as the names of classes."""
+    vocabulary = subject.vocabulary
+    for node in subject.expressions():
+        value = subject.facts.first(node)
+        if not (value and "_text(" in value.source and _may_be_literal(subject, node, value)):
+            continue
+        new = None if vocabulary.literal(value.source) else vocabulary.lenient(value.source)
+        if new and ast.unparse(new) not in ("None", ast.unparse(node)):
+            chance = 0.6 if subject.facts.steady(node) else 0.2
+            yield Cut(uid(node), {uid(node): [new]}, chance, replaces_data=True)
+
+
 def _seeded(subject: Subject, node: ast.AST, value: Value) -> ast.expr | None:
     if subject.keeps_numbers and uid(node) in subject.facts.uneven:
         return None  # the same on every rank, it would make the sides differ for a new reason
@@ -145,7 +164,9 @@ def _seeded(subject: Subject, node: ast.AST, value: Value) -> ast.expr | None:
 
 def _is_seeded(node: ast.AST) -> bool:
     names = {each.id for each in walk(node) if isinstance(each, ast.Name)}
-    return names <= {"torch", "range", "_"} and sum(isinstance(n, ast.Call) for n in walk(node)) < 3
+    own = [each for each in walk(node) if isinstance(each, ast.Call)]
+    is_plain = len(own) < 3 or trees.called_name(node) == "stack"
+    return names <= {"torch", "range", "_"} and is_plain
 
 
 def fewer_rounds(subject: Subject) -> Iterator[Cut]:

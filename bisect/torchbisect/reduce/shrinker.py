@@ -23,6 +23,7 @@ PASSES: Sequence[Pass] = (
     known.known_values,
     known.built_directly,
     known.seeded_tensors,
+    known.made_up_text,
     known.fewer_rounds,
     known.simpler_launch,
     isolating.one_part_alone,
@@ -36,13 +37,16 @@ PASSES: Sequence[Pass] = (
     simplifying.smaller_sizes,
     inlining.inline_functions,
     inlining.inline_variables,
+    inlining.inline_contexts,
     inlining.dissolve_classes,
+    inlining.own_names,
 )
 
 # These move statements, so one of the traceback's may go, and the failure stay.
 _MOVING = (
     "inline_functions",
     "inline_variables",
+    "inline_contexts",
     "dissolve_classes",
     "unwrap_blocks",
     "fewer_rounds",

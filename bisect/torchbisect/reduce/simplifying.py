@@ -44,10 +44,10 @@ def delete_statements(subject: Subject) -> Iterator[Cut]:
             chance = max(chance, 0.4)  # the bad side may never get here
         if statement in hinted:
             chance /= 4
-        # Whoever runs the script has files of their own beside it.
-        if removes := _called_by(statement) in _REMOVING:
-            chance = 0.98
-        yield Cut(uid(statement), {uid(statement): []}, chance, worth=EFFECT_WORTH * removes)
+        if _called_by(statement) in _REMOVING:  # whoever runs it has files of their own beside it
+            yield Cut(uid(statement), {uid(statement): []}, 0.98, worth=EFFECT_WORTH)
+        else:
+            yield Cut(uid(statement), {uid(statement): []}, chance)
 
 
 def _called_by(statement: ast.stmt) -> str:
@@ -99,6 +99,8 @@ def keep_operands(subject: Subject) -> Iterator[Cut]:
         parent = subject.names.parent[node]
         if isinstance(parent, ast.Call) and node is parent.func:
             continue
+        if getattr(subject.function_of(node), "name", "") == "backward":
+            continue  # a reader would blame a gradient that is no longer the forward's
         options = ((_chance_with(subject, node, each), each) for each in _operands(subject, node))
         for chance, operand in sorted(options, key=lambda each: -each[0])[:MOST_OPERANDS]:
             if chance:
@@ -161,7 +163,7 @@ def _chance_with(subject: Subject, node: ast.expr, operand: ast.expr) -> float:
 
 
 def drop_parts(subject: Subject) -> Iterator[Cut]:
-    """A keyword, an item, a decorator, a base, a context or a message."""
+    """An argument, an item, a decorator or a context."""
     for node in subject.nodes():
         parts: list[tuple[ast.AST, float]] = []
         if isinstance(node, ast.Call):
@@ -219,12 +221,9 @@ def drop_inputs(subject: Subject) -> Iterator[Cut]:
     names = subject.names
     for function in (each for each in subject.statements() if isinstance(each, Function)):
         sites = calls.calls_of(function, names, subject.facts)
-        unread = calls.unread_parameters(function, names)
-        if (
-            sites
-            and unread
-            and (changes := calls.without_parameters(function, unread, sites, names))
-        ):
+        every = sites or calls.compiled_calls_of(function, names)
+        unread = calls.unread_parameters(function, names) if every else []
+        if unread and (changes := calls.without_parameters(function, unread, every, names)):
             yield Cut((uid(function), *map(uid, unread)), changes, 0.7)
         last = function.body[-1]
         is_ignored = sites and all(isinstance(names.parent[site], ast.Expr) for site in sites)

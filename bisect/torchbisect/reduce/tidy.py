@@ -5,6 +5,7 @@ effect, and only a trial can tell.
 """
 
 import ast
+import builtins
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -45,7 +46,8 @@ class Tidier:
     def __init__(self, script: Script, facts: Facts) -> None:
         self._script, self._facts = script, facts
         names = script.names
-        self._unset = names.unset()
+        built_in = set(dir(builtins)) - {each.name for each in names.stores}
+        self._may_be_unset = names.unset().union(built_in, MODULES)
         self._members = _members(names)
         self._idle = {uid(node) for node in _unused(names)}
         self._needed = {uid(node) for node in script.holders(script.path)}
@@ -66,7 +68,7 @@ class Tidier:
 
     def _without_lost(self, names: Names) -> Changes:
         """Whatever reads a variable or an attribute that nothing sets any more."""
-        gone = names.unset() - self._unset - set(MODULES)
+        gone = names.unset() - self._may_be_unset
         lost: list[ast.AST] = [
             node
             for variable in (*names.loads, *names.stores)

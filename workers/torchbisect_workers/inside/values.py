@@ -37,6 +37,7 @@ UNKNOWN = "_unknown"
 MOST_VALUES = 3  # of one expression
 MOST_ITEMS, MOST_DEPTH, LONGEST = 24, 4, 600  # of one source
 MOST_NUMBERS, LONGEST_TEXT, MOST_WATCHED = 512, 200, 200
+MOST_COLUMNS = 4
 _PLAIN = (bool, int, float, type(None), type(...))
 _OF_THE_SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/")
 
@@ -62,6 +63,9 @@ def _seeded(tensor: Any) -> Value:
     order = sorted(range(tensor.dim()), key=lambda axis: -tensor.stride(axis))
     is_permuted = not tensor.is_contiguous() and tensor.permute(order).is_contiguous()
     plain = (tensor.permute(order) if is_permuted else tensor).detach()
+    if _has_unlike_columns(tensor):
+        columns = (_seeded(plain[..., at].contiguous()).source for at in range(plain.shape[-1]))
+        return Value("tensor", f"torch.stack([{', '.join(columns)}], -1)", form, float(plain.sum()))
     source, usual = _factory(plain)
     options = [f"dtype={tensor.dtype}"] if tensor.dtype != usual else []
     if tensor.device.type != "cpu":
@@ -72,6 +76,17 @@ def _seeded(tensor: Any) -> Value:
     if is_permuted:
         source += f".permute{tuple(map(order.index, range(len(order))))}"
     return Value("tensor", source, form, float(plain.double().sum()))
+
+
+def _has_unlike_columns(tensor: Any) -> bool:
+    """Whether it is a table of indices, in which each column counts something else."""
+    if tensor.is_floating_point() or tensor.dim() != 2 or not tensor.is_contiguous():
+        return False
+    rows, columns = tensor.shape
+    if not 2 <= columns <= MOST_COLUMNS < rows:
+        return False
+    highest = tensor.long().amax(0)
+    return bool(highest.max() > 4 * (highest.min() + 1))
 
 
 def _shape(sizes: Iterable[int]) -> str:
@@ -402,6 +417,7 @@ class Recorder:
             path = os.path.realpath(os.fsdecode(args[0] or "."))
             theirs = (*_OF_THE_SYSTEM, self._site, sys.base_prefix, tempfile.gettempdir() + "/tmp")
             is_code = path.endswith((".py", ".pyc")) or path in self._told
+            is_code |= path == os.path.dirname(os.path.realpath(self._script))  # it is on sys.path
             if os.path.exists(path) and not is_code and not path.startswith(theirs):
                 self._effect("read", os.path.relpath(path, self._folder))
 

@@ -1,7 +1,7 @@
 """From a finding to its uncut script: one file that shows it, with its sides and what it does."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -106,15 +106,12 @@ class Preparation:
             invocation = programs.invocation_of(job, self.inherited)
             text, side = program.surveying(invocation.arguments), Side("", Trial(good.trial.base))
             [outcome] = runner.finish(_run(runner, text, invocation.launch, [side]))
-            imported += [
-                e[1:] for _, events in recorded(outcome) for e in events if e[0] == "module"
-            ]
-        sources = programs.own_sources(
-            runner.job, imported, self.read, self.lab.options.package
-        ) | {MAIN: program.main}
-        lines = sum(
-            bool(line.strip()) for each in sources.values() for line in each.text.splitlines()
-        )
+            events = (event for _, own in recorded(outcome) for event in own)
+            imported += [event[1:] for event in events if event[0] == "module"]
+        sources = programs.own_sources(runner.job, imported, self.read, self.lab.options.package)
+        sources[MAIN] = program.main
+        texts = (each.text for each in sources.values())
+        lines = sum(bool(line.strip()) for text in texts for line in text.splitlines())
         try:
             return gather(sources), lines
         except SyntaxError as error:
@@ -127,9 +124,8 @@ class Preparation:
         other = programs.invocation_of(good.cell, self.inherited) if good.cell else None
         script = invoked(gathered.tree, self._invocation, other)
         pointed_at = ((frame.file.rpartition("/")[2], frame.line) for frame in _frames(finding))
-        script = replace(
-            script, hints=frozenset(filter(None, map(gathered.places.get, pointed_at)))
-        )
+        hints = frozenset(filter(None, map(gathered.places.get, pointed_at)))
+        script = replace(script, hints=hints)
         runner.first, runner.ranks_of_cell = script.tree, other.ranks if other else None
         eager = [sides.eager_side(self.problem)] if script.may_compile and not good.is_eager else []
         if self.problem.signature:
@@ -143,12 +139,9 @@ class Preparation:
         assert wanted
         runner.hangs = wanted.kind == "timeout"
         others = [good, *guards, *eager]
+        on = others if runner.hangs else [*others, self._bad]  # a hang's limit is not known yet
         tasks: list[Task[object]] = [profiled(runner, script, good)]
-        tasks.append(
-            _run(
-                runner, script.text, script.launch, others if runner.hangs else [*others, self._bad]
-            )
-        )
+        tasks.append(_run(runner, script.text, script.launch, on))
         facts, outcomes = runner.finish_all(tasks)
         assert isinstance(facts, Facts) and isinstance(outcomes, list)
         ran: dict[Side, Outcome] = dict(zip(others, outcomes, strict=False))
@@ -162,9 +155,13 @@ class Preparation:
         seen = self._failure_of(script, wanted, runs)
         if is_own_check(seen):
             script = replace(script, check=statements_in(seen, script, script.text)[-1])
-        holding = self._holding(
-            guards, [(ran[g].status == "pass") != g.fails or (g.fails and runs > 1) for g in guards]
-        )
+
+        def holds(guard: Side) -> bool:
+            if ran[guard].status == "pass":
+                return not guard.fails or runs > 1  # a flaky failure may need more runs
+            return guard.fails
+
+        holding = self._holding(guards, holds)
         is_own = is_own_check(seen) or seen.kind == "exit"
         keeps_numbers = is_own and good.cell is not None
         judge = Judge(runner, [self._bad, good, *holding], seen, runs, keeps_numbers=keeps_numbers)
@@ -174,9 +171,8 @@ class Preparation:
     def _failure_of(self, script: Script, wanted: Signature, runs: int) -> Signature:
         """As the one file shows it. Raises UsageError."""
         for attempt in range(runs):
-            [outcome] = self.lab.run(
-                [self._runner.probe(script.text, script.launch, self._bad, attempt)]
-            )
+            probe = self._runner.probe(script.text, script.launch, self._bad, attempt)
+            [outcome] = self.lab.run([probe])
             for seen in outcome.signatures:
                 if signatures.same(seen, wanted) or _is_same_but_for_the_file(seen, wanted):
                     return seen
@@ -191,10 +187,9 @@ class Preparation:
         sights = numbers.sights(script, facts)
         watched = numbers.watching(script, sights)
         on = [self._bad, good, *eager, *guards]
+        probes = [runner.probe(watched.text, script.launch, side) for side in on]
         again = runner.probe(watched.text, script.launch, good, 1)
-        *outcomes, repeat = self.lab.run(
-            [*(runner.probe(watched.text, script.launch, s) for s in on), again]
-        )
+        *outcomes, repeat = self.lab.run([*probes, again])
         ran = dict(zip(on, outcomes, strict=True))
         if spoiled := [side for side in on[:2] if ran[side].status != "pass"]:
             return Refused(spoiled[0], ran[spoiled[0]])
@@ -210,7 +205,7 @@ class Preparation:
         references = [side for side in eager if agrees(side)]
         if references and good.cell:
             return references[0]
-        holding = self._holding(guards, [agrees(side) != side.fails for side in guards])
+        holding = self._holding(guards, lambda side: agrees(side) != side.fails)
         judge = Judge(runner, [self._bad, *references, good, *holding], None)
         verdict = runner.finish(judge.whole(numbers.comparing(script, sights[index])))
         if not (isinstance(verdict, Shown) and verdict.difference):
@@ -218,12 +213,11 @@ class Preparation:
         gap = numbers.gap(verdict.difference.bad, verdict.difference.good)
         return verdict, replace(judge, first_gap=gap, keeps_numbers=good.cell is not None), facts
 
-    def _holding(self, guards: Sequence[Side], hold: Sequence[bool]) -> list[Side]:
-        pairs = list(zip(guards, hold, strict=True))
-        self._notes = [
-            messages.guard_does_not_hold(side.name) for side, holds in pairs if not holds
-        ]
-        return [side for side, holds in pairs if holds]
+    def _holding(self, guards: Sequence[Side], holds: Callable[[Side], bool]) -> list[Side]:
+        """Those that say of the uncut script what they said of the repro. The rest get a note."""
+        holding = list(filter(holds, guards))
+        self._notes = [messages.guard_does_not_hold(g.name) for g in guards if g not in holding]
+        return holding
 
     def _confined(
         self, shown: Shown, judge: Judge, facts: Facts, good: Side, lines: int
@@ -240,18 +234,10 @@ class Preparation:
         texts = [*programs.settings_among(files, self.read), *given, self.problem.bad.build.device]
         words = words_in_code(script.tree) | words_in_settings(texts) | set(given)
         # What a library calls a batch's keys is known from the keywords that it gives `forward`.
-        words.update(
-            w for call in facts.calls.values() for w in re.findall(r"(\w+)=", call.arguments)
-        )
-        return Baseline(
-            shown,
-            judge,
-            good,
-            facts,
-            Vocabulary(words, facts.names_of("write")),
-            lines,
-            self._notes,
-        )
+        for call in facts.calls.values():
+            words.update(re.findall(r"(\w+)=", call.arguments))
+        vocabulary = Vocabulary(words, facts.names_of("write"))
+        return Baseline(shown, judge, good, facts, vocabulary, lines, self._notes)
 
 
 def limit_after(seconds: float) -> float:
@@ -270,9 +256,6 @@ def _frames(finding: Finding | None) -> list[Frame]:
 
 def _is_same_but_for_the_file(seen: Signature, wanted: Signature) -> bool:
     """Gathering rewrites a check's line, and pytest had rewritten its message."""
-    if not is_own_check(wanted):
-        return is_same_failure(seen, wanted)
     places = [traits(each).place for each in (seen, wanted)]
-    return (
-        is_same_failure(seen, wanted) and len({place and place.function for place in places}) == 1
-    )
+    is_there = len({place and place.function for place in places}) == 1
+    return is_same_failure(seen, wanted) and (is_there or not is_own_check(wanted))

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 from torchbisect.failures import signatures
 from torchbisect.failures.signatures.identity import identified, is_users, location, traits
@@ -62,13 +63,16 @@ def is_same_failure(seen: Signature, wanted: Signature) -> bool:
         return False
     if is_own_check(wanted):
         return is_own_check(seen)
-    ours, theirs = (
-        identified(replace(s, frames=tuple(frame for frame in s.frames if not is_users(frame))))
-        for s in (seen, wanted)
-    )
+    ours, theirs = _in_the_library(seen), _in_the_library(wanted)
     places = [place and location(place) for place in (traits(ours).place, traits(theirs).place)]
     is_there = seen.kind != "exception" or places[0] == places[1]
     return is_there and signatures.same(ours, theirs)
+
+
+def _in_the_library(signature: Signature) -> Signature:
+    """With only the frames below the script's last. One above, as a decorator's, may be cut."""
+    below = takewhile(lambda frame: not is_users(frame), reversed(signature.frames))
+    return identified(replace(signature, frames=tuple(below)[::-1]))
 
 
 def statements_in(signature: Signature, script: Script, text: str) -> list[int]:

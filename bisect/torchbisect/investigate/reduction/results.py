@@ -57,9 +57,8 @@ class Writer:
             for script in self._endings(shown):
                 runner.lab.say(messages.CONFIRMING_SCRIPT)
                 reduced = self._written(shown, script, is_confirmed=True)
-                if isinstance(
-                    cold := runner.finish(self.judge.cold(script, reduced.script)), Shown
-                ):
+                cold = runner.finish(self.judge.cold(script, reduced.script))
+                if isinstance(cold, Shown):
                     return replace(reduced, signature=cold.signature)
         return None
 
@@ -72,7 +71,7 @@ class Writer:
             has_eager = any(side.is_eager for side in self.judge.sides)
             if has_eager and not isinstance(difference.good, str) and not script.launch.ranks:
                 endings.insert(0, numbers.against_eager(script, difference))
-        return map(finishing.with_variables_inside, endings)
+        return map(finishing.with_imports_joined, map(finishing.with_variables_inside, endings))
 
     def _written(self, shown: Shown, script: Script, *, is_confirmed: bool) -> Reduced:
         sides, ranks = self.judge.sides, script.launch.ranks
