@@ -88,8 +88,10 @@ def lines_of_code(text: str) -> int:
 
 def heading(sentences: Iterable[str], requirements: Sequence[str]) -> str:
     """Comments. The requirements are a PEP 723 block, which `bisect` and `uv run` both read."""
-    options = {"break_long_words": False, "break_on_hyphens": False, "subsequent_indent": "    "}
-    lines = [line for each in sentences for line in textwrap.wrap(each, WIDTH - 2, **options)]  # type: ignore[arg-type]
+    wrapper = textwrap.TextWrapper(
+        WIDTH - 2, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False
+    )
+    lines = [line for each in sentences for line in wrapper.wrap(each)]
     if requirements:
         listed = ", ".join(f'"{each}"' for each in requirements)
         lines += ["/// script", f"dependencies = [{listed}]", "///"]

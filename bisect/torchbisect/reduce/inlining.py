@@ -143,7 +143,8 @@ def _body_in(
     }
     opening: list[ast.stmt] = []
     for variable in [each for each in names.stores if each.scope is function]:
-        value = given.get(names.stores[variable][0])  # type: ignore[call-overload]
+        first = names.stores[variable][0]
+        value = given.get(first) if isinstance(first, ast.arg) else None
         is_set_once = len(names.stores[variable]) == 1
         if isinstance(value, ast.Name) and is_set_once:
             changes |= _renamed(subject, variable, value.id)

@@ -105,10 +105,7 @@ def _drivers(
         callee = model = assigned("model", made.func)
         lines += [f"{model}.{each}" for each in call.set_up]
     leaves = []
-    own = next((m for m in getattr(root, "body", ()) if getattr(m, "name", "") == "forward"), root)
-    wanted = (
-        [p.arg for p in parameters(own)][own is not root :] if isinstance(own, Function) else []
-    )
+    wanted = _input_names(root)
     for at, value in enumerate(made.args):
         if "requires_grad" in ast.unparse(value) and isinstance(value, ast.Call):
             leaves.append(assigned([*wanted[at:], "x"][0], value))
@@ -123,19 +120,31 @@ def _drivers(
     backward = [f"{output}.square().sum().backward()"] if call.has_gradient else []
     results = {"": ""}
     if compares:
-        results = {"output": output}
-        if call.has_gradient and leaves:
-            results["input"] = f"{leaves[0]}.grad"
-        if call.has_gradient and model:
-            results["weights"] = numbers.GRADIENT_NORMS.format(model)
-        if call.has_gradient:
-            is_of_gradient = ".grad" in subject.script.text
-            results = {k: v for k, v in results.items() if (k != "output") == is_of_gradient}
+        results = _results(subject, call, output, leaves, model)
     for variant, result in results.items():
-        ending = [f"{numbers.RESULT} = {result}"] if result else []
-        yield (
-            variant,
-            trees.statements(
-                "\n".join([*lines, *(backward if variant != "output" else []), *ending])
-            ),
-        )
+        ending = [] if variant == "output" else [*backward]
+        if result:
+            ending.append(f"{numbers.RESULT} = {result}")
+        yield variant, trees.statements("\n".join([*lines, *ending]))
+
+
+def _input_names(root: ast.AST) -> list[str]:
+    """Of a function, or of a module's `forward`."""
+    if isinstance(root, Function):
+        return [each.arg for each in parameters(root)]
+    for method in getattr(root, "body", ()):
+        if isinstance(method, Function) and method.name == "forward":
+            return [each.arg for each in parameters(method)[1:]]
+    return []
+
+
+def _results(
+    subject: Subject, call: Call, output: str, leaves: list[str], model: str
+) -> dict[str, str]:
+    """The expressions that could show the difference: gradients, if the script now looks at one."""
+    if not (call.has_gradient and ".grad" in subject.script.text):
+        return {"output": output}
+    results = {"input": f"{leaves[0]}.grad"} if leaves else {}
+    if model:
+        results["weights"] = numbers.GRADIENT_NORMS.format(model)
+    return results

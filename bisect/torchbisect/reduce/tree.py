@@ -24,8 +24,8 @@ _ids = count(1)
 
 
 def uid(node: ast.AST) -> int:
-    attributes = vars(node)
-    return attributes.get("uid") or attributes.setdefault("uid", next(_ids))  # type: ignore[no-any-return]
+    attributes: dict[str, int] = vars(node)
+    return attributes.get("uid") or attributes.setdefault("uid", next(_ids))
 
 
 def in_place_of(old: ast.AST, new: N) -> N:
@@ -89,7 +89,8 @@ def rebuilt(node: N, changes: Changes, *, keeps_ids: bool = True) -> N:
             new.body = statements("pass")
         return new
 
-    return copied(node)  # type: ignore[no-any-return]
+    copy: N = copied(node)
+    return copy
 
 
 def duplicate(node: N, changes: Changes | None = None) -> N:

@@ -5,7 +5,7 @@ import json
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from torchbisect.investigate.lab import Lab, Setup
 from torchbisect.investigate.reduction.sides import Side
@@ -78,7 +78,7 @@ class Runner:
             for at, task in enumerate(tasks):
                 running.start(at, task)
             results = dict(running.next_result() for _ in tasks)
-        return [results[at] for at in range(len(tasks))]  # type: ignore[misc]
+        return [cast("T", results[at]) for at in range(len(tasks))]
 
 
 class Tasks:

@@ -1,0 +1,1 @@
+"""Keyword spotting with a vector-quantised bottleneck."""

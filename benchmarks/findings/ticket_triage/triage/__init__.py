@@ -1,0 +1,1 @@
+"""Routing support tickets to queues with low-rank adapters."""
