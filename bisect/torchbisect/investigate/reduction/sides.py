@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import cast
 
 from torchbisect.builds.patching import RefusedError, UserPatch
 from torchbisect.compiler.candidates import UNCACHED
@@ -14,7 +15,7 @@ from torchbisect.model.errors import InfraError, UsageError
 from torchbisect.model.plans import Job, Plan
 from torchbisect.model.records import Finding, Signature
 from torchbisect.search import rules
-from torchbisect_workers.inside.compiler.protocol import Intervention
+from torchbisect_workers.inside.compiler.protocol import CompilerStage, Intervention
 
 
 @dataclass(frozen=True)
@@ -111,5 +112,5 @@ def undoing_sides(lab: Lab, problem: Problem) -> Iterator[Side]:
     if (compiler := finding.diagnosis.compiler) and compiler.steps:
         steps = tuple(sorted(step.name for step in compiler.steps))
         forced = tuple((each.name, each.value) for each in UNCACHED)
-        edit = Compiling(Intervention(compiler.stage, steps, forced))  # type: ignore[arg-type]
+        edit = Compiling(Intervention(cast("CompilerStage", compiler.stage), steps, forced))
         yield Side(f"without {', '.join(steps)}", Trial(bad.build, (edit,)))
