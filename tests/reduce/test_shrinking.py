@@ -6,6 +6,7 @@ import contextlib
 import io
 import json
 import os
+import random
 import sys
 import textwrap
 import traceback
@@ -16,11 +17,11 @@ from unittest import mock
 import pytest
 
 from torchbisect.reduce import inlining, known
-from torchbisect.reduce.cut import Subject, made
+from torchbisect.reduce.cut import Subject, made, reach
 from torchbisect.reduce.facts import Instrumented, Vocabulary, are_settings, words_in_code
 from torchbisect.reduce.finishing import formatted, lines_of_code
 from torchbisect.reduce.script import Script
-from torchbisect.reduce.shrinker import Shrinker
+from torchbisect.reduce.shrinker import PASSES, Shrinker
 from torchbisect.reduce.tidy import Tidier
 from torchbisect.reduce.tree import statements_by_line
 from torchbisect_workers.inside import values
@@ -204,18 +205,33 @@ KEEPING_THE_MEANING = [
     counter = Counter(1)
     print(counter(3), counter.count, step)
     """,
+    """
+    class Section:
+        def __init__(self, name):
+            self.name = name
+        def __enter__(self):
+            print("in", self.name)
+            return self
+        def __exit__(self, *error):
+            pass
+    def shout(text, times=2):
+        return "-".join([text.upper()] * times)
+    with Section("one") as section:
+        print(shout(section.name), max(len(shout("ab", times=3)), len(section.name)))
+    """,
 ]
 
 
 @pytest.mark.parametrize("text", KEEPING_THE_MEANING)
 def test_inlining_and_dropping_what_never_ran_change_no_result(text):
-    passes = (known.never_ran, inlining.inline_functions, inlining.dissolve_classes)
+    passes = (known.never_ran, inlining.inline_functions, inlining.inline_contexts)
+    passes += (inlining.dissolve_classes, inlining.inline_variables, inlining.own_names)
     script, cuts_made = script_of(text), 0
     expected = run(script.text)
     while True:
         facts = facts_of(script)
         subject = Subject(script, facts, Vocabulary(()), keeps_numbers=False)
-        cuts = [cut for each in (*passes, inlining.inline_variables) for cut in each(subject)]
+        cuts = [cut for each in passes for cut in each(subject)]
         results = [made(script, [cut], Tidier(script, facts), keeps_calls=True) for cut in cuts]
         for result in filter(None, results):
             assert run(result.text) == expected, result.text
@@ -223,6 +239,25 @@ def test_inlining_and_dropping_what_never_ran_change_no_result(text):
             break
         script, cuts_made = next(filter(None, results)), cuts_made + 1
     assert cuts_made >= 2
+
+
+@pytest.mark.parametrize("seed", range(6, 15))
+def test_any_cuts_that_may_go_together_give_python_or_nothing(seed):
+    chooser = random.Random(seed)
+    script, scripts = script_of(KEEPING_THE_MEANING[seed % len(KEEPING_THE_MEANING)]), 0
+    facts, vocabulary = facts_of(script), Vocabulary(words_in_code(script.tree))
+    for _ in range(15):
+        subject = Subject(script, facts, vocabulary, keeps_numbers=False)
+        cuts, group, reached = [cut for each in PASSES for cut in each(subject)], [], set()
+        for cut in chooser.sample(cuts, min(len(cuts), chooser.choice([1, 3, 30]))):
+            if reached.isdisjoint(own := reach(cut, script)) and not cut.last:
+                group, reached = [*group, cut], reached | own
+        result = made(script, group, Tidier(script, facts), keeps_calls=chooser.random() < 0.3)
+        if result:
+            compile(result.text, "script", "exec")
+            scripts += 1
+            script = result if result.size > 0.8 * script.size else script
+    assert scripts
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,8 @@ from functools import cached_property
 from torchbisect.reduce import tree as trees
 from torchbisect.reduce.facts import Facts, Vocabulary
 from torchbisect.reduce.script import Launch, Script
-from torchbisect.reduce.tidy import BrokenError, Tidier
-from torchbisect.reduce.tree import Changes, Definition, Function, uid, walk
+from torchbisect.reduce.tidy import Tidier
+from torchbisect.reduce.tree import BrokenError, Changes, Definition, Function, uid, walk
 
 # What it is worth, in nodes, to be rid of a line that touches a file, or of a loop's later rounds
 EFFECT_WORTH, ROUNDS_WORTH = 150, 60

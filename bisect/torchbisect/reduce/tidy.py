@@ -17,7 +17,7 @@ from torchbisect.reduce import tree as trees
 from torchbisect.reduce.facts import Facts
 from torchbisect.reduce.names import Names
 from torchbisect.reduce.script import MODULES, SWITCH, Script, is_seeding, with_imports
-from torchbisect.reduce.tree import Definition, Function, Import, uid, walk
+from torchbisect.reduce.tree import BrokenError, Definition, Function, Import, uid, walk
 
 _OPERATORS: dict[type[ast.AST], Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,
@@ -34,10 +34,6 @@ _OPERATORS: dict[type[ast.AST], Callable[[Any, Any], Any]] = {
     ast.FloorDiv: operator.floordiv,
 }
 Changes = dict[int, list[ast.AST]]
-
-
-class BrokenError(Exception):
-    """The cut takes away something that the failure is known to need."""
 
 
 class Tidier:
@@ -314,6 +310,8 @@ def _folded(node: ast.AST) -> ast.AST:
             return body if value else orelse
         case ast.UnaryOp(ast.Not(), ast.Constant(value)):
             return ast.Constant(not value)
+        case ast.UnaryOp(ast.Not(), ast.UnaryOp(ast.Not(), ast.Compare() as comparison)):
+            return comparison
         case ast.BoolOp(op, [ast.Constant(value) as first, *rest]):
             if bool(value) == isinstance(op, ast.Or):
                 return first

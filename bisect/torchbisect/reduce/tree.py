@@ -23,6 +23,10 @@ _SHARED = (ast.expr_context, ast.operator, ast.boolop, ast.unaryop, ast.cmpop)
 _ids = count(1)
 
 
+class BrokenError(Exception):
+    """A cut takes away something that the syntax needs, or that the failure is known to."""
+
+
 def uid(node: ast.AST) -> int:
     attributes: dict[str, int] = vars(node)
     return attributes.get("uid") or attributes.setdefault("uid", next(_ids))
@@ -58,7 +62,7 @@ def blocks(node: ast.AST) -> list[list[ast.stmt]]:
 
 
 def rebuilt(node: N, changes: Changes, *, keeps_ids: bool = True) -> N:
-    """A copy with these changes. They also apply inside a node that takes another's place."""
+    """A copy with these changes, also inside what takes a node's place. Raises BrokenError."""
 
     def placed(old: Any) -> list[Any]:
         if not isinstance(old, ast.AST) or isinstance(old, _SHARED):
@@ -78,19 +82,25 @@ def rebuilt(node: N, changes: Changes, *, keeps_ids: bool = True) -> N:
             pairs = [
                 (k, v) for k, old_v in zip(old.keys, old.values, strict=True) for v in placed(old_v)
             ]
-            new.keys, new.values = [placed(k)[0] for k, _ in pairs], [v for _, v in pairs]
+            new.keys, new.values = [_only(placed(k)) for k, _ in pairs], [v for _, v in pairs]
             return new
         for name, value in ast.iter_fields(old):
             if isinstance(value, list):
                 setattr(new, name, [each for item in value for each in placed(item)])
             elif isinstance(value, ast.AST):
-                setattr(new, name, next(iter(placed(value)), None))
+                setattr(new, name, _only(placed(value), is_optional=hasattr(type(old), name)))
         if getattr(new, "body", None) == [] and not isinstance(new, ast.Module):
             new.body = statements("pass")
         return new
 
     copy: N = copied(node)
     return copy
+
+
+def _only(nodes: Sequence[Any], *, is_optional: bool = False) -> Any:
+    if not (nodes or is_optional):
+        raise BrokenError
+    return next(iter(nodes), None)
 
 
 def duplicate(node: N, changes: Changes | None = None) -> N:
