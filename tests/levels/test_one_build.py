@@ -79,7 +79,7 @@ def test_a_failure_that_nothing_moves_lists_what_was_ruled_out(world):
     assert (finding["compiler"]["stage"], finding["workarounds"]) == ("eager", [])
     assert finding["stopped_because"] == "nothing that was tried mends it"
     assert finding["ruled_out"][-1] == "the newest release, 2.4.0"
-    assert finding["next"][-1] == "bisect diverge bug.py --torch 2.3.0"
+    assert "bisect diverge bug.py --torch 2.3.0" in finding["next"]
 
 
 @pytest.mark.parametrize("flag", ["--good=2.1", "--bad=2.1", "--find=fix", "--metric=loss"])

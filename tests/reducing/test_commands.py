@@ -221,7 +221,7 @@ def test_a_changed_number_ends_in_an_assertion_of_the_good_value(site, tmp_path)
         sys.exit(main())
     """
     small = reduced(site, script, *BETWEEN, "--metric=loss")["script"]
-    assert code_of(small)[-1].startswith("assert abs(actual - ") and "time" not in small, small
+    assert code_of(small)[-1].startswith("assert abs(actual - ") and len(code_of(small)) <= 4
     assert list(exit_codes(site, tmp_path, small)) == [0, 1]
 
 

@@ -5,8 +5,10 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from torchbisect.plumbing.imports import dotted
 from torchbisect.reduce import tree as trees
 from torchbisect.reduce.facts import Facts, Vocabulary
+from torchbisect.reduce.numbers import RESULT, is_compared
 from torchbisect.reduce.script import Launch, Script
 from torchbisect.reduce.tidy import Tidier
 from torchbisect.reduce.tree import BrokenError, Changes, Definition, Function, uid, walk
@@ -161,4 +163,8 @@ def made(
         trees.check_syntax(result.text)
     except (BrokenError, SyntaxError):
         return None
-    return result if script.check is None or script.check in result.by_id else None
+    if script.check is not None and script.check not in result.by_id:
+        return None
+    if is_compared(script) and RESULT not in map(dotted, result.condition):
+        return None  # the assertion will read it by that name
+    return result
