@@ -43,12 +43,12 @@ def flag(metavar: str | None, help: str, *names: str, **more: Any) -> Any:
 
 Device = Literal["auto", "cpu", "cuda", "rocm", "xpu", "hpu"]
 Texts = list[str] | None
-Repros = Annotated[Texts, Argument(metavar="[REPRO]...", help="Names, or scripts' paths.")]
+Repros = Annotated[Texts, Argument(metavar="REPRO", help="Names, or scripts' paths.")]
 OneRepro = Annotated[
     str | None,
     Argument(metavar="REPRO", help="A name, a script, notebook or issue, or -- COMMAND..."),
 ]
-RunId = Annotated[str | None, Argument(metavar="[ID]", help="Default: the latest run.")]
+RunId = Annotated[str | None, Argument(metavar="ID", help="Default: the latest run.")]
 Which = Annotated[
     int | None, flag("N", "Which finding. Default: the first that is located.", "--finding", min=1)
 ]

@@ -282,6 +282,12 @@ def test_only_what_the_code_or_its_settings_say_becomes_a_literal(value, literal
     assert (found and ast.unparse(found)) == literal
 
 
+def test_text_from_the_data_becomes_made_up_words_that_are_alike_where_it_was():
+    source = values.Describer().value({"tiled": ["Alice", "Bob", "Alice"]}).source
+    [words] = ast.literal_eval(Vocabulary(["tiled"]).lenient(source)).values()
+    assert words[0] == words[2] != words[1] and all(word.startswith("text") for word in words)
+
+
 def test_a_file_of_records_holds_no_settings():
     assert are_settings({"model": {"dim": 16, "betas": [0.9, 0.95]}})
     assert not are_settings({"rows": [{"name": "Alice"}]})

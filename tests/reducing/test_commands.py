@@ -126,7 +126,8 @@ def project(tmp_path_factory, shared_ray):
         site.search = site.json("start", *words, code=0)
         site.before = files_in(site.folder)
         done = site.bisect("reduce", "--json", code=0)
-        site.reduction, site.progress = json.loads(done.stdout)["reduction"], done.stderr
+        run = json.loads(done.stdout)
+        site.id, site.reduction, site.progress = run["id"], run["reduction"], done.stderr
         yield site
 
 
@@ -162,6 +163,12 @@ def test_the_finding_offers_it_and_the_issue_has_it_in_place_of_the_trainer(proj
     issue = project.bisect("show", id, "--format", "issue", code=0).stdout
     assert project.reduction["script"].strip() in issue and "python reduced.py" in issue
     assert not re.search(r"train\.py|model\.py|Net|self\.settings", issue)
+    assert 'File "reduced.py"' in issue
+
+
+def test_its_page_shows_nothing_of_the_uncut_program(project):
+    page = project.bisect("show", project.id[-4:], "--format=html", code=0).stdout
+    assert "ops.fuse(" in page and not re.search(r"model\.py|self\.settings", page)
 
 
 def test_a_search_goes_on_from_it(project):
@@ -176,7 +183,7 @@ def test_a_search_goes_on_from_it(project):
         ([], "reduced.py exists. Name another with --output, or add --force"),
         (["--output=train.py", "--force"], "is one of the repro's own files"),
         (["--output=lib"], "is a folder"),
-        (["--output=no/where.py"], "cannot write in"),
+        (["--output=no/where.py"], "there is no folder"),
         (["--output=new.py", "--finding=9"], "has 1 finding"),
     ],
 )

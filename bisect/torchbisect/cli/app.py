@@ -35,7 +35,7 @@ _PLAIN = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
 app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings=_PLAIN)
 env = typer.Typer(rich_markup_mode=None, help="Look at and prune the cached environments.")
 
-ProbeOrRun = Annotated[str | None, Argument(metavar="[ID]", help="A run's, or one probe's.")]
+ProbeOrRun = Annotated[str | None, Argument(metavar="ID", help="A run's, or one probe's.")]
 Against = Annotated[str | None, flag("ID", "Compare with this run.")]
 
 
@@ -247,7 +247,7 @@ def list_cells(
 @grouped
 def versions(
     builds: BuildFlags,
-    specs: Annotated[Texts, Argument(metavar="[BUILD]...", help="Builds or ranges.")] = None,
+    specs: Annotated[Texts, Argument(metavar="BUILD", help="Builds or ranges.")] = None,
     nightly: Annotated[bool, flag(None, "List nightlies, not releases.", "--nightly")] = False,
     ray_address: Annotated[str | None, flag("HOST:PORT", "For this cluster's GPUs.")] = None,
     json: Json = False,

@@ -51,9 +51,8 @@ def history(request: Request, since: str | None, format: Format) -> int:
         if not found.rows:
             what = ", ".join(scopes) if selection.repros or selection.command else loaded.path
             when = "is stored" if since is None else f"is within --since {since}"
-            raise UsageError(
-                f"no `bisect run` of {what} {when}. Give the same repros and --config as to that."
-            )
+            advice = "Name the repros and --config that it had, as in `bisect history train.py`."
+            raise UsageError(f"no `bisect run` of {what} {when}. {advice}")
         _print(found, format)
     finally:
         gc.enable()

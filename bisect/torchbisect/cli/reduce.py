@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from torchbisect import config
 from torchbisect.cli import options, output
@@ -43,11 +44,8 @@ def reduce(request: ReduceRequest, argv: Sequence[str], resumed: Run | None = No
     )
     if not both.bad:
         raise UsageError(messages.NOTHING_TO_REDUCE)
-    path = Path(
-        earlier.output
-        if earlier
-        else os.path.abspath(os.path.expanduser(request.output or DEFAULT_OUTPUT))
-    )
+    name = earlier.output if earlier else request.output or DEFAULT_OUTPUT
+    path = Path(os.path.abspath(os.path.expanduser(name)))
     own = earlier.reduced.script if earlier and earlier.reduced else None
     replaced = _check_output(path, own, is_forced=request.force and not resumed)
     source = replace(
@@ -70,6 +68,8 @@ def _check_output(path: Path, own: str | None, *, is_forced: bool) -> bytes | No
     """What the file holds, if it exists and may be replaced. `own` is what this run wrote there."""
     if path.is_dir():
         raise UsageError(f"--output: {path} is a folder. Name a file.")
+    if not path.parent.is_dir():
+        raise UsageError(f"--output: there is no folder {path.parent}.")
     if not os.access(path.parent, os.W_OK | os.X_OK):
         raise UsageError(f"--output: cannot write in {path.parent}.")
     if not os.path.lexists(path):
@@ -110,6 +110,7 @@ class _Command:
         job = problem.bad.job
         if objection := scope.objection(problem.finding, job, problem.test):
             raise UsageError(objection)
+        self._progress.say(messages.reducing(job.repro.name, self._both.name))
         lab = Lab(session.wiring.context(job.repro))
         stored = StoredProbe(job, bad.outcome, lab.settings, session.wiring)
         self._check_not_an_input(problem.plan)
@@ -157,10 +158,10 @@ class _Command:
                 f"--output: {self._path} is one of the repro's own files. Name another."
             )
 
-    def _amend(self, **fields: object) -> None:
+    def _amend(self, **fields: Any) -> None:
         run = self._session.run
         assert run.reduction
-        self._session.run = replace(run, reduction=replace(run.reduction, **fields))  # type: ignore[arg-type]
+        self._session.run = replace(run, reduction=replace(run.reduction, **fields))
 
     def _take(self, reduced: Reduced, passes: Sequence[str]) -> None:
         self._keep(reduced)

@@ -40,7 +40,7 @@ def _log_diffs(store: Store, run: Run) -> Iterator[tuple[str, str]]:
     if located:
         used = sides.used(store, run)
         pairs = [sides.of_finding(run, finding, used) for finding in located]
-    elif not run.findings:
+    elif not (run.findings or run.reduction):  # its page must not show the uncut program
         pairs = [sides.sides(store, run)]
     for both in pairs:
         if both.good and both.bad:

@@ -1231,6 +1231,10 @@ NO_VALUE_DIFFERS = (
 )
 
 
+def reducing(repro: str, finding: str) -> str:
+    return f"reduce   {repro}, as it failed in run {finding}"
+
+
 def not_one_program(commands: Sequence[Sequence[str]]) -> str:
     what = f"`{commands[0][0]}`" if len(commands) == 1 else f"{len(commands)} commands"
     return (

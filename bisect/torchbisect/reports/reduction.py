@@ -14,6 +14,8 @@ def claim(run: Run, reduction: Reduction) -> Phrase:
     if reduction.reduced is None:
         return ("no script was made",)
     sizes = f"reduced {count(reduction.lines_before, 'line')} to {reduction.lines:,}"
+    if reduction.lines >= reduction.lines_before:
+        sizes = f"wrote one script of {count(reduction.lines, 'line')}, which is no shorter"
     return (f"{sizes}, in ", _file(run, reduction))
 
 

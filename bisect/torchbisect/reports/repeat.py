@@ -193,12 +193,14 @@ def after_reduction(both: Sides, reduced: Reduced, file: str) -> list[str]:
     if not reduced.is_confirmed:
         return []
     request, finding = _parsed(both.run.argv), both.finding
-    bad = both.of("bad").outcome.build
+    bad, report = both.of("bad").outcome.build, f"bisect show {both.name} --format issue"
+    if bad.patch:  # no BUILD names it
+        return [report]
     search = replace(request.keeping(StartRequest, PROBE), command=(), config=None, blocks=None)
     search = replace(
         search, repro=file, ranks=reduced.ranks, requirements=None, parity=None, on_cpu=False
     )
-    good = both.good.outcome.build if both.good else bad
+    good = both.good.outcome.build if both.good and not both.good.outcome.build.patch else bad
     ends = [_as_given(build.torch, request.builds) for build in (good, bad)]
     if ends[0] == ends[1]:
         search = replace(search, torch=ends[1])
@@ -206,7 +208,7 @@ def after_reduction(both: Sides, reduced: Reduced, file: str) -> list[str]:
         search = replace(search, good=ends[0], bad=ends[1])
     if finding and finding.torch_is_held:
         search = replace(search, package=finding.package, good=finding.before, bad=finding.after)
-    return [f"bisect show {both.name} --format issue", line(search.to_argv())]
+    return [report, line(search.to_argv())]
 
 
 def _with_remedy(finding: Finding, request: Request) -> Request:

@@ -99,13 +99,14 @@ class Store:
         self._write("DELETE FROM runs WHERE id = ?", [(id,)])
 
     def load_run(self, id: str | None) -> Run:
-        """The run of that name, ID or unique prefix, else the latest."""
+        """The run of that name or ID, or of its unique start or last part. Else the latest."""
         if id is None:
             for run in self.runs(limit=1):
                 return run
             raise UsageError("nothing has been run yet. Try `bisect start repro_sac_cp`.")
         prefix = self.recall("run", id) or id
-        rows = self._read("SELECT id, data FROM runs WHERE instr(id, ?) = 1 LIMIT 2", prefix)
+        query = "SELECT id, data FROM runs WHERE instr(id, ?) = 1 OR substr(id, -5) = ? LIMIT 2"
+        rows = self._read(query, prefix, f"-{id}")
         if len(rows) != 1:
             recent = self._read("SELECT id FROM runs ORDER BY started DESC LIMIT 3")
             hint = f" The latest: {', '.join(row[0] for row in recent)}." if recent else ""

@@ -122,9 +122,7 @@ def own_sources(
     theirs = ("torch", "torchgen", "functorch", (under_test or "").replace("-", "_"))
     for name, file in imported:
         path: Path | None = Path(os.path.normpath(workdir / file))
-        if (
-            name.partition(".")[0] in theirs
-        ):  # which may lie in a checkout, as an interpreter's does
+        if name.partition(".")[0] in theirs:  # these may lie in a checkout, as an interpreter's do
             continue
         if "-packages/" in file:
             path = _file_of(name, workdir) if is_copied else None
@@ -138,8 +136,10 @@ def settings_among(files: Iterable[Path], read: Read) -> Iterator[str]:
     """The text of those that hold options, and no data, without their secrets."""
     for path in files:
         with suppress(OSError, yaml.YAMLError):
-            if path.suffix in _SETTINGS and path.stat().st_size <= LARGEST_SETTINGS:
+            if (
+                suffix := path.suffix.lower()
+            ) in _SETTINGS and path.stat().st_size <= LARGEST_SETTINGS:
                 text = decode(read(path) or b"")
-                may_be_data = path.suffix in (".yaml", ".yml", ".json")
+                may_be_data = suffix in (".yaml", ".yml", ".json")
                 if not may_be_data or are_settings(yaml.safe_load(text.expandtabs())):
                     yield redact(text)

@@ -13,6 +13,7 @@ from torchbisect.investigate.reduction.judge import Judge, Shown
 from torchbisect.investigate.reduction.sides import Side
 from torchbisect.model.records import Reduced, Signature
 from torchbisect.probes.commands import script_launch, shell_line
+from torchbisect.probes.probe_queue import CANDIDATE
 from torchbisect.reduce import finishing, numbers
 from torchbisect.reduce.facts import Facts
 from torchbisect.reduce.script import SWITCH, Script, Setting
@@ -59,8 +60,17 @@ class Writer:
                 reduced = self._written(shown, script, is_confirmed=True)
                 cold = runner.finish(self.judge.cold(script, reduced.script))
                 if isinstance(cold, Shown):
-                    return replace(reduced, signature=cold.signature)
+                    return replace(reduced, signature=self._under_its_name(cold.signature))
         return None
+
+    def _under_its_name(self, signature: Signature | None) -> Signature | None:
+        if signature is None:
+            return None
+        message, traceback = (
+            text.replace(f'/{CANDIDATE}"', f'/{self.file}"')
+            for text in (signature.message, signature.traceback)
+        )
+        return replace(signature, message=message, traceback=traceback)
 
     def _endings(self, shown: Shown) -> Iterator[Script]:
         """The script as it could be handed over, the best way first."""
