@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from standins.runs import WRONG
-from torchbisect.reports.text import excerpt, headline, plain, step
+from torchbisect.model.text import excerpt, headline, plain, step
 
 PIECES = [":", "::", "#", "##", "[", " ", "\n", "\r", "\x1b[0m", "\x1b", "\u200b", "\xa0", "a"]
 

@@ -46,7 +46,7 @@ def _exit_code(argv: list[str]) -> int:
 
 
 def _complain(text: str, code: int) -> int:
-    from torchbisect.reports.text import plain
+    from torchbisect.model.text import plain
 
     print(f"error: {plain(text)}", file=sys.stderr)
     return code

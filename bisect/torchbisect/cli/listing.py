@@ -6,8 +6,8 @@ from torchbisect import config
 from torchbisect.cli import options, output
 from torchbisect.model.plans import Plan, Repro
 from torchbisect.model.records import cell_text
+from torchbisect.model.text import excerpt, headline, one_line, plain
 from torchbisect.model.words import count
-from torchbisect.reports.text import excerpt, headline, one_line, plain
 from torchbisect.request import Request
 
 SHOWN_LINES = 40  # of an issue's Python

@@ -7,11 +7,11 @@ from pathlib import Path
 from torchbisect.cli import options, output, status
 from torchbisect.model.errors import UsageError
 from torchbisect.model.records import Result, UsedProbe, cell_text
+from torchbisect.model.text import excerpt, plain
 from torchbisect.model.words import count, short
 from torchbisect.plumbing import durations
 from torchbisect.probes import overlay_archive
 from torchbisect.reports import sides
-from torchbisect.reports.text import excerpt, plain
 from torchbisect.store import Store
 from torchbisect_workers import files, temporary
 

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 from torchbisect.model.builds import Build
 from torchbisect.model.plans import Job, Probe
 from torchbisect.model.records import Outcome, Run, cell_text
+from torchbisect.model.text import duration, headline, one_line, plain
 from torchbisect.model.words import count, short
 from torchbisect.reports.json_report import dumps
-from torchbisect.reports.text import duration, headline, one_line, plain
 from torchbisect.tensors.probing import watch_of
 
 if TYPE_CHECKING:

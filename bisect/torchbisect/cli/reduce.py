@@ -27,7 +27,6 @@ from torchbisect.probes import overlay_archive, shell_variables
 from torchbisect.reduce.finishing import lines_of_code
 from torchbisect.reports import repeat, sides
 from torchbisect.reports.sides import Sides
-from torchbisect.reports.text import headline
 from torchbisect.request import ReduceRequest
 from torchbisect.store import Store
 from torchbisect_workers.files import shortest_path
@@ -121,7 +120,7 @@ class _Command:
         session.run = replace(session.run, notes=tuple(baseline.notes))
         scrubber = stored.scrubber()
         scrubber.learn(baseline.shown.script.text)
-        writer = Writer(baseline.judge, self._path.name, scrubber, stored.packages(), headline)
+        writer = Writer(baseline.judge, self._path.name, scrubber, stored.packages())
         try:
             reducer = Reducer(baseline, writer, self._take)
             reduced = reducer.reduced()

@@ -9,8 +9,8 @@ from torchbisect.cli import INFRASTRUCTURE, options, output
 from torchbisect.cli.status import load_run
 from torchbisect.model.errors import UsageError
 from torchbisect.model.records import LOCATED, Run, cell_text
+from torchbisect.model.text import plain
 from torchbisect.reports import Format, render, sides
-from torchbisect.reports.text import plain
 from torchbisect.store import Store
 
 HISTORY = 30  # earlier runs in the page's plots

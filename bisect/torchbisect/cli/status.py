@@ -11,9 +11,9 @@ from pathlib import Path
 from torchbisect.cli import options, output
 from torchbisect.model.errors import UsageError
 from torchbisect.model.records import Run, cell_text
+from torchbisect.model.text import duration
 from torchbisect.model.words import short
 from torchbisect.reports import repeat
-from torchbisect.reports.text import duration
 from torchbisect.store import Store
 from torchbisect_workers.locking import is_locked, try_locked
 

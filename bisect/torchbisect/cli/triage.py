@@ -15,8 +15,8 @@ from torchbisect.failures import triage as reader
 from torchbisect.failures.triage import ReproWords, operand
 from torchbisect.model.errors import UsageError
 from torchbisect.model.records import Run
+from torchbisect.model.text import plain
 from torchbisect.reports.repeat import as_typed
-from torchbisect.reports.text import plain
 from torchbisect.reports.triage import to_json, to_text
 from torchbisect.request import CELLS, PROBE, Request, StartRequest
 from torchbisect.store import Store

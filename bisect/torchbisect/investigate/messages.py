@@ -19,6 +19,7 @@ from torchbisect.model.records import (
     Stop,
     cell_text,
 )
+from torchbisect.model.text import headline
 from torchbisect.model.words import count, short
 from torchbisect_workers.redact import redact
 
@@ -28,11 +29,6 @@ if TYPE_CHECKING:
     from torchbisect.tensors.comparison import Comparison
 
 MOST_OFFERED = 3  # releases
-
-
-def headline(signature: Signature) -> str:
-    first = next((line.strip() for line in signature.message.splitlines() if line.strip()), "")
-    return f"{signature.type}: {first}"[:200] if first else signature.type
 
 
 def _builds(number: int) -> str:

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from torchbisect.model.records import CompilerStep, Finding, Location, Workaround, cell_text
+from torchbisect.model.text import one_line
 from torchbisect.reports.outline import Code, Fact, Phrase, capped, fact, listed
-from torchbisect.reports.text import one_line
 from torchbisect.search import rules
 
 MOST_STEPS = 8

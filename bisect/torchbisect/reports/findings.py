@@ -14,6 +14,7 @@ from torchbisect.model.records import (
     Signature,
     cell_text,
 )
+from torchbisect.model.text import headline, number, one_line, step
 from torchbisect.model.words import count, short
 from torchbisect.plumbing.grouping import grouped
 from torchbisect.reports import diagnosis, tensors
@@ -31,7 +32,6 @@ from torchbisect.reports.outline import (
     link,
     listed,
 )
-from torchbisect.reports.text import headline, number, one_line, step
 
 WIDEST_PAIR = 90  # characters of two printed lines that go beside each other
 _ENDS = {

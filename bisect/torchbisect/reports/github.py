@@ -15,9 +15,9 @@ import requests
 
 from torchbisect.model.errors import UsageError
 from torchbisect.model.records import Run
+from torchbisect.model.text import one_line
 from torchbisect.plumbing.retries import RetryPolicy, TransientError, retry
 from torchbisect.reports.markdown import render_markdown
-from torchbisect.reports.text import one_line
 from torchbisect_workers import git
 from torchbisect_workers.redact import redact, without_credentials
 from torchbisect_workers.types import digest_of

@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from torchbisect.model.records import Finding, Reduced, cell_text
+from torchbisect.model.text import excerpt, headline, plain
 from torchbisect.model.words import short
 from torchbisect.reports.findings import claim, finding_entry, traceback_of
 from torchbisect.reports.markdown import as_markdown, fact_list, fence, fold, table_of
 from torchbisect.reports.outline import Code, Entry, Fact, Phrase, Span, fact, listed
 from torchbisect.reports.scrubbing import Scrubber
 from torchbisect.reports.sides import Sides
-from torchbisect.reports.text import excerpt, headline, plain
 
 LIMIT = 65_536  # bytes, of an issue's body
 TITLE = 200  # characters; GitHub takes 256

@@ -23,7 +23,7 @@ from torchbisect.model.records import (
     Signature,
     Standing,
 )
-from torchbisect.reports.text import timestamp
+from torchbisect.model.text import timestamp
 from torchbisect_workers.redact import redact, redact_variables
 
 SCHEMA = 1

@@ -7,11 +7,11 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from torchbisect.failures import changes, suites
 from torchbisect.model.records import Finding, Result, Run, Signature, Standing, cell_text
+from torchbisect.model.text import defuse, excerpt, headline, number, one_line, plain
 from torchbisect.plumbing.grouping import grouped
 from torchbisect.reports.findings import finding_entry
 from torchbisect.reports.outline import urls, words
 from torchbisect.reports.summary import Summary
-from torchbisect.reports.text import defuse, excerpt, headline, number, one_line, plain
 
 _COUNTS = {"failure": "failures", "error": "errors", "skipped": "skipped"}
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from torchbisect.model.records import Run
+from torchbisect.model.text import defuse, excerpt, one_line, plain
 from torchbisect.model.words import count
 from torchbisect.reports import repeat
 from torchbisect.reports.grid import Row, Table
@@ -26,7 +27,6 @@ from torchbisect.reports.outline import (
     capped,
 )
 from torchbisect.reports.summary import Summary
-from torchbisect.reports.text import defuse, excerpt, one_line, plain
 
 SHORTENED = "_Shortened to fit. `bisect show --format html` has everything._"
 _ICONS = {"pass": "✅", "fail": "❌", "known": "⚠️", "error": "❗", "unrun": "❗", "skip": "⏭️"}

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from torchbisect.failures import changes
 from torchbisect.failures.suites import outside
 from torchbisect.model.records import LOCATED, Finding, Result, Run, Standing, cell_text
+from torchbisect.model.text import duration, headline, one_line, size_of, step
 from torchbisect.model.words import count, short
 from torchbisect.plumbing.grouping import grouped
 from torchbisect.reports import reduction, repeat, suites
@@ -31,7 +32,6 @@ from torchbisect.reports.outline import (
     fact,
     listed,
 )
-from torchbisect.reports.text import duration, headline, one_line, size_of, step
 from torchbisect.reports.upgrade import Upgrade, pins_section
 
 _TITLES = {

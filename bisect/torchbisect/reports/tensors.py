@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from torchbisect.model.records import Compared, Finding, Frame, TensorPlace, cell_text
+from torchbisect.model.text import headline
 from torchbisect.model.words import count, short
 from torchbisect.reports.outline import Code, Entry, Fact, Phrase, capped, fact, listed
-from torchbisect.reports.text import headline
 
 
 def claim(finding: Finding, compared: Compared) -> Phrase:

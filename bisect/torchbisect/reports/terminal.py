@@ -8,11 +8,11 @@ from rich.console import Console
 from rich.text import Text
 
 from torchbisect.model.records import Run
+from torchbisect.model.text import defuse, excerpt, one_line, plain
 from torchbisect.model.words import count
 from torchbisect.reports.grid import Row, Table
 from torchbisect.reports.outline import Entry, Mark, Outline, Phrase, Section, Sheet, urls, words
 from torchbisect.reports.summary import Summary
-from torchbisect.reports.text import defuse, excerpt, one_line, plain
 
 MOST_ROWS = 30
 MOST_SHEET_ROWS = 15

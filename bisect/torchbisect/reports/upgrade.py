@@ -7,11 +7,11 @@ from itertools import pairwise
 
 from torchbisect.failures import changes, suites
 from torchbisect.model.records import LOCATED, Cell, MetricValue, Pin, Result, Standing, cell_text
+from torchbisect.model.text import number, percent, size_of
 from torchbisect.model.words import count, short
 from torchbisect.plumbing.grouping import grouped
 from torchbisect.reports.grid import Grid, Occurrence, Table
 from torchbisect.reports.outline import Code, Phrase, Section, Sheet, capped, listed
-from torchbisect.reports.text import number, percent, size_of
 
 MOST_ITEMS = 10
 

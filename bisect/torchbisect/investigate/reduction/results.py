@@ -1,6 +1,6 @@
 """Turns a script that shows the finding into the file to hand over, and confirms that file cold."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -12,6 +12,7 @@ from torchbisect.investigate import messages
 from torchbisect.investigate.reduction.judge import Judge, Shown
 from torchbisect.investigate.reduction.sides import Side
 from torchbisect.model.records import Reduced, Signature
+from torchbisect.model.text import headline
 from torchbisect.probes.commands import script_launch, shell_line
 from torchbisect.probes.probe_queue import CANDIDATE
 from torchbisect.reduce import finishing, numbers
@@ -33,7 +34,6 @@ class Writer:
     file: str  # its name
     scrub: Scrubber
     packages: dict[str, str]  # the version of each on the bad side
-    headline: Callable[[Signature], str]
 
     def scrubbed(self, script: Script) -> Script:
         """A script that is to stand alone must do so without its secrets and private paths."""
@@ -85,7 +85,7 @@ class Writer:
 
     def _written(self, shown: Shown, script: Script, *, is_confirmed: bool) -> Reduced:
         sides, ranks = self.judge.sides, script.launch.ranks
-        seen = self.headline(shown.signature) if shown.signature else ""
+        seen = headline(shown.signature) if shown.signature else ""
         if shown.difference:
             seen = messages.value_differs(shown.difference.bad, shown.difference.good)
         reduced = Reduced(

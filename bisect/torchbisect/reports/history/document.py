@@ -7,9 +7,9 @@ from torchbisect.history.onsets import Onset
 from torchbisect.history.overview import Overview, Row
 from torchbisect.history.timelines import Point
 from torchbisect.model.records import Run
+from torchbisect.model.text import timestamp
 from torchbisect.reports.history.summary import start_command
 from torchbisect.reports.json_report import Object, dumps, finding_object, signature_object
-from torchbisect.reports.text import timestamp
 
 
 def render_json(overview: Overview) -> str:

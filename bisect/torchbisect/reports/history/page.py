@@ -8,12 +8,12 @@ from typing import NamedTuple
 from torchbisect.history.overview import Overview, Row
 from torchbisect.model.plans import BUILT_IN
 from torchbisect.model.records import Run, cell_text
+from torchbisect.model.text import day, step
 from torchbisect.model.words import count
 from torchbisect.plumbing.grouping import grouped
 from torchbisect.reports.history import summary
 from torchbisect.reports.outline import Mark
 from torchbisect.reports.page import plots, render_page
-from torchbisect.reports.text import day, step
 
 MOST_ITEMS = 100
 MOST_PLOTS = 48

@@ -10,6 +10,7 @@ from torchbisect.history.overview import Overview, Row
 from torchbisect.model.builds import Packages
 from torchbisect.model.errors import UsageError
 from torchbisect.model.records import Finding, Run
+from torchbisect.model.text import day, headline, one_line, step
 from torchbisect.model.words import count, short
 from torchbisect.plumbing.grouping import grouped
 from torchbisect.reports import repeat, suites
@@ -27,7 +28,6 @@ from torchbisect.reports.outline import (
     capped,
     fact,
 )
-from torchbisect.reports.text import day, headline, one_line, step
 from torchbisect.request import Request
 
 SHOWN_RUNS = 30  # in a table of text

@@ -11,15 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from torchbisect.model.records import MAP_PHASES, Result, Run, Standing, cell_text
-from torchbisect.model.words import count, short
-from torchbisect.reports import repeat, suites
-from torchbisect.reports.grid import TONES, tone_of
-from torchbisect.reports.outline import Code, Link, Mark, words
-from torchbisect.reports.page import plots
-from torchbisect.reports.page.plots import BUILT_IN, tracks
-from torchbisect.reports.sides import log_files
-from torchbisect.reports.summary import Summary
-from torchbisect.reports.text import (
+from torchbisect.model.text import (
     defuse,
     duration,
     excerpt,
@@ -29,6 +21,14 @@ from torchbisect.reports.text import (
     plain,
     step,
 )
+from torchbisect.model.words import count, short
+from torchbisect.reports import repeat, suites
+from torchbisect.reports.grid import TONES, tone_of
+from torchbisect.reports.outline import Code, Link, Mark, words
+from torchbisect.reports.page import plots
+from torchbisect.reports.page.plots import BUILT_IN, tracks
+from torchbisect.reports.sides import log_files
+from torchbisect.reports.summary import Summary
 
 MOST_ENTRIES = 100
 MOST_MAPS = 8  # of modules by steps

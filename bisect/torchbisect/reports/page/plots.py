@@ -18,9 +18,9 @@ from torchbisect.model.records import (
     Step,
     cell_text,
 )
+from torchbisect.model.text import day, number
 from torchbisect.model.words import count, short
 from torchbisect.reports.grid import TONES, CellKey, CellSpace, Table, cell_key, tone_of
-from torchbisect.reports.text import day, number
 
 WIDTH, HEIGHT = 520, 190
 LEFT, RIGHT, TOP, BOTTOM = 76, 40, 12, 28

@@ -1,4 +1,4 @@
-"""Makes text from repros, logs and commit messages safe to show."""
+"""Makes text from repros, logs and commit messages safe to show, and spells numbers and times."""
 
 import re
 from datetime import datetime, timezone
