@@ -179,6 +179,26 @@ def first_to_differ(bad: Readings, good: Sequence[Readings]) -> int | None:
     return min(found)[2] if found else None
 
 
+def last_to_differ(bad: Readings, good: Sequence[Readings]) -> int | None:
+    """For two cells, which rightly differ in their shards, their batches and their constants.
+
+    So it is the sight that is read last, of those that are the same on all ranks and as long on
+    both sides.
+    """
+    sides = [last_readings(each) for each in (bad, *good)]
+    found = []
+    for (index, rank), ours in bad.items():
+        by_rank = [[v for (at, _), v in side.items() if at == index] for side in sides]
+        if not all((index, rank) in side for side in sides):
+            continue
+        is_shared = all(gap(own[0], each).relative < CLEAR for own in by_rank for each in own)
+        last = apart(ours[-1][1], [side[index, rank] for side in sides[1:]])
+        is_whole = len({len(own[0]) for own in by_rank}) == 1 and not isinstance(ours[-1][1], str)
+        if is_shared and is_whole and last and last.relative > CLEAR:
+            found.append((ours[-1][0], index))
+    return max(found)[1] if found else None
+
+
 def comparing(script: Script, sight: Sight) -> Script:
     """The script that keeps that value, and ends by showing it."""
     names, statement = script.names, sight.statement

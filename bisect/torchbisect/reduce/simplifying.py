@@ -99,16 +99,15 @@ def keep_operands(subject: Subject) -> Iterator[Cut]:
         parent = subject.names.parent[node]
         if isinstance(parent, ast.Call) and node is parent.func:
             continue
-        if getattr(subject.function_of(node), "name", "") == "backward":
-            continue  # a reader would blame a gradient that is no longer the forward's
+        changes_numbers = subject.keeps_numbers and subject.facts.kind(node) == "tensor"
+        if changes_numbers or subject.is_in_backward(node):
+            continue
         options = ((_chance_with(subject, node, each), each) for each in _operands(subject, node))
         for chance, operand in sorted(options, key=lambda each: -each[0])[:MOST_OPERANDS]:
             if chance:
                 yield Cut((uid(node), uid(operand)), {uid(node): [operand]}, chance)
-        if (
-            subject.facts.form(node).startswith("() torch.float")
-            and trees.called_name(node) != "sum"
-        ):
+        is_loss = subject.facts.form(node).startswith("() torch.float")
+        if is_loss and trees.called_name(node) != "sum":
             tensors = [
                 each for each in _operands(subject, node) if subject.facts.kind(each) == "tensor"
             ]

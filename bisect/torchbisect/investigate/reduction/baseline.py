@@ -195,7 +195,8 @@ class Preparation:
             return Refused(spoiled[0], ran[spoiled[0]])
         read = {side: numbers.readings_of(recorded(outcome)) for side, outcome in ran.items()}
         steady = [read[good], numbers.readings_of(recorded(repeat))]
-        if (index := numbers.first_to_differ(read[self._bad], steady)) is None:
+        choose = numbers.last_to_differ if good.cell else numbers.first_to_differ
+        if (index := choose(read[self._bad], steady)) is None:
             raise UsageError(messages.NO_VALUE_DIFFERS)
 
         def agrees(side: Side) -> bool:
