@@ -40,6 +40,17 @@ def test_the_value_that_differs_first_is_chosen_and_never_one_that_varies():
     assert numbers.first_to_differ(readings(0.4, 0.9, 3.0), good) is None
 
 
+def test_between_cells_no_shard_and_no_ranks_own_batch_is_chosen():
+    def readings(rank, loss, own_batch, shard):
+        values = ([loss], own_batch, shard)
+        return {(index, rank): [(index, value)] for index, value in enumerate(values)}
+
+    good = [readings("0", 2.0, [5.0], [1.0, 1.0])] * 2
+    for loss, chosen in ((2.5, 0), (2.0, None)):
+        bad = readings("0", loss, [4.0], [1.0]) | readings("1", loss, [6.0], [1.0])
+        assert numbers.last_to_differ(bad, good) == chosen
+
+
 @pytest.mark.parametrize(
     ("bad", "good"),
     [
