@@ -57,10 +57,9 @@ LEAST_EXPECTED = 0.7  # nodes that a cut is expected to save, for it to be worth
 SURE = 0.95  # a cut this likely is not first made by itself, to see what it really saves
 PROVEN = 0.97  # the chance of one that held beside other cuts
 AGAIN = 0.3  # what is left of its chance, when one that failed is tried on a much smaller script
-BOLDNESS = (
-    1.5  # a trial that holds takes more runs than one that fails, which favours larger groups
-)
+BOLDNESS = 1.5  # a trial that holds takes more runs than one that fails, so groups are larger
 RASH = 20  # the most that a cut counts for, if it takes the compiler away: that seldom holds
+SAME_NUMBERS = 0.25  # what is left of a chance, when no number may change
 STALE = 0.8  # of its size, below which a script is much smaller
 
 
@@ -180,7 +179,7 @@ class Shrinker:
         self._cuts = {
             Key(each.__name__, cut.target, cut.chance): cut
             for each in PASSES
-            for cut in each(self._subject)
+            for cut in map(self._doubted, each(self._subject))
         }
         for key in [key for keys in self._failed if len(keys) == 1 for key in keys]:
             if key in self._cuts and not key.keeps_calls:
@@ -188,6 +187,12 @@ class Shrinker:
         self._guesses = {key: self._subject.gain(cut) for key, cut in self._cuts.items()}
         if self.best.size < STALE * self._measured_at:
             self._gains, self._measured_at = {}, self.best.size
+
+    def _doubted(self, cut: Cut) -> Cut:
+        """A guess is that the finding survives. That every number does is less likely."""
+        if self._keeps_numbers and cut.chance < 0.9 and not cut.replaces_data:
+            return replace(cut, chance=cut.chance * SAME_NUMBERS)
+        return cut
 
     def _chances(self) -> dict[Key, float]:
         chances = {
