@@ -135,9 +135,10 @@ class Subject:
             return any(value and self.is_computed(value, seen | {node}) for value in values)
         return any(self.is_computed(child, seen) for child in trees.children(node))
 
-    def is_in_backward(self, node: ast.AST) -> bool:
-        """Such code is not to change: a reader would blame a gradient that is not the forward's."""
-        return getattr(self.function_of(node), "name", "") == "backward"
+    def has_own_gradient(self, node: ast.AST) -> bool:
+        """Whether it is in an autograd function, whose backward must go on fitting its forward."""
+        owners = (up for up in self.names.ancestors(node) if isinstance(up, ast.ClassDef))
+        return any(dotted(base).endswith("Function") for up in owners for base in up.bases)
 
     def function_of(self, node: ast.AST) -> Function | None:
         return next((up for up in self.names.ancestors(node) if isinstance(up, Function)), None)

@@ -128,12 +128,9 @@ def seeded_tensors(subject: Subject) -> Iterator[Cut]:
         if not (value.kind in ("tensor", "data") or is_dataset):
             continue
         new = _seeded(subject, node, value)
-        if (
-            new is None
-            or subject.is_on_path(node)
-            or _is_seeded(node)
-            or subject.is_in_backward(node)
-        ):
+        if new is None or subject.is_on_path(node) or _is_seeded(node):
+            continue
+        if subject.has_own_gradient(node):
             continue
         is_activation = value.is_compiled or "requires_grad" in value.source
         chance = (0.35 if is_activation else 0.7) / len(forms)

@@ -100,7 +100,7 @@ def keep_operands(subject: Subject) -> Iterator[Cut]:
         if isinstance(parent, ast.Call) and node is parent.func:
             continue
         changes_numbers = subject.keeps_numbers and subject.facts.kind(node) == "tensor"
-        if changes_numbers or subject.is_in_backward(node):
+        if changes_numbers or subject.has_own_gradient(node):
             continue
         options = ((_chance_with(subject, node, each), each) for each in _operands(subject, node))
         for chance, operand in sorted(options, key=lambda each: -each[0])[:MOST_OPERANDS]:
