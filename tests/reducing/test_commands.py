@@ -193,6 +193,7 @@ def test_a_bad_output_is_refused_before_anything_runs(project, words, cause):
     assert cause in said and said.count("\n") == 1 and files_in(project.folder) == before
 
 
+@pytest.mark.long
 def test_ctrl_c_leaves_the_best_script_so_far_and_resume_goes_on(project):
     process = project.spawn("reduce", project.search["id"], "--output=stopped.py")
     sizes = (line for line in process.stderr if line.startswith("lines"))

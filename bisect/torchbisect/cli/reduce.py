@@ -109,10 +109,10 @@ class _Command:
         job = problem.bad.job
         if objection := scope.objection(problem.finding, job, problem.test):
             raise UsageError(objection)
-        self._progress.say(messages.reducing(job.repro.name, self._both.name))
         lab = Lab(session.wiring.context(job.repro))
         stored = StoredProbe(job, bad.outcome, lab.settings, session.wiring)
         self._check_not_an_input(problem.plan)
+        self._progress.say(messages.reducing(job.repro.name, self._both.name))
         if stored.has_changed:
             self._progress.say("The repro's files have changed since it ran. These are today's.")
         baseline = Preparation(lab, problem, stored.file, inherited).baseline()
