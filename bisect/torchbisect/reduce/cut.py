@@ -11,7 +11,7 @@ from torchbisect.reduce.facts import Facts, Vocabulary
 from torchbisect.reduce.numbers import RESULT, is_compared
 from torchbisect.reduce.script import Launch, Script
 from torchbisect.reduce.tidy import Tidier
-from torchbisect.reduce.tree import BrokenError, Changes, Definition, Function, uid, walk
+from torchbisect.reduce.tree import BrokenError, Definition, Function, ReadOnlyChanges, uid, walk
 
 # What it is worth, in nodes, to be rid of a line that touches a file, or of a loop's later rounds
 EFFECT_WORTH, ROUNDS_WORTH = 150, 60
@@ -20,7 +20,7 @@ EFFECT_WORTH, ROUNDS_WORTH = 150, 60
 @dataclass(frozen=True, eq=False)
 class Cut:
     target: Hashable  # with its pass, this names it from one script to the next
-    changes: Changes
+    changes: ReadOnlyChanges
     chance: float  # a guess that the finding survives it
     first: Sequence[ast.stmt] = ()  # to add after the imports...
     last: Sequence[ast.stmt] = ()  # ...and at the end, before a check that stands there

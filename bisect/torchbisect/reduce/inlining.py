@@ -11,10 +11,9 @@ from torchbisect.reduce import tree as trees
 from torchbisect.reduce.cut import Cut, Subject
 from torchbisect.reduce.names import Variable, parameters
 from torchbisect.reduce.tidy import registered_name
-from torchbisect.reduce.tree import Comprehension, Definition, Function, uid, updated, walk
+from torchbisect.reduce.tree import Changes, Comprehension, Definition, Function, uid, updated, walk
 
 WIDEST = 96  # a longer line would be wrapped, and save nothing
-Changes = dict[int, list[ast.AST]]
 # A module's own methods that do not matter to a function. Each returns the module.
 _CONVERTING = ("to", "cpu", "cuda", "train", "eval", "float", "zero_grad")
 

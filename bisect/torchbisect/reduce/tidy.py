@@ -17,7 +17,7 @@ from torchbisect.reduce import tree as trees
 from torchbisect.reduce.facts import Facts
 from torchbisect.reduce.names import Names
 from torchbisect.reduce.script import MODULES, SWITCH, Script, is_seeding, with_imports
-from torchbisect.reduce.tree import BrokenError, Definition, Function, Import, uid, walk
+from torchbisect.reduce.tree import BrokenError, Changes, Definition, Function, Import, uid, walk
 
 _OPERATORS: dict[type[ast.AST], Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,
@@ -33,7 +33,6 @@ _OPERATORS: dict[type[ast.AST], Callable[[Any, Any], Any]] = {
     ast.GtE: operator.ge,
     ast.FloorDiv: operator.floordiv,
 }
-Changes = dict[int, list[ast.AST]]
 
 
 class Tidier:

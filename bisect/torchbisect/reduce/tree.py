@@ -12,7 +12,8 @@ from typing import Any, TypeVar
 from torchbisect.plumbing.imports import parse_python
 
 N = TypeVar("N", bound=ast.AST)
-Changes = Mapping[int, Sequence[ast.AST]]  # by a node's ID: what takes its place, if anything
+Changes = dict[int, list[ast.AST]]  # by a node's ID: what takes its place, if anything
+ReadOnlyChanges = Mapping[int, Sequence[ast.AST]]
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 Definition = Function | ast.ClassDef
 Import = ast.Import | ast.ImportFrom
@@ -61,7 +62,7 @@ def blocks(node: ast.AST) -> list[list[ast.stmt]]:
     return [block for block in found if isinstance(block, list) and block]
 
 
-def rebuilt(node: N, changes: Changes, *, keeps_ids: bool = True) -> N:
+def rebuilt(node: N, changes: ReadOnlyChanges, *, keeps_ids: bool = True) -> N:
     """A copy with these changes, also inside what takes a node's place. Raises BrokenError."""
 
     def placed(old: Any) -> list[Any]:
@@ -103,7 +104,7 @@ def _only(nodes: Sequence[Any], *, is_optional: bool = False) -> Any:
     return next(iter(nodes), None)
 
 
-def duplicate(node: N, changes: Changes | None = None) -> N:
+def duplicate(node: N, changes: ReadOnlyChanges | None = None) -> N:
     """A copy that can stand in the same tree as the original."""
     return rebuilt(node, changes or {}, keeps_ids=False)
 

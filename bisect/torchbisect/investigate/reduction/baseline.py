@@ -126,7 +126,7 @@ class Preparation:
         pointed_at = ((frame.file.rpartition("/")[2], frame.line) for frame in _frames(finding))
         hints = frozenset(filter(None, map(gathered.places.get, pointed_at)))
         script = replace(script, hints=hints)
-        runner.first, runner.ranks_of_cell = script.tree, other.ranks if other else None
+        runner.uncut, runner.ranks_of_cell = script.tree, other.ranks if other else None
         eager = [sides.eager_side(self.problem)] if script.may_compile and not good.is_eager else []
         if self.problem.signature:
             return self._of_failure(script, good, guards, eager if good.cell else [])

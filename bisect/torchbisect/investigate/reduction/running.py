@@ -26,7 +26,7 @@ Task = Generator[list[Probe], list[Outcome], T]
 
 
 @dataclass(frozen=True)
-class Cut:
+class Substitution:
     """The edit: this text runs in place of the job's program."""
 
     candidate: Candidate
@@ -46,7 +46,7 @@ class Runner:
         """`folder` holds the original's main file."""
         self.lab, self.job, self._folder = lab, job, folder
         self.timeout = job.timeout
-        self.first = ast.Module([], [])  # the uncut script, whose imports are preloaded
+        self.uncut = ast.Module([], [])  # the first script, whose imports are preloaded
         self.programs: tuple[str, ...] | None = None  # until it is known what the original starts
         self.data: tuple[str, ...] = ()  # the files that the original read
         self.ranks_of_cell: int | None = None  # of the good side, if that is another cell
@@ -59,13 +59,13 @@ class Runner:
         if side.cell:
             text, ranks = switched_off(text), self.ranks_of_cell
         among = None if launch.is_alone else self._folder
-        plan = candidate_plan(self.first, text)
+        plan = candidate_plan(self.uncut, text)
         candidate = Candidate(text, among, plan, self.programs, self.data)
         timeout = self.timeout
         if cold:
             timeout = timeout + COLD_ALLOWANCE if self.hangs else self.job.timeout
-        cut = Cut(candidate, ranks, tuple(variables.items()), timeout)
-        trial = replace(side.trial, edits=(cut, *side.trial.edits))
+        edit = Substitution(candidate, ranks, tuple(variables.items()), timeout)
+        trial = replace(side.trial, edits=(edit, *side.trial.edits))
         return Probe(*self.lab.realise(side.cell or self.job, trial), attempt, cold=cold)
 
     def finish(self, task: Task[T]) -> T:
