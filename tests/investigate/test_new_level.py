@@ -20,7 +20,7 @@ class Ranks:
 
 def try_one_rank(case, lab):
     for _ in range(2):  # the second is answered by the first's run
-        yield Note(f"one rank: {lab.behaves_like(Trial(case.change.after.build, (Ranks(1),)))}")
+        yield Note(f"one rank: {lab.behaves_like(Trial(case.after, (Ranks(1),)))}")
 
 
 @pytest.mark.parametrize(("depth", "runs"), [("release", 0), ("nightly", 1)])

@@ -243,11 +243,8 @@ def test_with_no_good_build_the_script_keeps_a_switch_for_the_passing_cell(site,
         print("starting")
         ops.fuse(ops.Box(40), **settings())
     """
-    small = reduced(site, script, "--torch=2.2.0", "--set=mode=plain,tiled")["script"]
-    assert (
-        "Passes under plain python with FAILING = False, as with mode=plain" in small
-        and "environ" not in small
-    )
+    small = reduced(site, script, "--torch=2.2.0", "--set=mode=by row,tiled")["script"]
+    assert "with FAILING = False, as with mode=by row" in small and "environ" not in small
     mended = small.replace("\nFAILING = True", "\nFAILING = False")
     assert list(exit_codes(site, tmp_path, mended)) == [0, 0]
 

@@ -118,7 +118,7 @@ class StderrProgress:
         if outcome.tests:
             tests = count(len(outcome.tests), "test")
             what = f"{tests}: {what}" if what else tests
-        name, cell = probe.job.repro.name, cell_text(probe.job.cell)
+        name, cell = probe.repro.name, cell_text(probe.job.cell)
         where = cell if cell and name == self._repro else f"{name} {cell}".strip()
         self._repro = name
         line = f"{short(probe.build.spec)} {where} ({', '.join(how)}) {what}"

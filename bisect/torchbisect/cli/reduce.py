@@ -119,7 +119,7 @@ class _Command:
         self._amend(lines_before=baseline.lines)
         session.run = replace(session.run, notes=tuple(baseline.notes))
         scrubber = stored.scrubber()
-        scrubber.learn(baseline.shown.script.text)
+        scrubber.learn(baseline.script.text)
         writer = Writer(baseline.judge, self._path.name, scrubber, stored.packages())
         try:
             reducer = Reducer(baseline, writer, self._take)
@@ -177,7 +177,8 @@ class _Command:
             return each.is_confirmed, each.is_alone, -lines_of_code(each.script)
 
         session = self._session
-        best = session.run.reduction and session.run.reduction.reduced
+        reduction = session.run.reduction
+        best = reduction and reduction.reduced
         if not best or merit(reduced) >= merit(best):
             self._amend(reduced=reduced, lines=lines_of_code(reduced.script))
             session.store.save_run(session.run)

@@ -54,7 +54,7 @@ def status(id: str | None, as_json: bool) -> int:
     ]
     if arrived:
         last = arrived[-1]
-        label = short(last.outcome.build.label)
+        label = short(last.build.label)
         rows.append(("last", f"{last.outcome.status} on {label} {cell_text(last.cell)}"))
     for finding in run.findings:
         ends = " to ".join(short(end) for end in (finding.before, finding.after) if end)

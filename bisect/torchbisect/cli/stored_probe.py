@@ -87,8 +87,8 @@ class StoredProbe:
         folders = [repro.workdir]
         if repro.script:
             folders.append(repro.script.parent)
-        if repro.origin:
-            folders.append(repro.origin.path.parent)
+        if origin := repro.origin:
+            folders.append(origin.path.parent)
         return Scrubber(folders, [*names, Path.home().name], secrets)
 
     @contextmanager

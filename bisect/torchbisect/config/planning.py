@@ -174,7 +174,7 @@ class _Jobs:
 
     def __init__(self, matrix: Matrix, repro: Repro, launcher: Words, selection: Selection):
         self._entry = matrix.entry
-        self._mesh, self._exclusions = matrix.mesh, Exclusions(matrix.entry.section.exclude)
+        self._mesh, self._exclusions = matrix.mesh, Exclusions(self._entry.section.exclude)
         self._repro = repro
         self._launcher = launcher
         self._selection = selection

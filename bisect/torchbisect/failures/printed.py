@@ -231,6 +231,11 @@ class Difference:
         return place
 
     @property
+    def lines(self) -> tuple[Line, Line] | None:
+        """The old and the new, if both builds print one."""
+        return (self.old.line, self.new.line) if self.old and self.new else None
+
+    @property
     def line(self) -> Line:
         return self.place.line
 

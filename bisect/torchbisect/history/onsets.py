@@ -84,7 +84,7 @@ def _findings(
 ) -> Iterator[Found]:
     """For each failure, the latest finding since it began; a located one before any other."""
     # A finding that clears torch has only the build that passed before.
-    labels = {point.conditions.build.label for point in (before, *red) if point}
+    labels = {point.build.label for point in (before, *red) if point}
     own = [
         Found(finding.run or run.id, finding)
         for run in reversed(runs[red[0].run :])

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 from torchbisect.failures import changes, suites
 from torchbisect.history.channels import channel_of_outcome, without_variant
 from torchbisect.history.differences import Conditions
+from torchbisect.model.builds import Build
 from torchbisect.model.records import Cell, MetricValue, Run, Signature
 from torchbisect.plumbing.grouping import grouped
 from torchbisect.store.briefs import Brief
@@ -28,6 +29,10 @@ class Point(NamedTuple):
     failing: Mapping[str, Sequence[Signature]] = MappingProxyType({})  # by test; none is expected
     is_partial: bool = False  # its failure may have kept tests from running
     reason: str = ""  # of an error or a skip
+
+    @property
+    def build(self) -> Build:
+        return self.conditions.build
 
     @property
     def failures(self) -> list[Failure]:
@@ -124,18 +129,18 @@ def _by_build(points: Sequence[Point]) -> Iterator[tuple[str | None, list[Point]
 
     Two releases of one run would otherwise take turns in a row, and look like a flake.
     """
-    by_label = grouped(points, lambda point: point.conditions.build.label)
-    ages = {label: changes.age(own[0].conditions.build) for label, own in by_label.items()}
+    by_label = grouped(points, lambda point: point.build.label)
+    ages = {label: changes.age(own[0].build) for label, own in by_label.items()}
     newest: dict[int, Point] = {}  # by run
     behind: set[str] = set()
-    latest = points[0].conditions.build.label
+    latest = points[0].build.label
     for point in points:
-        label = point.conditions.build.label
+        label = point.build.label
         if label != latest and ages[label] < ages[latest]:
             behind.add(label)
             continue
         if point.run in newest:
-            behind.add(newest[point.run].conditions.build.label)
+            behind.add(newest[point.run].build.label)
         newest[point.run], latest = point, label
     yield None, list(newest.values())
     for label in sorted(behind, key=lambda label: (ages[label], label), reverse=True):

@@ -18,7 +18,7 @@ from torchbisect.model.records import Finding
 def check(change: Change, lab: Lab) -> None:
     """Raise CarryOverError unless each end gives its result after the other has run too."""
     job = change.job
-    every = [run for run in lab.log.of_cell(job.cell) if run.probe.job is job]
+    every = [run for run in lab.log.of_cell(job.cell) if run.job is job]
     runs = {end: lab.log.every(job, build) for end, build in change.ends.items()}
     for end, build in change.ends.items():
         own, theirs = runs[end], runs[other(end)]
@@ -39,8 +39,8 @@ def noted(finding: Finding, log: RunLog) -> Finding:
     runs = [
         run
         for run in log.of_cell(finding.cell)
-        if run.cold or run.probe.job not in log.cold_only
-        if run.probe.job.test in (None, *finding.tests[:1]) and not timed_out(run.outcome)
+        if run.cold or run.job not in log.cold_only
+        if run.job.test in (None, *finding.tests[:1]) and not timed_out(run.outcome)
     ]
     passed, failed = ([t for t in runs if t.outcome.status == s] for s in ("pass", "fail"))
     disputed = {t.probe.build for t in passed} & {t.probe.build for t in failed}

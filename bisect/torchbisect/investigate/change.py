@@ -126,6 +126,11 @@ class Change:
         return {"before": self.before.build, "after": self.after.build}
 
     @property
+    def is_of_project(self) -> bool:
+        """Whether its sides are revisions or locks, and not builds of torch."""
+        return self.after.build.is_of_project
+
+    @property
     def far_end(self) -> Build:
         """The newest build that behaves like `after`."""
         return self.later[-1] if self.later else self.after.build
@@ -147,6 +152,10 @@ class Found:
     prepare: Callable[[Change], None] | None = None  # makes the trials that explain it cheaper
     # From a good build to one with the failure, whichever is older. With no good one, both are bad.
     failure: Change | None = None
+
+    @property
+    def is_all_clear(self) -> bool:
+        return self.finding.kind == "no_failure"
 
     def amended(self, **fields: object) -> "Found":
         return replace(self, finding=replace(self.finding, **fields))  # type: ignore[arg-type]

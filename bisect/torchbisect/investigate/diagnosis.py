@@ -52,7 +52,7 @@ def _diagnosed(lab: Lab, plan: Plan, one: Found, is_deep: bool) -> Finding:
     case = Case(change, cells, attribution=Attribution(finding.cause)).diagnosed(finding.diagnosis)
     case = diagnose(case, lab, depth)
     runs = lab.log.of_cell(finding.workaround) if finding.workaround else []
-    if any(r.outcome.status == "fail" and r.probe.build.label == change.after.label for r in runs):
+    if any(r.outcome.status == "fail" and r.build.label == change.after.label for r in runs):
         finding = replace(finding, workaround=None)  # it passed only at first
     finding = _with_diagnosis(finding, case)
     stop = next((stop for stop in case.stops.values() if stop.code in UNFINISHED), None)

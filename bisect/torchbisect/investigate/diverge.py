@@ -69,6 +69,7 @@ class Divergence:
                 break
         sides = ("", "") if pair.is_one else pair.names
         failure = next(iter((*bad.signatures, *good.signatures)), None)
+        good_job = pair.good.job
         finding = replace(
             blank,
             signature=failure,
@@ -76,7 +77,7 @@ class Divergence:
             after=bad.build.label,
             before_build=good.build,
             after_build=bad.build,
-            compared=describing.compared_of(found, sides, pair.good.job.cell),
+            compared=describing.compared_of(found, sides, good_job.cell),
         )
         if not found.tensors and not found.place:
             told = self._disturbed(found, watch, (good, bad)) if failure else []
@@ -213,10 +214,10 @@ def _changed_lines(plain: Sequence[Outcome], observed: Outcome) -> list[Differen
 
 def _changes_result(difference: Difference) -> bool:
     """Observing costs time and memory, so the numbers that follow such a name may change."""
-    if not (difference.old and difference.new):
+    if not difference.lines:
         return False
-    old, new, name = difference.old.line.tokens, difference.new.line.tokens, ""
-    for ours, theirs in zip_longest(old, new, fillvalue=""):
+    (old, new), name = difference.lines, ""
+    for ours, theirs in zip_longest(old.tokens, new.tokens, fillvalue=""):
         if ours != theirs and not is_cost(name):
             return True
         name = ours if ours[:1].isalpha() else name

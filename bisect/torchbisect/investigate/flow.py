@@ -7,6 +7,7 @@ from functools import partial
 
 from torchbisect.failures import suites
 from torchbisect.failures.changes import age
+from torchbisect.git.opening import Repositories
 from torchbisect.investigate import carry_over, diagnosis, leads, messages, steering, tensor_search
 from torchbisect.investigate.change import Found
 from torchbisect.investigate.context import Context
@@ -169,7 +170,10 @@ def _explained(plan: Plan, table: Table, found: Sequence[Found]) -> Investigatio
         steering.confirm(table, result)
     except OutOfBudgetError:
         result = [replace(finding, stop=messages.OUT_OF_TIME) for finding in located]
-    result = [_with_sides_told(finding, table, plan) for finding in result]
+    context = table.lab.context
+    result = [
+        _with_sides_told(finding, table.window, plan, context.repositories) for finding in result
+    ]
     cut_short = any(finding.stop.code == "budget" for finding in result)
     if table.out_of_time and not cut_short:
         result[-1] = replace(result[-1], notes=(*result[-1].notes, messages.RESUME_MAY_FIND_MORE))
@@ -180,14 +184,15 @@ def _explained(plan: Plan, table: Table, found: Sequence[Found]) -> Investigatio
 
 def _from_the_start(one: Found, window: Window) -> Found:
     assert one.change
-    first = window.builds[0] if window.old_end_given else one.change.before.build
+    first = window.builds[0] if window.old_end_given else one.change.ends["before"]
     return replace(one, change=replace(one.change, first=first))
 
 
-def _with_sides_told(finding: Finding, table: Table, plan: Plan) -> Finding:
-    window = table.window
+def _with_sides_told(
+    finding: Finding, window: Window, plan: Plan, repositories: Repositories
+) -> Finding:
     if window.builds[-1].revision:
-        checkout = table.lab.context.repositories.project(plan.repro)
+        checkout = repositories.project(plan.repro)
         finding = leads.without_made_commits(finding, checkout.uncommitted)
     is_held = finding.torch_is_held or (
         window.builds[-1].is_of_project and finding.kind not in LOCATED

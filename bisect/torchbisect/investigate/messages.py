@@ -1195,7 +1195,7 @@ def of_comparison(
     if is_one and not found.has_recomputed:
         yield "no recompute was checked, since no checkpoint ran outside compiled code"
     if bits := found.first_bits:
-        where = f", at {bits.reading.key.name}" if bits.reading.key.name else ""
+        where = f", at {bits.key.name}" if bits.key.name else ""
         yield f"their bits first differ in step {bits.step}{where}"
     if found.is_blurred:
         yield "later steps were not compared: by then, rounding alone changes too much to tell"

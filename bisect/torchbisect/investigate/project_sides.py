@@ -138,6 +138,8 @@ class ProjectSides:
     ) -> None:
         """`tests` are IDs that the command may not name, and that a side may lack."""
         self._context, self._repro = context, plan.repro
+        target = context.catalog.target
+        self._python = target.python
         self.builds, self.notes = ProjectBuilds(context, plan.repro), tuple[str, ...]()
         self._content = cache(_content)  # a pipe can be read only once
         locked = [self._locked_commit(side) for side in sides]
@@ -211,11 +213,9 @@ class ProjectSides:
         torch = self._held(spec) if spec else None
         if side.lock and torch and torch.interpreter:
             raise UsageError(messages.NO_LOCK_ON_INTERPRETER)
-        python = self._context.catalog.target.python
         is_named = sha and (side.revision or not side.lock or self._locked_commits_differ)
-        build = Build(
-            "release", self.builds.label(sha or "") if is_named else side.lock or "", "", python
-        )
+        label = self.builds.label(sha or "") if is_named else side.lock or ""
+        build = Build("release", label, "", self._python)
         if sha:
             like = Revision(sha, "", laid, "files" if side.lock else "packages")
             like = like if torch or side.lock else replace(like, brings="torch")
@@ -248,7 +248,7 @@ class ProjectSides:
                 files.read(file) if file.name in PACKAGING and file != path else self._content(file)
             )
 
-        reader = LockReader(read, self._context.catalog.target.python, home)
+        reader = LockReader(read, self._python, home)
         reader.file(path)
         return reader
 

@@ -29,6 +29,14 @@ class ProbeRun(NamedTuple):
     outcome: Outcome
 
     @property
+    def job(self) -> Job:
+        return self.probe.job
+
+    @property
+    def build(self) -> Build:
+        return self.probe.build
+
+    @property
     def cold(self) -> bool:
         return self.probe.cold or self.outcome.launcher == "cold"
 

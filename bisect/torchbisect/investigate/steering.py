@@ -104,7 +104,7 @@ def _verdict(outcome: Outcome) -> object:
 
 
 def _says_the_same(probe: Probe, then: Outcome, now: Outcome, searched: str | None) -> bool:
-    names = [searched] if searched else [metric.name for metric in probe.job.repro.metrics]
+    names = [searched] if searched else [metric.name for metric in probe.repro.metrics]
     if names or now.tests or now.status != "pass":
         return all(then.metrics.get(name) == now.metrics.get(name) for name in names)
     return not differences_between([output_of(then)], [output_of(now)])

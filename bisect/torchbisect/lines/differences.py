@@ -149,6 +149,10 @@ class Scope(NamedTuple):
     name: str = ""  # the dotted name of the outermost function, else of the class
     function: Function | None = None
 
+    @property
+    def is_called_at_import(self) -> bool:
+        return self.name in self.source.called_at_import
+
     def inside(self, node: ast.stmt) -> "Scope":
         if self.function or not isinstance(node, Definition):
             return self

@@ -55,7 +55,7 @@ class Evidence:
         parts = difference.parts
         if any(self.ran_function(side, p.path, p.scope.name) for side, p in enumerate(parts)):
             return False
-        return any(p.scope.name in p.scope.source.called_at_import for p in parts)
+        return any(part.scope.is_called_at_import for part in parts)
 
     @cached_property
     def time_moved(self) -> dict[Called, float]:

@@ -38,7 +38,7 @@ class Report:
 def exit_code(report: Report, fail_on: Literal["any", "new"] = "any") -> int:
     """The run's exit code. A failure with no earlier outcome is new: nobody has been told of it."""
     # Under --patch the plain builds are only there to compare with.
-    if patched := tuple(result for result in report.results if result.outcome.build.is_patched):
+    if patched := tuple(result for result in report.results if result.build.is_patched):
         report = replace(report, results=patched)
     statuses = {result.outcome.status for result in report.results}
     failures = (r for r in report.results if r.outcome.status == "fail" and not r.expected)
@@ -158,7 +158,7 @@ def _report(grids: Sequence[ResultGrid], results: Sequence[Result]) -> Report:
         notes += gate.notes(grid)
         outcomes = list(grid.outcomes.values())
         if outcomes[1:] and any(each.read_outside or each.left_outside for each in outcomes):
-            evidence = f"the cells of {grid.plan.repro.name} may depend on each other"
+            evidence = f"the cells of {grid.repro.name} may depend on each other"
             notes.append(messages.state_outside(evidence, outcomes))
     rules = {key: rule for grid in grids for key, rule in grid.rules().items()}
     pins = tuple(pin for grid in grids for pin in _pins(grid))
@@ -166,7 +166,7 @@ def _report(grids: Sequence[ResultGrid], results: Sequence[Result]) -> Report:
 
 
 def _pins(grid: ResultGrid) -> Iterable[Pin]:
-    prober, repro = grid.lab.prober, grid.plan.repro
+    prober, repro = grid.lab.prober, grid.repro
     if not (repro.project or repro.requires):
         return ()
     from torchbisect.matrix import pins  # parsing requirements is slow to import
@@ -182,7 +182,7 @@ def _pins(grid: ResultGrid) -> Iterable[Pin]:
 
 def _is_repeat(results: Iterable[Result]) -> bool:
     return all(
-        r.outcome.cached and r.previous == r.outcome.build.label and r.change in (None, "still")
+        r.outcome.cached and r.previous == r.build.label and r.change in (None, "still")
         for r in results
     )
 
@@ -225,7 +225,8 @@ def fill(grids: Sequence[ResultGrid]) -> Iterator[None]:
 
 def _ordered(grids: Sequence[ResultGrid]) -> Iterator[tuple[ResultGrid, GridIndex]]:
     """Every place in the grids, one environment after another and the installed ones first."""
-    prober, hurried = grids[0].lab.prober, grids[0].lab.settings.budget is not None
+    lab = grids[0].lab
+    prober, hurried = lab.prober, lab.settings.budget is not None
     columns = []
     for grid in grids:
         for column, build in enumerate(grid.builds):
@@ -234,7 +235,7 @@ def _ordered(grids: Sequence[ResultGrid]) -> Iterator[tuple[ResultGrid, GridInde
             tested = {at: _last_tested(grid, at) if hurried else 0.0 for at in indices}
             # Asking what is installed may reach a cluster, which a stored run has no need of.
             stored = prober.stored(grid.probe(indices[0])) is not None
-            at_hand = stored or prober.is_installed(grid.plan.repro, build)
+            at_hand = stored or prober.is_installed(grid.repro, build)
             key = (not at_hand, column, min(tested.values()))
             # The widest go first, so that no core idles while a long one ends.
             indices.sort(key=lambda at: -(grid.plan.jobs[at[1]].ranks or 1))

@@ -22,6 +22,10 @@ class Reference(NamedTuple):
     at: GridIndex | None = None  # if it is of this run, and so can be measured again
     near: Sequence[Outcome] = ()  # else those of the past beside it, which steady a noisy level
 
+    @property
+    def build_name(self) -> str:
+        return self.outcome.build.name
+
 
 class UnjudgedError(Exception):
     """A level may be worse, but its noise or its unit hides that."""
@@ -29,7 +33,7 @@ class UnjudgedError(Exception):
 
 def apply(grid: ResultGrid) -> None:
     """Add the failures to the grid's outcomes. A pass that time runs out on is withdrawn."""
-    gated = [metric for metric in grid.plan.repro.metrics if metric.gate]
+    gated = [metric for metric in grid.repro.metrics if metric.gate]
     if not gated:
         return
     for row in range(len(grid.plan.jobs)):
@@ -57,7 +61,7 @@ def apply(grid: ResultGrid) -> None:
 
 def notes(grid: ResultGrid) -> Iterator[str]:
     """Names the gates that a run with `--test` had nothing to judge by."""
-    repro = grid.plan.repro
+    repro = grid.repro
     if not grid.plan.jobs[0].tests:
         return
     for metric in repro.metrics:
@@ -77,7 +81,7 @@ def _failure(grid: ResultGrid, at: GridIndex, metric: Metric) -> Signature | Non
         if all(units) and units[0] != units[1]:
             raise UnjudgedError(
                 f"{metric.name} is in {units[0]}, against {units[1]} on"
-                f" {reference.outcome.build.name}. Print it in one unit"
+                f" {reference.build_name}. Print it in one unit"
             )
         # A fresh move for the better is repeated too, as the value may have become random.
         differs = metrics.is_worse if index else metrics.moved
@@ -105,7 +109,7 @@ def _not_printed(grid: ResultGrid, at: GridIndex, metric: Metric) -> Signature |
 
 
 def _level(reference: Reference, metric: Metric) -> str:
-    return f"{shown(reference.outcome.metrics[metric.name])} on {reference.outcome.build.name}"
+    return f"{shown(reference.outcome.metrics[metric.name])} on {reference.build_name}"
 
 
 def _broke_off(outcome: Outcome) -> bool:
@@ -167,7 +171,8 @@ def _repeated(
 ) -> Signature | None:
     """What repeats make of a reading that has left its reference. None: it is no worse."""
     # Each look at the growing samples is one more chance to be fooled.
-    needed = samples.threshold(grid.lab.options.confidence, len(RUNS) - 1)
+    options = grid.lab.options
+    needed = samples.threshold(options.confidence, len(RUNS) - 1)
     against = f"against {_level(reference, metric)}"
     what = f"is {shown(grid.outcomes[at].metrics[metric.name])}, {against}"
     remedy = "" if metric.compare or metric.worse else ". If that is better, declare `compare`"

@@ -65,10 +65,10 @@ class History:
 
 def not_after(build: Build, past: Sequence[Result]) -> list[Result]:
     """The results of builds no later than this one, nearest first. `past` is newest first."""
-    earlier = [result for result in past if age(result.outcome.build) <= age(build)]
+    earlier = [result for result in past if age(result.build) <= age(build)]
     return sorted(
         earlier,
-        key=lambda result: (age(result.outcome.build), result.outcome.build.label == build.label),
+        key=lambda result: (age(result.build), result.build.label == build.label),
         reverse=True,
     )
 

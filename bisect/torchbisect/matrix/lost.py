@@ -31,7 +31,7 @@ def in_history(result: Result, past: Sequence[Result], digest: Callable[[str], s
 
     `past` is nearest first, and `digest` gives that of a file of tests as it is now.
     """
-    if result.outcome.build.unavailable:
+    if result.build.unavailable:
         return {}
     found: Baselines = {}
     for old in _back_to_a_whole_run(past):

@@ -54,10 +54,10 @@ def job_digest(job: Job) -> str:
 
 class ResultGrid:
     def __init__(self, plan: Plan, context: Context, builds: Sequence[Build], store: Store) -> None:
-        self.plan = plan
+        self.plan, self.repro = plan, plan.repro
         self.lab = Lab(context)
         self.builds = builds
-        self.inputs = plan.repro.inputs.digest
+        self.inputs = self.repro.inputs.digest
         picked = [context.catalog.is_picked(build) for build in builds]
         self.history = History(store, plan.repro, builds, picked)
         self.channels = self.history.channels
@@ -109,12 +109,12 @@ class ResultGrid:
 
     def _result(self, column: int, row: int) -> Result:
         cell, outcome = self.plan.jobs[row].cell, self.outcomes[column, row]
-        return Result(self.plan.repro.name, cell, outcome, job=self._digests[row])
+        return Result(self.repro.name, cell, outcome, job=self._digests[row])
 
     def _compare(self, row: int, results: dict[GridIndex, Result]) -> None:
         now: dict[str, list[Result]] = {}
         for column in self.history_order:
-            at, watched = (column, row), self.plan.repro.metrics
+            at, watched = (column, row), self.repro.metrics
             if at in results and results[at].outcome.status != "error":
                 older = [r.outcome for r in now.get(self.channels[column], ()) if r.outcome.metrics]
                 past = self.past(at, now=now)
@@ -147,7 +147,7 @@ class ResultGrid:
     def _read_source(self, file: str) -> str:
         """The digest of a file of tests. Another runner's IDs name none, so all inputs count."""
         try:
-            return file_hash(str(self.plan.repro.workdir / file))[:16]
+            return file_hash(str(self.repro.workdir / file))[:16]
         except (OSError, ValueError):
             return self.inputs[:16]
 
@@ -202,7 +202,7 @@ class ResultGrid:
     def rules(self) -> dict[str, str]:
         failed = (Shown(at, *one) for at, o in self.outcomes.items() for one in suites.failures(o))
         return {
-            f"{self.plan.repro.name}/{signature.id}": rule
+            f"{self.repro.name}/{signature.id}": rule
             for group in self.groups(failed)
             if (rule := self.rule(group.indices))
             for signature in group.signatures

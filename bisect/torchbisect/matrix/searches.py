@@ -196,7 +196,7 @@ class Searches:
         column = min((shown.at[0] for shown in passes), key=lambda c: age(grid.builds[c]))
         places = [shown for shown in passes if shown.at[0] == column]
         latest = max((passes[shown][0].outcome.build for shown in places), key=age)
-        places = [shown for shown in places if passes[shown][0].outcome.build.label == latest.label]
+        places = [shown for shown in places if passes[shown][0].build.label == latest.label]
         cheapest = min(places, key=lambda shown: self._cost(shown.at))
         job, bad, signature = (
             grid.plan.jobs[cheapest.at[1]],
@@ -299,10 +299,10 @@ class Searches:
         """The nearest pass whose build can still be tested, and what that does today."""
         reasons: dict[str, str] = {}
         for then in passes:
-            label = then.outcome.build.label
+            label = then.build.label
             if label in reasons or len(reasons) == OLD_BUILDS_TRIED:
                 continue
-            for good in self._listed(then.outcome.build):
+            for good in self._listed(then.build):
                 self._lab.say(f"running {label} again, where {job.repro.name} last passed")
                 [now] = self._lab.run([Probe(job, good, fresh=True, cold=True)])
                 if now.status in ("pass", "fail"):

@@ -118,6 +118,10 @@ class Repro:
         script = self.origin.path if self.origin else self.script
         return script.parent if script and not self.project else self.workdir
 
+    def tied_to_torch(self) -> set[str]:
+        """The packages whose version follows that of torch."""
+        return {need.name for need in self.requires if need.follows_torch}
+
     def beside(self, build: Build) -> Build:
         """The build with the revision and the packages that it runs with."""
         if not (self.revision or self.packages):
@@ -165,3 +169,7 @@ class Probe:
     cold: bool = False  # a plain launch; warm and cold attempts are numbered apart
     alone: bool = False  # with nothing else on the node's cores; numbered apart too
     fresh: bool = False  # never answered by what an earlier command stored
+
+    @property
+    def repro(self) -> Repro:
+        return self.job.repro

@@ -146,6 +146,10 @@ class Result:
     others: dict[str, Standing] = field(default_factory=dict)  # of failures outside tests, by ID
     sources: dict[str, str] = field(default_factory=dict)  # the digest of each file of tests
 
+    @property
+    def build(self) -> Build:
+        return self.outcome.build
+
 
 @dataclass(frozen=True)
 class Step:
@@ -270,6 +274,7 @@ class Workaround:
     cells: tuple[Cell, ...] = ()  # the failing ones that it was seen to mend, launched cold
     replaces: str | None = None  # the job's own line, which sets the same
     slowdown: float | None = None  # how many times as long the run takes, if that is many
+    axes: Cell = field(default_factory=dict, hash=False)  # of a cell: the values that it changes
 
 
 @dataclass(frozen=True)
@@ -362,6 +367,10 @@ class Finding:
         """Whether it has a place or a workaround, even if no change was located."""
         compiler = self.diagnosis.compiler
         return bool(self.diagnosis.workarounds or self.parting or (compiler and compiler.steps))
+
+    @property
+    def is_unfinished(self) -> bool:
+        return self.stop.code in UNFINISHED
 
     @property
     def located_in(self) -> str | None:

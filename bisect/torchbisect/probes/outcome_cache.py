@@ -43,7 +43,7 @@ class OutcomeCache:
 
     def keyed(self, probe: Probe) -> PendingProbe:
         """The probe with all that decides its outcome, apart from its environment."""
-        job, repro = probe.job, probe.job.repro
+        job, repro = probe.job, probe.repro
         checkout = self._environments.checkout(repro, probe.build)
         if (repro, checkout) not in self._files:
             self._files[repro, checkout] = ReproFiles(repro, Blobs(self._settings.cache), checkout)
@@ -71,7 +71,7 @@ class OutcomeCache:
             return run.unrun(
                 "error" if probe.build.unreachable else "skip", probe.build.unavailable
             )
-        env = self._environments.stored_spec(probe.job.repro, probe.build)
+        env = self._environments.stored_spec(probe.repro, probe.build)
         if stored := env and self._stored(run, env):
             return stored
         placement = self._cluster.place(run.needs)
@@ -153,7 +153,7 @@ def _slim(outcome: Outcome) -> Outcome:
 
 def recipe_of(probe: Probe, passed: Mapping[str, str], machine: str, warm: bool) -> str:
     """A digest of all that decides an outcome, apart from the environment. Stores hold it."""
-    job, repro = probe.job, probe.job.repro
+    job, repro = probe.job, probe.repro
     commands = tuple(tuple(redact_words(words)) for words in job.commands)
     is_of_suite = job.junit or job.tests or job.tests_done
     build = repro.beside(probe.build)

@@ -52,6 +52,10 @@ class _Module:
     names: Names
     changes: dict[int, list[ast.AST]] = field(default_factory=dict)
 
+    @property
+    def statements(self) -> list[ast.stmt]:
+        return self.names.tree.body
+
 
 class _Gathering:
     def __init__(self, sources: Mapping[str, Source]) -> None:
@@ -267,7 +271,7 @@ class _Gathering:
             return
         self._begun.add(name)
         if module := self._modules.get(name):
-            for statement in module.names.tree.body:
+            for statement in module.statements:
                 self._emit_imports_of(module, statement)
                 # What a function imports is there by the time that anything may call it.
                 while (

@@ -268,7 +268,7 @@ def against_good_value(script: Script, difference: Difference) -> Script:
     if isinstance(good, str):
         text = f"str({RESULT})" if len(good) < LONGEST_TEXT else f"str({RESULT})[:{LONGEST_TEXT}]"
         line = f"assert {text} == {good!r}, {RESULT}"
-        if not script.launch.is_alone:  # it may be the user's data
+        if not script.is_alone:  # it may be the user's data
             line = f"import zlib\nassert zlib.crc32({text}.encode()) == {text_digest(good)}"
     elif len(bad) != len(good):
         line = (

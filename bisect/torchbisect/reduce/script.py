@@ -57,6 +57,10 @@ class Script:
     path: frozenset[int] = frozenset()  # the statements of its last traceback
     hints: frozenset[int] = frozenset()  # those that the finding points at
 
+    @property
+    def is_alone(self) -> bool:
+        return self.launch.is_alone
+
     @cached_property
     def text(self) -> str:
         return ast.unparse(self.tree) + "\n"

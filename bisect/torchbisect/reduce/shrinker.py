@@ -280,4 +280,4 @@ def _identity(script: Script) -> Hashable:
 
 
 def _rank(script: Script) -> tuple[bool, int]:
-    return not script.launch.is_alone, script.size
+    return not script.is_alone, script.size

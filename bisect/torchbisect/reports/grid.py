@@ -207,7 +207,7 @@ class Grid:
         self.tables = {name: self._table(name, cells) for name, cells in by_repro.items()}
 
     def build_name(self, result: Result) -> str:
-        build = result.outcome.build
+        build = result.build
         return self._names.get(_identity(build)) or short(build.label)
 
     def letters(self, found: Iterable[Signature]) -> str:
@@ -271,9 +271,9 @@ def _identity(build: Build) -> tuple[object, ...]:
 def _build_names(results: Iterable[Result]) -> dict[tuple[object, ...], str]:
     """Longer names for builds that share a label, such as two variants or two local wheels."""
     results = list(results)
-    seen = Counter((cell_key(result), result.outcome.build.label) for result in results)
+    seen = Counter((cell_key(result), result.build.label) for result in results)
     shared = {label for (_, label), times in seen.items() if times > 1}
-    builds = {_identity(b): b for r in results if (b := r.outcome.build).label in shared}
+    builds = {_identity(b): b for r in results if (b := r.build).label in shared}
     names: dict[tuple[object, ...], str] = {}
     times: Counter[str] = Counter()
     for identity, build in builds.items():

@@ -127,7 +127,7 @@ class _Issue:
             if self._sides.test:
                 yield fact("test", Code(self._sides.test))
             if good:
-                where = (good.outcome.build.name, cell_text(good.cell))
+                where = (good.build.name, cell_text(good.cell))
                 yield fact("passes on", *listed(map(Code, filter(None, where))))
         if self._bad.cell:
             yield fact("configuration", Code(cell_text(self._bad.cell)))
@@ -136,7 +136,7 @@ class _Issue:
         """What the builds nearest to the bad one did, in its cell."""
         bad = self._bad
         own = (r for r in self._results if (r.repro, r.cell) == (bad.repro, bad.cell))
-        shown = _of_trail(self._finding) or {r.outcome.build.name: r.outcome.status for r in own}
+        shown = _of_trail(self._finding) or {r.build.name: r.outcome.status for r in own}
         labels = list(shown)
         at = labels.index(self._build.name) if self._build.name in labels else 0
         labels = labels[max(0, at - MOST_BUILDS // 2) :][:MOST_BUILDS]

@@ -185,15 +185,7 @@ def _test(result: Result, id: str) -> Object:
 
 
 def _upgrade(run: Run) -> Object | None:
-    if (
-        len(
-            {
-                (r.outcome.build.label, r.outcome.build.wheel, r.outcome.build.interpreter)
-                for r in run.results
-            }
-        )
-        < 2
-    ):
+    if len({(r.build.label, r.build.wheel, r.build.interpreter) for r in run.results}) < 2:
         return None
     from torchbisect.reports.grid import Grid
     from torchbisect.reports.upgrade import Upgrade
@@ -387,7 +379,7 @@ def _against(run: Run, base: Run) -> Object:
         {
             "repro": result.repro,
             "cell": result.cell,
-            "torch": result.outcome.build.label,
+            "torch": result.build.label,
             "change": result.change,
             "previous": result.previous,
             "moved": result.moved,

@@ -58,7 +58,7 @@ def one_cell(run: Run, result: Result, test: str = "") -> str:
         request = _parsed(run.argv)
     except UsageError:  # as when a placeholder stands for a number; the whole run repeats it too
         return line(run.argv)
-    build = result.outcome.build
+    build = result.build
     again = _on_build(request, result.repro, replace(build, label=build.plain_label))
     again = _in_cell(again, result.cell, [test] if test else request.tests, request)
     if build.is_patched and isinstance(request, RunRequest):
@@ -193,14 +193,16 @@ def after_reduction(both: Sides, reduced: Reduced, file: str) -> list[str]:
     if not reduced.is_confirmed:
         return []
     request, finding = _parsed(both.run.argv), both.finding
-    bad, report = both.of("bad").outcome.build, f"bisect show {both.name} --format issue"
+    bad, report = both.of("bad").build, f"bisect show {both.name} --format issue"
     if bad.patch:  # no BUILD names it
         return [report]
     search = replace(request.keeping(StartRequest, PROBE), command=(), config=None, blocks=None)
     search = replace(
         search, repro=file, ranks=reduced.ranks, requirements=None, parity=None, on_cpu=False
     )
-    good = both.good.outcome.build if both.good and not both.good.outcome.build.patch else bad
+    good = both.good.build if both.good else bad
+    if good.patch:
+        good = bad
     ends = [_as_given(build.torch, request.builds) for build in (good, bad)]
     if ends[0] == ends[1]:
         search = replace(search, torch=ends[1])

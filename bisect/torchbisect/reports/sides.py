@@ -126,9 +126,7 @@ def of_finding(run: Run, finding: Finding, results: Sequence[Result]) -> Sides:
             )
 
         in_cell = (result for result in own if result.cell == (finding.cell if bad else good_cell))
-        alike = (
-            r for r in in_cell if (_identity(r.outcome.build) == _identity(build) if build else bad)
-        )
+        alike = (r for r in in_cell if (_identity(r.build) == _identity(build) if build else bad))
         return max(alike, key=rank, default=None)
 
     good, bad = finding.before_build, finding.searched_to or finding.after_build
@@ -161,7 +159,7 @@ def _of_failure(run: Run) -> Sides:
 
 
 def _passing(run: Run, bad: Result, test: str) -> Iterator[Result]:
-    at, build = run.results.index(bad), bad.outcome.build
+    at, build = run.results.index(bad), bad.build
     nearest = [*run.results[at::-1], *run.results[at:]]
     passing = [
         result
@@ -169,7 +167,7 @@ def _passing(run: Run, bad: Result, test: str) -> Iterator[Result]:
         if result.repro == bad.repro and suites.part(result.outcome, test).status == "pass"
     ]
     yield from (result for result in passing if result.cell == bad.cell)
-    beside = (result for result in passing if result.outcome.build.label == build.label)
+    beside = (result for result in passing if result.build.label == build.label)
     yield from sorted(beside, key=lambda result: distance(bad.cell, result.cell))
 
 
@@ -186,7 +184,7 @@ def log_diff(good: Result, bad: Result) -> str:
     for result in (good, bad):
         if not Path(result.outcome.log).is_dir():
             raise UsageError(
-                f"the logs of {result.outcome.build.name} were removed. --rerun makes new ones."
+                f"the logs of {result.build.name} were removed. --rerun makes new ones."
             )
     old, new = (Path(result.outcome.log) for result in (good, bad))
     names = {path.name for folder in (old, new) for path in folder.glob("*.log")}
@@ -206,7 +204,7 @@ def log_diff(good: Result, bad: Result) -> str:
 
 def _title(result: Result, good: Result, bad: Result) -> str:
     cell = cell_text(result.cell) if good.cell != bad.cell else ""
-    return f"{'good' if result is good else 'bad'} {result.outcome.build.name} {cell}".strip()
+    return f"{'good' if result is good else 'bad'} {result.build.name} {cell}".strip()
 
 
 def _lines(folder: Path, name: str) -> list[str]:

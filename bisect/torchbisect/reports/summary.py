@@ -64,7 +64,7 @@ def _news(grid: Grid) -> dict[str, list[_Item]]:
     """What changed since last time, by kind. A known failure is news only if it now passes."""
     found: dict[str, list[_Item]] = {kind: [] for kind in (*_TITLES, "known")}
     for result in grid.run.results:
-        is_other = result.previous and result.previous != result.outcome.build.label
+        is_other = result.previous and result.previous != result.build.label
         since: Phrase = (" since ", Code(short(result.previous or ""))) if is_other else ()
         for test, letter, standing in _standings(grid, result):
             if standing.known is not None and not standing.expected:

@@ -44,12 +44,12 @@ class Upgrade:
         self._grid, self._run = grid, grid.run
         self._tables = [t for t in grid.tables.values() if len(t.builds) > 1]
         results = (r for t in self._tables for line in t.lines for r in line.results if r)
-        results = (result for result in results if not result.outcome.build.is_patched)
-        builds = {grid.build_name(result): result.outcome.build for result in results}
+        results = (result for result in results if not result.build.is_patched)
+        builds = {grid.build_name(result): result.build for result in results}
         names = list(builds)
         self.builds = [names[index] for index in changes.oldest_first(list(builds.values()))]
         self._columns = self.builds
-        if any(result.outcome.build.is_patched for result in self._run.results):
+        if any(result.build.is_patched for result in self._run.results):
             self._columns = list(dict.fromkeys(b for table in self._tables for b in table.builds))
 
     @cached_property
@@ -100,7 +100,7 @@ class Upgrade:
             for line in table.lines:
                 pairs = pairwise(zip(table.builds, line.results, strict=True))
                 for (_, plain), (name, result) in pairs:
-                    if result and result.outcome.build.is_patched:
+                    if result and result.build.is_patched:
                         _compare(plain, result, steps.setdefault(name, UpgradeStep(name)))
         return Section("Patch", capped(list(map(self._told, steps.values())), MOST_ITEMS))
 

@@ -35,6 +35,10 @@ class Place(NamedTuple):
     bad: Step
     origin: Origin | None = None
 
+    @property
+    def step(self) -> int:
+        return self.difference.step
+
 
 @dataclass
 class Seen:
@@ -110,7 +114,7 @@ def compare(runs: Runs, *, with_itself: bool = False) -> Comparison:
     replicas = consistency.Replicas() if with_itself else None
     onsets: dict[Key, Place] = {}
     for good, bad, nudged in _side_by_side(runs, found):
-        is_past = found.place and good.number > found.place.difference.step + STEPS_AFTER
+        is_past = found.place and good.number > found.place.step + STEPS_AFTER
         if is_past or found.is_blurred or found.unmeasured:
             continue  # the rest is read only for the curves, and for how each side ended
         if nudged is not None and not _reach(nudged, good):
@@ -128,7 +132,7 @@ def compare(runs: Runs, *, with_itself: bool = False) -> Comparison:
         onsets = {key: onset for key, onset in onsets.items() if key in raised}
         places = []
         if rise := first_difference(good.number, readings):
-            onsets.setdefault(rise.difference.reading.key, Place(rise.difference, good, bad))
+            onsets.setdefault(rise.difference.key, Place(rise.difference, good, bad))
             if rise.clearest > MARGIN:
                 places.append(next(iter(onsets.values())))
                 found.clearest = rise.clearest
@@ -145,7 +149,7 @@ def compare(runs: Runs, *, with_itself: bool = False) -> Comparison:
 
 
 def _in_time(place: Place) -> tuple[int, int]:
-    return place.difference.step, _ORDER.index(place.difference.phase)
+    return place.step, _ORDER.index(place.difference.phase)
 
 
 def closer_look(runs: Runs, known: Difference, *, may_move: bool) -> Place | None:
@@ -173,16 +177,16 @@ def closer_look(runs: Runs, known: Difference, *, may_move: bool) -> Place | Non
 
 
 def _seen_again(known: Difference, readings: Readings, may_move: bool) -> Difference | None:
-    key, rise = known.reading.key, first_difference(known.step, readings)
+    key, rise = known.key, first_difference(known.step, readings)
     if rise and may_move:
-        enough = min(MARGIN, known.reading.match.times / JUMP)
+        enough = min(MARGIN, known.match.times / JUMP)
         return rise.difference if rise.clearest > enough else None
-    is_same = rise and rise.difference.reading.key == key
+    is_same = rise and rise.difference.key == key
     own = rise.difference.reading if rise and is_same else readings.by_key.get(key)
     if own is None or own.match.times <= QUIET:
         return None
     # The earlier figures stand, since more nudged runs were made for them.
-    return replace(known, reading=own._replace(match=known.reading.match))
+    return replace(known, reading=own._replace(match=known.match))
 
 
 def _side_by_side(

@@ -64,7 +64,7 @@ def shown(name: str) -> str:
 
 def parting_of(place: Place, sides: tuple[str, str]) -> Parting:
     difference, origin = place.difference, place.origin
-    found, reading = difference.reading.match, difference.reading
+    found, reading = difference.match, difference.reading
     phase, name = _blamed(difference, origin)
     good, bad = sides
     if difference.reason == "recompute":
@@ -102,7 +102,7 @@ def _where(difference: Difference, phase: Phase, name: str | None) -> str:
         if name is None:
             return f"in the {phase}, outside any module"
         return f"in the {phase} of {shown(name)}"
-    noun = "update" if difference.reading.key.kind in ("update", "weight") else "gradient"
+    noun = "update" if difference.key.kind in ("update", "weight") else "gradient"
     if phase == "start":
         noun = "starting weight"
     return f"in the {noun} of {name}" if name else f"in every {noun}"
@@ -110,7 +110,7 @@ def _where(difference: Difference, phase: Phase, name: str | None) -> str:
 
 def _remarks(place: Place, name: str | None) -> list[str]:
     difference, remarks = place.difference, []
-    reading, first = difference.reading, difference.reading.key.name
+    reading, first = difference.reading, difference.key.name
     if words := _REMARKS.get(difference.reason):
         remarks.append(words)
     ours, theirs = (
@@ -205,7 +205,7 @@ def compared_of(found: Comparison, sides: tuple[str, str], good_cell: Cell) -> C
         good_cell,
         found.steps,
         found.tensors,
-        found.closest.match.times if found.closest else 0.0,
+        closest.match.times if (closest := found.closest) else 0.0,
         tuple((why, tuple(map(shown, names[:MOST_NAMES]))) for why, names in left_out),
         tuple(curve for curve in curves if any(curve.good) or any(curve.bad)),
         columns,

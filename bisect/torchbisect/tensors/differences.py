@@ -5,9 +5,17 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from torchbisect.model.records import Phase
-from torchbisect.tensors.matching import MARGIN, QUIET, Gap, is_laid_alike, is_same_factor, match
+from torchbisect.tensors.matching import (
+    MARGIN,
+    QUIET,
+    Gap,
+    Match,
+    is_laid_alike,
+    is_same_factor,
+    match,
+)
 from torchbisect.tensors.readings import EDGES, Reading, Readings
-from torchbisect.tensors.recording import is_within
+from torchbisect.tensors.recording import Key, is_within
 
 JUMP = 3  # times all that came before it, for a slight difference to be where a clear one began
 
@@ -52,6 +60,14 @@ class Difference:
     count: int = 1  # of the parameters that differ in the same phase
     among: int = 1
     sources: tuple[str, ...] = ()  # of `wiring`: the module that feeds it on each side
+
+    @property
+    def key(self) -> Key:
+        return self.reading.key
+
+    @property
+    def match(self) -> Match:
+        return self.reading.match
 
     @property
     def phase(self) -> Phase:

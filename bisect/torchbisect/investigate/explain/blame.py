@@ -50,7 +50,7 @@ def left_open(trials: CommitTrials, suspects: Suspects) -> Candidates:
 
 def candidates(trials: CommitTrials, steps: Sequence[Commit]) -> Candidates:
     """These steps, after those set aside that may still be a second cause."""
-    aside = trials.case.set_aside
+    aside = trials.set_aside
     gone = {each.commit.sha for each in aside.commits if each.until}
     steps = [step for step in steps if step.sha not in gone] or steps
     every = [*(each.commit for each in aside.standing), *steps]
@@ -62,7 +62,7 @@ def set_aside(trials: CommitTrials, undoer: Undoer, undo: Undo) -> SearchAgain |
 
     None if there is no point in another search.
     """
-    aside = trials.case.set_aside
+    aside = trials.set_aside
     known = {each.commit.sha for each in aside.commits}
     new = [each for each in undo.undone if each.commit.sha not in known]
     if not new or len(known) >= MOST_UNDONE:

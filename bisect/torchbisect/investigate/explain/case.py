@@ -20,6 +20,7 @@ from torchbisect.model.records import (
     Diagnosis,
     EvidenceKind,
     Finding,
+    InCompiler,
     Location,
     Parting,
     Stop,
@@ -131,6 +132,10 @@ class Answer:
     def has_lines(self) -> bool:
         return bool(self.culprit and self.culprit.locations)
 
+    @property
+    def compiler(self) -> InCompiler | None:
+        return self.diagnosis.compiler
+
 
 @dataclass(frozen=True)
 class Case:
@@ -146,6 +151,14 @@ class Case:
     stops: dict[Level, Stop] = field(default_factory=dict)  # why each went no further, in turn
 
     @property
+    def before(self) -> Build:
+        return self.change.before.build
+
+    @property
+    def after(self) -> Build:
+        return self.change.after.build
+
+    @property
     def is_closed(self) -> bool:
         """Whether no level may follow."""
         if any(lead.how == "instead" for lead in self.attribution.leads):
@@ -159,7 +172,7 @@ class Case:
     @property
     def uncrossed(self) -> tuple[str, ...]:
         """The packages that changed too, and may be the cause."""
-        build, cleared = self.change.after.build, self.attribution.cleared
+        build, cleared = self.after, self.attribution.cleared
         # One variant's torch never loads another's runtimes, so swapping them would prove nothing.
         idle = _GPU_RUNTIMES if build.device == "cpu" or self.variants else ()
         changed = sorted(self.change.packages)
@@ -223,7 +236,7 @@ class Case:
             culprit=answer.culprit,
             suspects=answer.suspects,
             parting=answer.parting,
-            torch_is_held=change.after.build.is_of_project,
+            torch_is_held=change.is_of_project,
             diagnosis=answer.diagnosis,
         )
 
@@ -253,7 +266,7 @@ class Case:
             yield change.gap.text
         if self.variants and self.attribution.cause == "torch":
             yield messages.variant_may_matter(*self.variants)
-        is_of_torch = not change.after.build.is_of_project
+        is_of_torch = not change.is_of_project
         if answer.level == "file" and change.later and not answer.python_step and is_of_torch:
             yield messages.files_not_tried_on(change.after.build, change.later[-1])
         for each in aside.commits:

@@ -33,7 +33,7 @@ class CaseLab(Lab):
         self.repositories = lab.context.repositories
         self._change, self._set_aside = case.change, case.set_aside
         self.symptom, self.job = case.change.symptom, case.change.job
-        self.searches_torch = not (self.options.package or case.change.after.build.is_of_project)
+        self.searches_torch = not (self.options.package or case.change.is_of_project)
         self.setup = lru_cache(maxsize=16)(self._setup)  # an overlay of commits takes a git diff
 
     def build(self, trial: Trial) -> Build:

@@ -24,7 +24,7 @@ class Neighbours:
     """The searched job in other cells, on the bad build."""
 
     def __init__(self, case: Case, lab: CaseLab) -> None:
-        self._lab, self._plan, self._bad = lab, case.cells.plan, Trial(case.change.after.build)
+        self._lab, self._plan, self._bad = lab, case.cells.plan, Trial(case.after)
         jobs = (*case.cells.passing, *case.cells.failing, lab.job)
         self._jobs: dict[str, Job | None] = {cell_text(job.cell): job for job in jobs}
 
@@ -93,7 +93,7 @@ def offer_other_cells(case: Case, lab: CaseLab) -> Iterator[Result]:
     for change in sorted(distinct.values(), key=order)[:MOST_TRIED]:
         if whole and (order(change)[0] or len(change) > len(whole[0])):
             return
-        proof = Proof(case, lab, Workaround("cell", cell_text(change)))
+        proof = Proof(case, lab, Workaround("cell", cell_text(change), axes=change))
         yield from proof.in_each_cell(partial(trial_for, change))
         if proof.is_whole:
             whole.append(change)

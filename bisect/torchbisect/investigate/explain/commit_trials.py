@@ -64,6 +64,7 @@ class CommitTrials:
         assert case.history
         self.case, self.lab, self.ends = case, lab, case.change.ends
         self.repository, self.route = case.history
+        self.set_aside = case.set_aside
         self.last = len(self.route.steps)
         self.onward = Onward(case.change, case.history, self._commit_of)
         before, after = self.ends.values()
@@ -92,7 +93,7 @@ class CommitTrials:
         return SourceBuilder(lab.context.source_builds, self.repository, like, may_build=False)
 
     def _undone_at(self, position: int) -> list[Commit]:
-        return present(self.repository, self.case.set_aside.commits, self.route.sources(position))
+        return present(self.repository, self.set_aside.commits, self.route.sources(position))
 
     def steps(self, positions: Iterable[int]) -> list[Commit]:
         return [self.route.step(position) for position in sorted(set(positions))]

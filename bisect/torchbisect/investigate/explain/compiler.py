@@ -67,12 +67,12 @@ def _early(stage: str, run: Activity) -> CompilerStage | None:
 def _compiles(trials: CompilerTrials, trial: Trial, failing: Activity) -> bool:
     """Whether a trial that passes has compiled the same code. A job may suppress errors."""
     run = trials.activity(trial)
-    return run is not None and not falls_back(run, failing, trials.lab.symptom.signatures)
+    return run is not None and not falls_back(run, failing, trials.signatures)
 
 
 def find_steps(case: Case, lab: CaseLab) -> Iterator[Result]:
     """The least set of steps without which it passes, and then a second such set."""
-    trials, found = CompilerTrials(case, lab), case.answer.diagnosis.compiler
+    trials, found = CompilerTrials(case, lab), case.answer.compiler
     whole = trials.activity(trials.as_it_is())
     if not (found and whole) or found.stage == "eager":
         return

@@ -45,11 +45,12 @@ class Compiling:
 
 class CompilerTrials:
     def __init__(self, case: Case, lab: CaseLab) -> None:
-        self.lab, self.bad = lab, case.change.after.build
+        self.lab, self.bad = lab, case.after
         symptom = lab.symptom.of(lab.job)
         symptom.outlasting = "after"  # so that a trial which times out is not run again alone
         self._steering = CaseLab(lab, replace(case, change=replace(case.change, symptom=symptom)))
-        self._hangs = any(signature.kind == "timeout" for signature in symptom.signatures)
+        self.signatures = symptom.signatures
+        self._hangs = any(signature.kind == "timeout" for signature in self.signatures)
 
     # The trials
 

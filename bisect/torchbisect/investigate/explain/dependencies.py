@@ -24,7 +24,7 @@ def find_package(case: Case, lab: CaseLab) -> Iterator[Result]:
         yield Note(messages.NO_CROSSING_ON_INTERPRETER)
         return
     # A package that is built against one torch often fails to import on the other.
-    tied = {need.name for need in lab.job.repro.requires if need.follows_torch}
+    tied = lab.job.repro.tied_to_torch()
     loose = tuple(package for package in suspects if package not in tied)
     cleared: tuple[str, ...] = ()
     for group in filter(None, dict.fromkeys([suspects, loose])):

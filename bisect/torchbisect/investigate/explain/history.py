@@ -92,7 +92,7 @@ def _listed(change: Change, history: History) -> Iterator[Result]:
     repository, route = history
     old, new = repository.place(route.start), repository.place(route.end)
     if (
-        change.after.build.is_of_project
+        change.is_of_project
         or not old
         or not new
         or old == new

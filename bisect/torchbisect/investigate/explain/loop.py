@@ -200,7 +200,8 @@ def _stages_for(change: Change, lab: Lab) -> Sequence[Stage]:
 
 def diagnose(case: Case, lab: Lab, depth: Depth) -> Case:
     """The case with what moves its failure, which `after` has."""
-    outcomes = [run.outcome for run in lab.log.of_cell(case.change.job.cell)]
+    job = case.change.job
+    outcomes = [run.outcome for run in lab.log.of_cell(job.cell)]
     costs = (o.seconds * (FAILURE_HANGS if timed_out(o) else FAILURE_RUNS) for o in outcomes)
     seconds = max(FAILURE_SECONDS, min(costs, default=0))
     if case.has_good_side:

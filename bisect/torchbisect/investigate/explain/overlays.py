@@ -220,7 +220,7 @@ def _not_in_commits(trials: CommitTrials, stop: Stop) -> Iterator[Result]:
     if again := restart.if_it_went_away(trials, ()):
         yield again
         return
-    if trials.case.set_aside.standing:
+    if trials.set_aside.standing:
         yield blame.candidates(trials, ())
     yield Follows("unknown", stop=stop)
 

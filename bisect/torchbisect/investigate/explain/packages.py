@@ -197,7 +197,7 @@ def _offer_pins(
     """The far end with the last good release, or else with the good side's lines of `held`."""
     far, good = case.change.far_end, pair.before.build
     lock, last_good = lab.lock(far), lockfile.pins(lab.lock(good)).get(name)
-    choices = [({name: last_good}, good), (held, case.change.before.build)]
+    choices = [({name: last_good}, good), (held, case.before)]
     for wanted, donor in (each for each in choices if any(each[0].values())):
         others = {n: v for n, v in wanted.items() if n != "torch" and not lockfile.is_runtime(n)}
         build = loosened(far, lock, others)
@@ -223,11 +223,11 @@ def _pins_text(lock: str, mended: str, first: str) -> str:
 
 def find_lines(case: Case, lab: CaseLab) -> Iterator[Result]:
     """The fewest hunks of the package's Python whose undo gives the old result."""
-    before, after = case.change.ends.values()
+    change, before, after = case.change, case.before, case.after
     with lab.site_packages(lab.job, before) as old, lab.site_packages(lab.job, after) as new:
-        own = {name: package_differences(old, new, name) for name in case.change.packages}
+        own = {name: package_differences(old, new, name) for name in change.packages}
     diffs = [diff for each in own.values() for diff in each]
-    mix = files.Mix(after, "after", diffs, case.change.before.label, Files)
+    mix = files.Mix(after, "after", diffs, change.before.label, Files)
     if not diffs or lab.behaves_like(mix.of_files(diffs), cold=True) != "before":
         yield Note(messages.NOT_IN_PACKAGES_PYTHON)
         return

@@ -142,7 +142,7 @@ def _backport(case: Case, lab: CaseLab, fix: Change) -> Iterator[Result]:
     # Unless it could be added to the older build, the diff only undoes the fix.
     if culprit and culprit.diff and culprit.applies_to == fix.before.label:
         yield FixedIn(fix.after.label, culprit)
-        bad = case.change.after.build
+        bad = case.after
         if bad.label != fix.before.label and _mends(lab, bad, culprit):
             yield FixedIn(fix.after.label, replace(culprit, applies_to=bad.label))
 

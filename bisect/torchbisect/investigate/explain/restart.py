@@ -24,18 +24,19 @@ LOOKS = 6  # later builds that are tried for a pass, when no undo can be
 
 def if_it_went_away(trials: CommitTrials, steps: Sequence[Commit]) -> SearchAgain | None:
     """Another search, if the change ended before the far end as far as can be seen."""
-    lab, change, aside = trials.lab, trials.case.change, trials.case.set_aside
+    lab, change, aside = trials.lab, trials.case.change, trials.set_aside
     if not change.later:
         return None
+    onward = trials.onward
     checked, between = steps if len(steps) <= FAR else (), change.later[:-1]
-    ended = list(filter(None, (_ended_by(trials.onward, step) for step in checked)))
-    hinted = [trials.onward.first_with(by.sha).build for by in ended]
+    ended = list(filter(None, (_ended_by(onward, step) for step in checked)))
+    hinted = [onward.first_with(by.sha).build for by in ended]
     spread = [between[at] for at in order.spread(len(between), (), backwards=False) if between]
     wanted = (build for build in dict.fromkeys([*hinted, *spread]) if build in between)
     for listed in islice(wanted, LOOKS):
         build = lab.context.runnable(listed, may_build=False)
         if lab.behaves_like(Trial(build)) == "before":
-            note = messages.showed_earlier(change.after.build.name, build.name)
+            note = messages.showed_earlier(trials.ends["after"].name, build.name)
             aside = replace(aside, episodes=(*aside.episodes, note))
             return SearchAgain(aside, change.later[-1], start=listed)
     # If the cause was among those, another had taken over by then. Most often it was not.
@@ -43,7 +44,7 @@ def if_it_went_away(trials: CommitTrials, steps: Sequence[Commit]) -> SearchAgai
     if last := likely and next((b for b in reversed(change.later) if b in hinted), None):
         return SearchAgain(aside, last, widen=True)
     if _follows_python(trials):
-        return SearchAgain(aside, trials.onward.end.build, widen=True)
+        return SearchAgain(aside, onward.end.build, widen=True)
     return None
 
 

@@ -250,12 +250,13 @@ def _around_culprit(case: Case, lab: CaseLab) -> tuple[Build, Build]:
         return witness, case.change.far_end
     commit = _culprit(case, lab)
     assert commit
-    at = partial(_builds(lab).at, case.change.after.build)
+    at = partial(_builds(lab).at, case.after)
     return at(commit.parent), at(commit.sha)
 
 
 def _culprit(case: Case, lab: CaseLab) -> Commit | None:
-    sha = case.answer.culprit and case.answer.culprit.commit
+    culprit = case.answer.culprit
+    sha = culprit and culprit.commit
     return _builds(lab).checkout.repository.commit(sha) if sha else None
 
 

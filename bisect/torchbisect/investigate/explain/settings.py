@@ -43,7 +43,7 @@ class SettingSearch:
         self._is_done = False
 
     def results(self) -> Iterator[Result]:
-        compiler, lab = self._case.answer.diagnosis.compiler, self._lab
+        compiler, lab = self._case.answer.compiler, self._lab
         steps = (*compiler.steps, *compiler.by_fusion) if compiler else ()
         files = {step.place.file for step in steps if step.place}
         if not (groups := candidates.setting_groups(self._run, lab.symptom.signatures, files)):
@@ -105,9 +105,8 @@ class SettingSearch:
                 return None
             old, new = ([output_of(o) for o in lab.outcomes(t) if o.log] for t in (eager, trial))
             found = differences_between(old, new) if old and new else []
-            real = (each for each in found if each.size == "real")
-            if not (
-                changed := [(d.new.line.text, d.old.line.text) for d in real if d.old and d.new]
-            ):
+            changed = [each.lines for each in found if each.size == "real" and each.lines]
+            if not changed:
                 return None
-        return changed[0]
+        eagers, own = changed[0]
+        return own.text, eagers.text

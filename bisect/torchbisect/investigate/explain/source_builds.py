@@ -20,7 +20,7 @@ from torchbisect.investigate.explain.results import (
     Result,
     SearchAgain,
 )
-from torchbisect.model.records import MOST_SUSPECTS, Stop
+from torchbisect.model.records import MOST_SUSPECTS, Culprit, Stop
 
 
 class Unproven(NamedTuple):
@@ -36,7 +36,8 @@ def find_commit(case: Case, lab: CaseLab) -> Iterator[Result]:
     """The commit among the suspects, or the candidates with what would tell them apart."""
     trials, suspects = commit_trials(case, lab), case.suspects
     assert suspects
-    yield from _left_open(trials, suspects)
+    culprit = case.answer.culprit
+    yield from _left_open(trials, suspects, culprit)
     needed = _builds_needed(trials, suspects.steps)
     purpose = messages.to_search(len(suspects.steps))
     trials.builder.may_build = bool(needed) and trials.builder.allowed(needed, purpose)
@@ -54,16 +55,16 @@ def find_commit(case: Case, lab: CaseLab) -> Iterator[Result]:
         return
     if left.is_built:
         yield InSource("build")
-    *lines, found = _left_open(trials, replace(suspects, steps=tuple(left.steps)))
+    *lines, found = _left_open(trials, replace(suspects, steps=tuple(left.steps)), culprit)
     assert isinstance(found, Candidates)
     stop = _what_settles(trials, left, len(found.commits))
     yield from lines
     yield replace(found, stop=stop.after(suspects.why, ", and ") if suspects.why else stop)
 
 
-def _left_open(trials: CommitTrials, suspects: Suspects) -> Iterator[Result]:
+def _left_open(trials: CommitTrials, suspects: Suspects, lines: Culprit | None) -> Iterator[Result]:
     """The candidates. Lines that none of them wrote are no longer the culprit."""
-    found, lines = blame.left_open(trials, suspects), trials.case.answer.culprit
+    found = blame.left_open(trials, suspects)
     writers = {trials.route.step(k).sha for k in suspects.likely}
     if lines and suspects.is_evidence and writers.isdisjoint(found.commits):
         places = lines.locations[:MOST_SUSPECTS]

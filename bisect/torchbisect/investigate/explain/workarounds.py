@@ -67,7 +67,7 @@ class Proof:
 
 def _slowdown(case: Case, lab: CaseLab, job: Job, trial: Trial) -> float | None:
     """Against the failing run, if that went on to its end."""
-    bad = case.change.after.build
+    bad = case.after
     if trial.base != bad:  # a build's first run also writes its bytecode
         return None
     whole = (o for o in lab.outcomes(in_job(job, Trial(bad))) if not crashed(o))

@@ -305,6 +305,7 @@ class Failures(Observable[FailureTurn, Searched]):
         if not result.settled or bad is None:
             return others
         table.survey(others, *([bad] if good is None else [good, bad]))
+        on_good_builds = result.runs.good
 
         def agrees(job: Job) -> bool:
             if table.out_of_time:
@@ -315,7 +316,7 @@ class Failures(Observable[FailureTurn, Searched]):
                 table, job, target, bad, searched.at
             ):
                 return False
-            if good is None or result.runs.good.fails:  # one run of it tells nothing
+            if good is None or on_good_builds.fails:  # one run of it tells nothing
                 return True
             alike = FailureTarget((result.rival,)).find if result.rival else target.passed
             return not table.shows(job, good, target) and any(map(alike, table.outcomes(job, good)))

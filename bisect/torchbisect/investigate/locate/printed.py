@@ -28,7 +28,7 @@ from torchbisect.investigate.question import Question
 from torchbisect.investigate.table import Table
 from torchbisect.investigate.targets import FailureTarget
 from torchbisect.model.plans import Job
-from torchbisect.model.records import UNFINISHED, Outcome
+from torchbisect.model.records import Outcome
 
 RUNS = 3  # of each of two builds, the last of them cold, to learn what varies
 MOST_SHOWN = 5  # lines
@@ -131,7 +131,7 @@ class Printed(Observable[PrintedTurn, Found]):
             if one.change:
                 self._changes.append(one)
                 answers.append(Answer(jobs, True, self._as_printed(one, one.change, turn)))
-            elif one.finding.stop.code in UNFINISHED:
+            elif one.finding.is_unfinished:
                 answers.append(Answer(jobs, False, one))
         return answers
 
@@ -179,8 +179,8 @@ class Printed(Observable[PrintedTurn, Found]):
             if not any(each.size == "real" for each in found):
                 break
         for each in found:
-            if each.size == "rounding" and each.old and each.new and not self.rounding:
-                labels, texts = self.table.labels, (each.old.line.text, each.new.line.text)
+            if each.size == "rounding" and each.lines and not self.rounding:
+                labels, texts = self.table.labels, (line.text for line in each.lines)
                 self.rounding.append(messages.only_rounding(labels[old], labels[new], *texts))
         return [each for each in found if each.size == "real"]
 

@@ -303,4 +303,4 @@ class Suite(Observable[Round, Found]):
 
 
 def _reported(answers: Sequence[Answer[Found]]) -> list[Answer[Found]]:
-    return [answer for answer in answers if answer.result.finding.kind != "no_failure"]
+    return [answer for answer in answers if not answer.result.is_all_clear]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from torchbisect.failures import signatures
 from torchbisect.failures.signatures.identity import traits
 from torchbisect.investigate import messages
+from torchbisect.investigate.explain.case_lab import raise_if_error
 from torchbisect.investigate.lab import Lab, Trial
 from torchbisect.investigate.reduction import program as programs
 from torchbisect.investigate.reduction import sides
@@ -45,6 +46,10 @@ class Baseline(NamedTuple):
     lines: int  # of the modules that were gathered
     notes: Sequence[str]
 
+    @property
+    def script(self) -> Script:
+        return self.shown.script
+
 
 def profiled(runner: Runner, script: Script, good: Side) -> Task[Facts]:
     """What the script does on the good side's build, without the compiler, in each cell."""
@@ -59,8 +64,7 @@ def _run(runner: Runner, text: str, launch: Launch, on: Sequence[Side]) -> Task[
     """Raises InfraError."""
     outcomes = yield [runner.probe(text, launch, side) for side in on]
     for outcome in outcomes:
-        if outcome.status == "error":
-            raise InfraError(messages.errors(outcome.build.name, outcome.reason).text)
+        raise_if_error(outcome)
     return outcomes
 
 
@@ -224,7 +228,7 @@ class Preparation:
         self, shown: Shown, judge: Judge, facts: Facts, good: Side, lines: int
     ) -> Baseline:
         """From here on, no script may do more than this one did."""
-        runner, job, script = self._runner, self._runner.job, shown.script
+        runner, (job, build), script = self._runner, self.problem.bad, shown.script
         runner.programs, runner.data = tuple(facts.names_of("start")), tuple(facts.names_of("read"))
         [empty] = runner.finish(_run(runner, "pass\n", Launch(is_alone=True), [self._bad]))
         if empty.status != "pass":
@@ -232,7 +236,7 @@ class Preparation:
         files = (job.repro.workdir / name for name in facts.names_of("read"))
         given = [*self._invocation.arguments, *script.launch.environment().values()]
         given += script.launch.environment(is_failing=False).values()
-        texts = [*programs.settings_among(files, self.read), *given, self.problem.bad.build.device]
+        texts = [*programs.settings_among(files, self.read), *given, build.device]
         words = words_in_code(script.tree) | words_in_settings(texts) | set(given)
         # What a library calls a batch's keys is known from the keywords that it gives `forward`.
         for call in facts.calls.values():

@@ -10,12 +10,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from torchbisect.investigate import messages
+from torchbisect.investigate.explain.case_lab import raise_if_error
 from torchbisect.investigate.reduction.baseline import Baseline, limit_after, profiled
 from torchbisect.investigate.reduction.judge import Refused, Shown, has_same_numbers
 from torchbisect.investigate.reduction.results import Writer
 from torchbisect.investigate.reduction.running import Tasks
-from torchbisect.model.errors import InfraError
 from torchbisect.model.records import Reduced
 from torchbisect.reduce.facts import Facts
 from torchbisect.reduce.script import Script
@@ -44,7 +43,7 @@ class Reducer:
         """`on_better` gets each smaller script that holds on every side, with its passes."""
         self._judge, self._runner, self._good = baseline.judge, baseline.judge.runner, baseline.good
         self._lab, self._writer, self._on_better = self._runner.lab, writer, on_better
-        script = baseline.shown.script
+        script = baseline.script
         self._shrinker = Shrinker(
             script, baseline.facts, baseline.vocabulary, keeps_numbers=self._judge.keeps_numbers
         )
@@ -94,7 +93,7 @@ class Reducer:
         if best.size < OUT_OF_DATE * self._profiled.size:
             self._profile(tasks)
         while tasks.probes < self._width and (attempt := self._shrinker.next()):
-            if attempt.script.launch.is_alone and not best.launch.is_alone:
+            if attempt.script.is_alone and not best.is_alone:
                 attempt = replace(attempt, script=self._writer.scrubbed(attempt.script))
             tasks.start(attempt, self._judge.screen(attempt.script))
         if not tasks:
@@ -114,7 +113,8 @@ class Reducer:
 
     @property
     def _width(self) -> int:
-        return self._lab.width(replace(self._runner.job, ranks=self._shrinker.best.launch.ranks))
+        launch = self._shrinker.best.launch
+        return self._lab.width(replace(self._runner.job, ranks=launch.ranks))
 
     def _is_late(self) -> bool:
         lab, judge = self._lab, self._judge
@@ -137,7 +137,7 @@ class Reducer:
         is_error = isinstance(result, Refused) and result.outcome.status == "error"
         self._errors = self._errors + 1 if is_error else 0
         if isinstance(result, Refused) and self._errors >= MOST_ERRORS:
-            raise InfraError(messages.errors(result.outcome.build.name, result.outcome.reason).text)
+            raise_if_error(result.outcome)
         if isinstance(name, Attempt):
             self._take_screened(name, result)
         else:

@@ -46,13 +46,13 @@ class Writer:
 
     def draft(self, shown: Shown, facts: Facts) -> Reduced:
         *_, plainest = self._endings(shown)
-        reads = () if shown.script.launch.is_alone else facts.names_of("read")
+        reads = () if shown.script.is_alone else facts.names_of("read")
         reduced = self._written(shown, plainest, is_confirmed=False)
         return replace(reduced, reads=tuple(map(self.scrub, reads)))
 
     def confirmed(self, scripts: Sequence[Shown]) -> Reduced | None:
         """The latest of these that holds when it is launched cold, as the very file."""
-        alone = [each for each in reversed(scripts) if each.script.launch.is_alone]
+        alone = [each for each in reversed(scripts) if each.script.is_alone]
         runner = self.judge.runner
         for shown in (alone[back] for back in STEPS_BACK if back < len(alone)):
             for script in self._endings(shown):
@@ -94,7 +94,7 @@ class Writer:
             seen=self.scrub(seen),
             fails=tuple(side.name for side in sides if side.fails),
             passes=tuple(self._name_of(side, script) for side in sides if not side.fails),
-            is_alone=script.launch.is_alone,
+            is_alone=script.is_alone,
             is_confirmed=is_confirmed,
             requires=self._requirements(script),
             ranks=ranks,
@@ -111,8 +111,8 @@ class Writer:
 
     def _requirements(self, script: Script) -> tuple[str, ...]:
         """With any other package come all that the repro asks for, since one may need another."""
-        others, repro = imported(script.tree) - {"torch", "numpy"}, self.judge.runner.job.repro
-        asked = [need.name for need in repro.requires] if others else []
+        others, job = imported(script.tree) - {"torch", "numpy"}, self.judge.runner.job
+        asked = [need.name for need in job.repro.requires] if others else []
         names = dict.fromkeys(
             [*(canonicalize_name(package_for(n)) for n in sorted(others)), *asked]
         )

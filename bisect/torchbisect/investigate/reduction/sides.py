@@ -60,7 +60,8 @@ def good_sides(lab: Lab, problem: Problem) -> Iterator[Side]:
     for text in (each.text for each in workarounds if each.kind == "release"):
         if (other := _release(lab, text)) and not (good and good.build.label == other.label):
             yield Side(messages.on_build(other, None), Trial(other))
-    if finding and finding.diagnosis.compiler and finding.diagnosis.compiler.stage != "eager":
+    compiler = finding and finding.diagnosis.compiler
+    if compiler and compiler.stage != "eager":
         yield eager_side(problem)
     if cell := _passing_cell(problem):
         moved = rules.moved(job.cell, cell.job.cell)
@@ -83,11 +84,7 @@ def _passing_cell(problem: Problem) -> Setup | None:
     if job.baseline:
         return Setup(job.baseline, build)
     workarounds = finding.diagnosis.workarounds if finding else ()
-    changes = [
-        dict(w.partition("=")[::2] for w in each.text.split())
-        for each in workarounds
-        if each.kind == "cell"
-    ]
+    changes = [each.axes for each in workarounds if each.kind == "cell"]
     if finding and finding.workaround:
         changes.append(finding.workaround)
     cells = (job.cell | change for change in changes if change.keys() <= job.cell.keys())

@@ -63,7 +63,7 @@ def _row(row: Row, runs: Sequence[Run]) -> Object:
 
 def _point(point: Point, runs: Sequence[Run]) -> Object:
     run = runs[point.run]
-    return {"run": run.id, "started": timestamp(run), "torch": point.conditions.build.label}
+    return {"run": run.id, "started": timestamp(run), "torch": point.build.label}
 
 
 def _onset(row: Row, onset: Onset, runs: Sequence[Run]) -> Object:

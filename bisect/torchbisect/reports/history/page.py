@@ -38,10 +38,10 @@ class Strip(NamedTuple):
 
 def render_html(overview: Overview) -> str:
     runs = overview.runs
-    strips = [
-        Strip(row, list(_stretches(row, runs)), Mark(row.state), summary.standing(row, runs))
-        for row in overview.rows
-    ]
+    tables = {
+        repro: [_strip(row, runs) for row in rows]
+        for repro, rows in grouped(overview.rows, lambda row: row.timeline.repro).items()
+    }
     measured = grouped(
         ((row, name) for row in overview.rows for name in row.metrics),
         lambda pair: (pair[0].timeline.repro, pair[1]),
@@ -56,11 +56,15 @@ def render_html(overview: Overview) -> str:
         "history.html",
         "history.js",
         outline=summary.outline(overview, MOST_ITEMS),
-        tables=grouped(strips, lambda strip: strip.row.timeline.repro),
+        tables=tables,
         days=[day(run) for run in runs],
         plots=list(islice(filter(None, drawn), MOST_PLOTS)),
         has_more_plots=next(filter(None, drawn), None) is not None,
     )
+
+
+def _strip(row: Row, runs: Sequence[Run]) -> Strip:
+    return Strip(row, list(_stretches(row, runs)), Mark(row.state), summary.standing(row, runs))
 
 
 def _stretches(row: Row, runs: Sequence[Run]) -> Iterator[Stretch]:
@@ -68,7 +72,7 @@ def _stretches(row: Row, runs: Sequence[Run]) -> Iterator[Stretch]:
     places = enumerate(row.timeline.points)
     for (tone, _), alike in groupby(places, lambda each: (each[1].tone, each[1].run - each[0])):
         points = [point for _, point in alike]
-        ends = (f"{day(runs[p.run])} on {p.conditions.build.name}" for p in (points[0], points[-1]))
+        ends = (f"{day(runs[p.run])} on {p.build.name}" for p in (points[0], points[-1]))
         text = (
             f"{Mark(tone)}: {' to '.join(dict.fromkeys(ends))}, from run {runs[points[0].run].id}"
         )

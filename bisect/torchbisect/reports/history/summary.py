@@ -86,7 +86,7 @@ def start_command(row: Row, onset: Onset, runs: Sequence[Run]) -> str | None:
     """The search between the two builds of an onset that has no finding, or else its revisions."""
     if onset.findings or not onset.before:
         return None
-    good, bad = onset.before.conditions.build, onset.point.conditions.build
+    good, bad = onset.before.build, onset.point.build
     revisions = onset.changed.revision if onset.changed and good.label == bad.label else None
     if revisions:
         good, bad = (replace(bad, label=sha, packages=Packages()) for sha in revisions)
@@ -202,7 +202,7 @@ class HistorySummary:
             if point is None:
                 yield fact(label, "none among these runs")
             else:
-                build, run = point.conditions.build, self._runs[point.run]
+                build, run = point.build, self._runs[point.run]
                 yield fact(label, f"{day(run)} on ", Code(build.name), ", run ", Code(run.id))
         if onset.changed is not None:
             yield Fact("changed", changed(onset.changed))

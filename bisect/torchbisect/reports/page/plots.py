@@ -73,7 +73,7 @@ def history_bars(runs: Sequence[Run]) -> list[Bar]:
             size = tones[tone] / len(run.results) * 100
             parts.append((tone, tones[tone], round(start, 2), round(size, 2)))
             start += size
-        labels = list(dict.fromkeys(short(r.outcome.build.label) for r in run.results))
+        labels = list(dict.fromkeys(short(r.build.label) for r in run.results))
         builds = labels[0] if len(labels) == 1 else f"{labels[0]} to {labels[-1]}"
         bars.append(Bar(builds, f"{day(run)} {run.id}", parts))
     return bars

@@ -140,7 +140,7 @@ def _of_sides(case: Case, lab: CaseLab) -> "Lines | Stop":
 
 
 def _of_commit(case: Case, lab: CaseLab) -> "Lines | Stop":
-    culprit, after = case.answer.culprit, lab.build(Trial(case.change.after.build))
+    culprit, after = case.answer.culprit, lab.build(Trial(case.after))
     assert culprit and case.history
     repository, route = case.history
     commits = tuple(step for step in route.steps if step.sha == culprit.commit and step.python)
