@@ -22,6 +22,7 @@ class Unmet(NamedTuple):
     line: str  # empty if each can be had, and they only object to each other
     why: str
     instead: str = ""
+    is_unreachable: bool = False  # so it may only be an outage
 
 
 class LocalProject(NamedTuple):

@@ -106,7 +106,7 @@ class Locks:
 
     def unmet(self, repro: Repro, build: Build, catalog: Catalog) -> list[Unmet]:
         """See `Prober.unmet`. What may only be an outage is not stored."""
-        from torchbisect.probes.resolving import UNREACHABLE, unmet_lines
+        from torchbisect.probes.resolving import unmet_lines
 
         needs, pins = side_needs(repro, build)
         own = without(needs.lines, {one.name for one in repro.requires if not one.of_script})
@@ -116,7 +116,7 @@ class Locks:
             return msgspec.json.decode(stored, type=list[Unmet])
         with disk_trouble_explained(self._settings.cache):
             found = unmet_lines(self._settings, needs, pins, build, catalog)
-        if all(each.why != UNREACHABLE for each in found):
+        if not any(each.is_unreachable for each in found):
             self._store.remember("unmet", key, msgspec.json.encode(found).decode())
         return found
 

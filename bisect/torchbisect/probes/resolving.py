@@ -242,7 +242,9 @@ def _stored(settings: Settings, path: Path) -> Wheel:
 
 # Finds the lines of a lock that cannot be had, so that the rest can be.
 
-UNREACHABLE = "it cannot be fetched"
+
+def _unreachable(line: str) -> Unmet:
+    return Unmet(line, "it cannot be fetched", is_unreachable=True)
 
 
 def unmet_lines(
@@ -277,7 +279,7 @@ def unmet_lines(
             is_met = public != lines[0] and not trouble(indexes, [public])
             yield Unmet(lines[0], _first_sentence(error), public if is_met else "")
         elif " @ " in lines[0]:
-            yield Unmet(lines[0], UNREACHABLE)
+            yield _unreachable(lines[0])
         else:
             raise error
 
@@ -289,7 +291,7 @@ def unmet_lines(
     asked = (url for url in indexes if not url.endswith(LOGIN_ONLY))
     down = [url for url in asked if isinstance(trouble([url], ["setuptools"]), UntestableError)]
     indexes = [url for url in indexes if url not in down]
-    found = [*(Unmet(url, UNREACHABLE) for url in down), *among(every)]
+    found = [*map(_unreachable, down), *among(every)]
     instead = {each.line: each.instead for each in found}
     rest = [instead.get(line, line) for line in every if instead.get(line, line)]
     if pins and (conflict := trouble(indexes, rest, agree=True)):
