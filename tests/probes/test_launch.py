@@ -87,9 +87,9 @@ def test_nothing_outlives_a_probe(node, is_warm):
 def test_a_killed_supervisor_is_no_verdict_and_leaves_nothing(node):
     def kill_supervisor():
         eventually(lambda: len(pids_in(node.root.parent)) == 2)
-        rank = next(
-            p for p in map(psutil.Process, pids_in(node.root.parent)) if p.name() != "sleep"
-        )
+        processes = map(psutil.Process, pids_in(node.root.parent))
+        # The daemon is still called `sh` until it has started `sleep`.
+        rank = next(each for each in processes if each.name() not in ("sh", "sleep"))
         os.kill(rank.parent().ppid(), signal.SIGKILL)
 
     threading.Thread(target=kill_supervisor).start()
