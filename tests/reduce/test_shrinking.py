@@ -292,3 +292,14 @@ def test_a_file_of_records_holds_no_settings():
     assert are_settings({"model": {"dim": 16, "betas": [0.9, 0.95]}})
     assert not are_settings({"rows": [{"name": "Alice"}]})
     assert not are_settings([["Alice", 3]])
+
+
+@pytest.mark.parametrize(
+    ("own", "is_proposed"), [("", True), ("def int(text): return ord(text) - 48", False)]
+)
+def test_a_builtins_result_is_a_known_value_in_the_failing_statement_too(own, is_proposed):
+    text = f"import kernel\n{own}\nfor row in ['7']:\n    kernel.fuse(int(row), mode='tiled')"
+    script = failing(script_of(text))
+    subject = Subject(script, facts_of(script), Vocabulary(words_in_code(script.tree)))
+    replaced = {ast.unparse(script.by_id[cut.target]) for cut in known.known_values(subject)}
+    assert ("int(row)" in replaced) == is_proposed

@@ -66,7 +66,8 @@ class Subject:
         statement = self.names.statement(node)
         calls = [each for each in walk(node) if isinstance(each, ast.Call)]
         is_whole = bool(calls) and node is getattr(statement, "value", None)
-        may_be_own = not all(self.names.imported_as(each.func) for each in calls)
+        callees = (each.func for each in calls)
+        may_be_own = not all(self.names.imported_as(f) or self.names.is_builtin(f) for f in callees)
         return uid(statement) in self.script.path and (is_whole or may_be_own)
 
     def has_effect(self, statement: ast.stmt) -> bool:

@@ -1,6 +1,7 @@
 """Which variable each name of a tree means, and where each is set and read."""
 
 import ast
+import builtins
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -127,6 +128,11 @@ class Names:
         if not stores or not all(isinstance(store, ast.alias) for store in stores):
             return ""
         return self.target_of(stores[0])
+
+    def is_builtin(self, node: ast.AST) -> bool:
+        if not isinstance(node, ast.Name):
+            return False
+        return hasattr(builtins, node.id) and not self.stores.get(self.variable[node])
 
     def target_of(self, alias: ast.AST) -> str:
         """The dotted name of what an import's alias stands for."""
