@@ -18,19 +18,19 @@ def later_ray(tmp_path):
 
 
 @pytest.mark.long
-def test_an_embedded_ray_then_starts_its_usual_services(laptop, later_ray):
+def test_an_embedded_ray_then_starts_its_usual_services(laptop, later_ray, tmp_path):
     laptop.release("2.8.0")
+    running = tmp_path / "running"  # a probe's writes in its own folder are not seen outside
     laptop.write(
         "repro.py",
-        """
+        f"""
         import os, time
-        open("running", "w").close()
-        while os.path.exists("running"):
+        open({str(running)!r}, "w").close()
+        while os.path.exists({str(running)!r}):
             time.sleep(0.05)
         """,
     )
     command = laptop.spawn("run", "repro.py", "--torch=2.8", "--json", env=later_ray)
-    running = laptop.folder / "running"
     eventually(lambda: running.exists() or command.poll() is not None)
     assert running.exists(), command.communicate()
     children = psutil.Process(command.pid).children(True)

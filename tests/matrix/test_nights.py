@@ -58,10 +58,10 @@ def test_five_nights(site):
         assert "New failure" in comment and "2.9.0.dev20250703" in comment
 
         publish(site, 5, broken=True)
-        for probes in (2, 0):  # still broken; then no new nightly
+        for _ in range(2):  # still broken; then no new nightly, which runs again all the same
             still, comment = night(0)
             assert changes(still) == [("pass", None), ("fail", "still")]
-            assert (still["findings"], still["probes"]) == ([], probes)
+            assert (still["findings"], still["probes"]) == ([], 2)
             assert "New failure" not in comment and "2.9.0.dev20250703" in comment
 
         publish(site, 6)

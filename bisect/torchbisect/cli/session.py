@@ -124,8 +124,9 @@ class Wiring:
         return [*self.prober.cluster.notes, *of_catalogs]
 
     def used(self) -> list[Result]:
-        """The probes that the command ran, or took from the store."""
-        return list(self.prober.used.values())
+        """The probes that the command ran, or took from the store. One run may answer several."""
+        used = self.prober.used
+        return list({result.outcome.log or slot: result for slot, result in used.items()}.values())
 
     def close(self) -> None:
         self.progress.close()
