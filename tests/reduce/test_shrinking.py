@@ -300,6 +300,6 @@ def test_a_file_of_records_holds_no_settings():
 def test_a_builtins_result_is_a_known_value_in_the_failing_statement_too(own, is_proposed):
     text = f"import kernel\n{own}\nfor row in ['7']:\n    kernel.fuse(int(row), mode='tiled')"
     script = failing(script_of(text))
-    subject = Subject(script, facts_of(script), Vocabulary(words_in_code(script.tree)))
+    subject = Subject(script, facts_of(script), Vocabulary(words_in_code(script.tree)), False)
     replaced = {ast.unparse(script.by_id[cut.target]) for cut in known.known_values(subject)}
     assert ("int(row)" in replaced) == is_proposed
