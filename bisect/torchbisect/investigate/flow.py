@@ -30,7 +30,7 @@ from torchbisect.investigate.windows import first_window, window_between
 from torchbisect.model.builds import Build, Window
 from torchbisect.model.errors import OutOfBudgetError, UsageError
 from torchbisect.model.plans import Job, Plan
-from torchbisect.model.records import LOCATED, UNFINISHED, Finding, Signature, Stop
+from torchbisect.model.records import LOCATED, Finding, Signature, Stop
 from torchbisect.model.sides import Side
 
 
@@ -102,9 +102,7 @@ def _of_project(
 def _lacks_good_side(finding: Finding) -> bool:
     if finding.kind == "changed":
         return finding.signature_before is not None
-    return (
-        finding.kind in ("always_failing", "inconclusive") and finding.stop.code not in UNFINISHED
-    )
+    return finding.kind in ("always_failing", "inconclusive") and not finding.is_unfinished
 
 
 def _searched(plan: Plan, preflight: Preflight) -> Investigation:

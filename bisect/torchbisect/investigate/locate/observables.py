@@ -48,7 +48,7 @@ def known_failure(
 
 
 def _is_nothing(found: list[Found]) -> bool:
-    return all(one.finding.kind == "no_failure" for one in found)
+    return all(one.is_all_clear for one in found)
 
 
 def _steps_or_nan(question: Question, table: Table, name: str) -> list[Found]:
