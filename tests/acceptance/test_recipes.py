@@ -100,8 +100,10 @@ def test_the_upgrade_of_a_hugging_face_project(tmp_path):
     command = [sys.executable, "-m", "torchbisect", "run", "--device=cpu", "--json"]
     (tmp_path / "tmp").mkdir()  # or the probes' pytest would share this one's folder
     own = {**os.environ, "TMPDIR": str(tmp_path / "tmp")}
-    done = [subprocess.run(command, cwd=folder, env=own, stdout=subprocess.PIPE) for _ in range(2)]
-    first, second = (json.loads(each.stdout) for each in done)
+    first, second = (
+        json.loads(subprocess.run(words, cwd=folder, env=own, stdout=subprocess.PIPE).stdout)
+        for words in (command, [*command, "--reuse"])
+    )
     assert (first["exit_code"], first["upgrade"]["newest_safe"]) == (1, "2.9.1")
     [broken] = first["upgrade"]["builds"][-1]["new"]
     assert broken["test"].endswith("test_the_backbone_can_be_frozen_midway")
