@@ -11,7 +11,7 @@ import pytest
 from standins.site import Site
 
 OPS = """\
-import os, random
+import os, random, signal, time
 
 class Box:
     def __init__(self, size):
@@ -40,6 +40,14 @@ def gather(box):
 
 def race(box):
     _check(box, {fuse} if random.random() < 0.6 else 99)
+
+def wait(box):
+    while box.size > {fuse}:
+        time.sleep(0.1)
+
+def copy(box):
+    if box.size > {fuse}:
+        signal.raise_signal(signal.SIGSEGV)
 """
 PROJECT = {
     "train.py": """
@@ -263,6 +271,26 @@ def test_it_keeps_only_the_ranks_that_the_bug_needs(site):
 def test_a_flaky_bug_is_run_again(site):
     script = "from torch import ops\nfor n in range(3):\n    print(n)\nops.race(ops.Box(40))"
     assert len(code_of(reduced(site, script, *BETWEEN)["script"])) == 2
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("function", "seen"), [("wait", "Timeout"), ("copy", "SIGSEGV")])
+def test_a_hang_or_a_crash_stays_the_librarys(site, function, seen):
+    """Without its `+=`, the script's own loop would hang too, in fewer lines."""
+    script = f"""
+        from torch import ops
+        step = 0
+        while step < 3:
+            box = ops.halve(ops.Box(80))
+            step += 1
+        print("trained", step)
+        ops.{function}(box)
+    """
+    found = reduced(site, script, *BETWEEN, "--timeout=5")
+    assert found["confirmed"] and f"Seen: {seen}" in found["script"]
+    assert f"ops.{function}(" in found["script"] and found["lines"] == 2
+    issue = site.bisect("show", "--format=issue", code=0).stdout
+    assert "repro.py" not in found["script"] + issue  # the name under which its trials ran
 
 
 @pytest.mark.long

@@ -1,5 +1,6 @@
 """Turns a script that shows the finding into the file to hand over, and confirms that file cold."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -20,6 +21,8 @@ from torchbisect.reduce.facts import Facts
 from torchbisect.reduce.script import SWITCH, Script, Setting
 
 STEPS_BACK = (0, 1, 3, 7)  # from the smallest script, to those that are tried cold in turn
+_ITS_NAME = re.compile(rf'(?<=[/(]){re.escape(CANDIDATE)}(?=[":])')  # in a traceback, or a hang
+_ITS_LINE = re.compile(rf" \({re.escape(CANDIDATE)}:\d+\)")
 
 
 class Scrubber(Protocol):
@@ -67,7 +70,7 @@ class Writer:
         if signature is None:
             return None
         message, traceback = (
-            text.replace(f'/{CANDIDATE}"', f'/{self.file}"')
+            _ITS_NAME.sub(lambda _: self.file, text)
             for text in (signature.message, signature.traceback)
         )
         return replace(signature, message=message, traceback=traceback)
@@ -85,7 +88,8 @@ class Writer:
 
     def _written(self, shown: Shown, script: Script, *, is_confirmed: bool) -> Reduced:
         sides, ranks = self.judge.sides, script.launch.ranks
-        seen = headline(shown.signature) if shown.signature else ""
+        # Formatting and the heading move the script's lines.
+        seen = _ITS_LINE.sub("", headline(shown.signature)) if shown.signature else ""
         if shown.difference:
             seen = messages.value_differs(shown.difference.bad, shown.difference.good)
         reduced = Reduced(
