@@ -91,8 +91,11 @@ def test_output_cut_anywhere_after_its_error(read, repro, result, output):
     start = output.index("\n", output.index(message, output.index(f"{type_}:")))
     for end in range(start, len(output), 1 + (len(output) - start) // 60):
         found = read(output[:end].encode())
-        assert [root.id for root in found.signatures] == [result["signatures"][0]["id"]]
-        assert found.matches[0] == repro
+        root, *others = found.signatures
+        assert root.id == result["signatures"][0]["id"] and found.matches[0] == repro
+        # Only the words that were cut off could tell that a peer's error follows from the root.
+        last_line = output[:end].rpartition("\n")[2].rstrip(": ")
+        assert all(last_line.endswith(f"{o.type}: {o.message}".rstrip(": ")) for o in others)
 
 
 def test_the_command_names_the_repro(repro, output, tmp_path):
