@@ -113,6 +113,18 @@ time.sleep(0.02)
     assert seen == [("", str(saved)), (str(saved), "")]
 
 
+def test_removing_a_folder_is_not_reading_it(node, tmp_path):
+    """A warm fork does so at exit, with each temporary folder that its parent's imports made."""
+    source = f"""{HEAD}
+import shutil
+made = pathlib.Path({str(tmp_path / "made")!r})
+shutil.rmtree(made) if made.exists() else (time.sleep(0.02), made.mkdir(), time.sleep(0.02))
+"""
+    ends = [node.launch(source).run() for _ in range(2)]
+    seen = [(end.read_outside, end.left_outside) for end in ends]
+    assert seen == [("", str(tmp_path / "made")), ("", "")]
+
+
 def test_a_temporary_file_without_a_name_is_not_left(node, tmp_path):
     shared = tmp_path / "shared"
     shared.mkdir()

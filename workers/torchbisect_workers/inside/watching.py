@@ -13,6 +13,7 @@ from __future__ import annotations
 import os
 import posix
 import sys
+from stat import S_ISDIR
 
 TYPE_CHECKING = False  # importing `typing` would slow every Python's start
 if TYPE_CHECKING:
@@ -90,15 +91,17 @@ class Watcher:
                     return
                 name = name.encode("utf-8", "surrogateescape")
             path = name if name.startswith(b"/") else posix.getcwdb() + b"/" + name
-            changed = posix.stat(path).st_mtime_ns if kind == b"read" else 0
+            status = posix.stat(path) if kind == b"read" else None
         except (OSError, TypeError, ValueError):
             return  # it is a descriptor, or the call is about to fail
-        if kind != b"read":
+        if status is None:
             self.has_left_traces = True
             self.guard(path)
+        elif S_ISDIR(status.st_mode):
+            return  # a folder is opened to remove or sync it, which reads nothing
         if (kind, path) not in self.seen and len(self.seen) < MOST_FILES:
             self.seen.add((kind, path))
-            self.tell(kind, changed, path)
+            self.tell(kind, status.st_mtime_ns if status else 0, path)
 
     def guard(self, path: bytes) -> None:
         for folder, is_allowed in self.rules:
