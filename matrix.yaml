@@ -145,6 +145,10 @@ repros:
         torch: 2.7..2.8.0
         match: 'AssertionError: gradient of \S+ differs from the reference'
         why: on gloo FSDP2 sums the gradients and never divides them
+      - cell: {pp: 2}
+        torch: 2.9.0..2.9.1
+        match: 'SIGABRT: .*op\.preamble\.length <= op\.nbytes'
+        why: a pipeline's first exchange sends an int64 into a float32, which gloo refuses
 
   repro_torchtitan:
     description: torchtitan's own trainer, on its Llama debug model

@@ -136,6 +136,15 @@ def test_the_canary_catches_doubled_gradients(torch, expected):
     check(run("repro_transformer", torch, fsdp_alone), expected)
 
 
+@pytest.mark.parametrize(
+    ("torch", "expected"),
+    [("2.8.0", "pass"), ("2.9.0", "SIGABRT"), ("2.9.1", "SIGABRT"), ("2.10.0", "pass")],
+)
+def test_the_canary_catches_a_pipeline_that_aborts(torch, expected):
+    pp_alone = "dp_shard=1 tp=1 cp=1 ep=1 pp=2 compile=none ac=none"
+    check(run("repro_transformer", torch, pp_alone), expected)
+
+
 def test_torchtitan_learns_and_reports_its_loss():
     result = run("repro_torchtitan", "2.10.0", "tp=2 compile=none")
     check(result, "pass")
