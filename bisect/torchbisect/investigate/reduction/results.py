@@ -21,8 +21,8 @@ from torchbisect.reduce.facts import Facts
 from torchbisect.reduce.script import SWITCH, Script, Setting
 
 STEPS_BACK = (0, 1, 3, 7)  # from the smallest script, to those that are tried cold in turn
-_ITS_NAME = re.compile(rf'(?<=[/(]){re.escape(CANDIDATE)}(?=[":])')  # in a traceback, or a hang
-_ITS_LINE = re.compile(rf" \({re.escape(CANDIDATE)}:\d+\)")
+_CANDIDATE_FILE = re.compile(rf'(?<=[/(]){re.escape(CANDIDATE)}(?=[":])')  # in tracebacks and hangs
+_CANDIDATE_LINE = re.compile(rf" \({re.escape(CANDIDATE)}:\d+\)")  # where a hang was
 
 
 class Scrubber(Protocol):
@@ -70,7 +70,7 @@ class Writer:
         if signature is None:
             return None
         message, traceback = (
-            _ITS_NAME.sub(lambda _: self.file, text)
+            _CANDIDATE_FILE.sub(lambda _: self.file, text)
             for text in (signature.message, signature.traceback)
         )
         return replace(signature, message=message, traceback=traceback)
@@ -89,7 +89,7 @@ class Writer:
     def _written(self, shown: Shown, script: Script, *, is_confirmed: bool) -> Reduced:
         sides, ranks = self.judge.sides, script.launch.ranks
         # Formatting and the heading move the script's lines.
-        seen = _ITS_LINE.sub("", headline(shown.signature)) if shown.signature else ""
+        seen = _CANDIDATE_LINE.sub("", headline(shown.signature)) if shown.signature else ""
         if shown.difference:
             seen = messages.value_differs(shown.difference.bad, shown.difference.good)
         reduced = Reduced(
