@@ -9,13 +9,13 @@ from torchbisect_workers.inside.compiler.protocol import BACKENDS, Intervention
 from torchbisect_workers.inside.compiler_hook import INTERVENTION
 
 JOB = """\
-import torch
+import os, torch
 
 def loss(x):
-    ramp = torch.full((2, 64), 1.0).cumsum(1)
+    ramp = torch.full((2, 64), 1.0, device=x.device).cumsum(1)
     return (torch.nn.functional.silu(x) * ramp).sum()
 
-x = torch.linspace(-1, 1, 128).reshape(2, 64).requires_grad_()
+x = torch.linspace(-1, 1, 128, device=os.environ["BISECT_DEVICE"]).reshape(2, 64).requires_grad_()
 got, want = (torch.autograd.grad(f(x), x) for f in (torch.compile(loss), loss))
 torch.testing.assert_close(got, want)
 """
