@@ -64,8 +64,7 @@ def diverged(tool, shared, good, bad, code):
         ("dtype=tf32", "accumulate=1,wrap=none", "accumulate=2,wrap=ddp"),
         ("", "wrap=none,ac=none", "wrap=fsdp,ac=reentrant"),
         ("model=convnet", "layout=none,accumulate=1", "layout=channels_last,accumulate=2"),
-        ("", "launch=stream", "launch=graph"),
-        ("model=convnet", None, None),
+        ("", "launch=none", "launch=stream"),
         ("dtype=bf16 ac=full dropout=0.1", None, None),
     ],
 )
@@ -86,6 +85,17 @@ def test_a_planted_bug_gets_its_line(tool, shared, good, bad, phase, name, text)
     parting = diverged(tool, shared, good, bad, 0)["parting"]
     assert (parting["step"], parting["phase"], parting["line"]) == (1, phase, line_with(text))
     assert parting["name"].startswith(name)
+
+
+def test_atomic_adds_are_where_a_run_differs_from_itself(tool):
+    parting = diverged(tool, "model=convnet", None, None, 0)["parting"]
+    assert parting["phase"] == "backward"
+
+
+def test_steps_in_a_cuda_graph_are_not_taken_for_a_difference(tool):
+    finding = diverged(tool, "adam=fused", "launch=none", "launch=graph", 3)
+    assert finding["parting"] is None
+    assert finding["compared"]["steps"] == 2
 
 
 def test_every_stage_and_kind_of_step_can_be_left_out(tool, tmp_path):

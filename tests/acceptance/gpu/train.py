@@ -53,6 +53,8 @@ class Transformer(nn.Module):
         self.blocks = nn.ModuleList(map(Block, range(3)))
 
     def forward(self, tokens):
+        if axis("launch") == "stream":
+            torch.cuda._sleep(10**9)  # so that this stream lags far behind the default one
         x = self.embed(tokens)
         options = {"use_reentrant": AC == "reentrant", "preserve_rng_state": BUG != "recompute"}
         for block in self.blocks:
@@ -122,5 +124,7 @@ with stream:
         else:
             loss = step()
         print(f"step {number} loss={loss.item():.3f}")
+    with torch.no_grad():
+        model(inputs)  # nothing waits for this
 if dist.is_initialized():
     dist.destroy_process_group()
