@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from release import compiler_hooks
+from release.test_real_torch import line_with
 
 TORCH = os.environ.get("GPU_TORCH", "2.11.0")
 JOBS = Path(__file__).with_name("gpu")
@@ -17,11 +18,6 @@ pytestmark = pytest.mark.skipif(not shutil.which("nvidia-smi"), reason="needs an
 @pytest.fixture(autouse=True)
 def _jobs(tmp_path):
     shutil.copytree(JOBS, tmp_path, dirs_exist_ok=True)
-
-
-def line_with(text):
-    lines = (JOBS / "train.py").read_text().split("\n")
-    return next(number for number, line in enumerate(lines, 1) if text in line)
 
 
 @pytest.mark.parametrize(("launcher", "launched"), [("auto", "warm"), ("torchrun", "cold")])
@@ -76,14 +72,15 @@ def test_correct_runs_agree(tool, shared, good, bad):
 @pytest.mark.parametrize(
     ("shared", "good", "bad", "phase", "name", "text"),
     [
-        ("dtype=bf16", "bug=none", "bug=forward", "forward", "blocks.1", "the forward's"),
-        ("ac=full", "bug=none", "bug=backward", "backward", "blocks.1", "the backward's"),
+        ("dtype=bf16", "bug=none", "bug=forward", "forward", "blocks.1", "wrong forward"),
+        ("ac=full", "bug=none", "bug=backward", "backward", "blocks.1", "wrong backward"),
         ("ac=full dropout=0.1 bug=recompute", None, None, "recompute", "blocks.2", "draws"),
     ],
 )
 def test_a_planted_bug_gets_its_line(tool, shared, good, bad, phase, name, text):
     parting = diverged(tool, shared, good, bad, 0)["parting"]
-    assert (parting["step"], parting["phase"], parting["line"]) == (1, phase, line_with(text))
+    line = line_with(text, JOBS / "train.py")
+    assert (parting["step"], parting["phase"], parting["line"]) == (1, phase, line)
     assert parting["name"].startswith(name)
 
 

@@ -28,7 +28,7 @@ class Square(torch.autograd.Function):
     @staticmethod
     def backward(context, gradient):
         (x,) = context.saved_tensors
-        return gradient * x * (3 if BUG == "backward" else 2)  # the backward's faulty line
+        return gradient * x * (3 if BUG == "backward" else 2)  # wrong backward
 
 
 class Block(nn.Module):
@@ -42,7 +42,7 @@ class Block(nn.Module):
         mixed = nn.functional.scaled_dot_product_attention(*heads.unbind(), is_causal=True)
         mixed = nn.functional.dropout(mixed, DROPOUT)  # draws on the device
         if self.number == 1:
-            mixed = Square.apply(mixed) * (2.0 if BUG == "forward" else 1.0)  # the forward's
+            mixed = Square.apply(mixed) * (2.0 if BUG == "forward" else 1.0)  # wrong forward
         return x + self.out(mixed.transpose(1, 2).flatten(2))
 
 
